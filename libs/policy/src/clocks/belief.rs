@@ -1,0 +1,90 @@
+//! By what factor a guess is wrong at each clock: a Kalman filter, in which near clocks are wrong alike.
+
+use super::blend;
+
+/// How wrong a whole curve may be at first, and how much more a part of it.
+const SCALE_DOUBT: f64 = 0.3;
+const SHAPE_DOUBT: f64 = 0.1;
+/// The share of the top clock over which a curve's errors are alike.
+const SMOOTHNESS: f64 = 0.6;
+/// The share of the first doubt that comes back with each measurement, since a workload changes.
+const DRIFT: f64 = 0.001;
+const MOST_NOISE: f64 = 0.3;
+
+#[derive(Clone, Debug)]
+pub(super) struct Belief {
+    factors: Vec<f64>,
+    /// Row by row.
+    covariance: Vec<f64>,
+    first_covariance: Vec<f64>,
+    /// The mean square of recent surprises, as shares.
+    surprise: f64,
+}
+
+impl Belief {
+    /// Of this many independent curves, one after the other, each over these shares of the top clock.
+    pub fn new(curves: usize, clocks: &[f64]) -> Self {
+        let states: Vec<_> = (0..curves).flat_map(|curve| clocks.iter().map(move |clock| (curve, *clock))).collect();
+        let between = |a: (usize, f64), b: (usize, f64)| {
+            let shared = SCALE_DOUBT.powi(2) + SHAPE_DOUBT.powi(2) * (-(a.1 - b.1).abs() / SMOOTHNESS).exp();
+            if a.0 == b.0 { shared } else { 0.0 }
+        };
+        let covariance: Vec<_> = states.iter().flat_map(|a| states.iter().map(|b| between(*a, *b))).collect();
+        Self { factors: vec![1.0; states.len()], first_covariance: covariance.clone(), covariance, surprise: 0.0 }
+    }
+
+    pub fn factor(&self, index: usize) -> f64 {
+        self.factors[index]
+    }
+
+    /// `guessed` has each clock's part in the measurement, were the guess right. `noise` is its least relative error.
+    pub fn observe(&mut self, guessed: &[f64], measured: f64, noise: f64) {
+        let dot = |values: &[f64]| values.iter().zip(guessed).map(|(value, part)| value * part).sum::<f64>();
+        let (size, expected) = (self.factors.len(), dot(&self.factors));
+        if !(expected > 0.0 && measured > 0.0) {
+            return;
+        }
+        let leverage: Vec<_> = self.covariance.chunks(size).map(dot).collect();
+        let noise = self.surprise.sqrt().min(MOST_NOISE).max(noise);
+        let variance = dot(&leverage) + (noise * expected).powi(2);
+        self.surprise = blend(self.surprise, (measured / expected - 1.0).abs().min(MOST_NOISE).powi(2), 0.1);
+        for (factor, leverage) in self.factors.iter_mut().zip(&leverage) {
+            *factor = (*factor + leverage * (measured - expected) / variance).max(*factor / 4.0);
+        }
+        for (index, (cell, first)) in self.covariance.iter_mut().zip(&self.first_covariance).enumerate() {
+            let (row, column) = (index / size, index % size);
+            *cell +=
+                DRIFT * first * self.factors[row] * self.factors[column] - leverage[row] * leverage[column] / variance;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn factors(belief: &Belief) -> Vec<f64> {
+        belief.factors.iter().map(|factor| (factor * 10.0).round() / 10.0).collect()
+    }
+
+    #[test]
+    fn one_clock_tells_the_scale_and_a_second_the_shape() {
+        let mut belief = Belief::new(1, &[0.4, 0.7, 1.0]);
+        (0..5).for_each(|_| belief.observe(&[0.0, 0.0, 10.0], 13.0, 0.02));
+        assert_eq!(factors(&belief), [1.3; 3]);
+        for _ in 0..50 {
+            belief.observe(&[10.0, 0.0, 0.0], 9.0, 0.02);
+            belief.observe(&[0.0, 0.0, 10.0], 13.0, 0.02);
+        }
+        assert_eq!(factors(&belief), [0.9, 1.1, 1.3]);
+    }
+
+    #[test]
+    fn two_curves_are_told_apart_by_their_mixtures() {
+        let mut belief = Belief::new(2, &[1.0]);
+        for parts in [[5.0, 1.0], [1.0, 5.0]].repeat(20) {
+            belief.observe(&parts, parts[0] * 0.5 + parts[1] * 2.0, 0.02);
+        }
+        assert_eq!(factors(&belief), [0.5, 2.0]);
+    }
+}

@@ -1,0 +1,78 @@
+//! One target's account of late answers. The more of it is spent, the less risk is taken.
+
+use super::{blend, reading::Timed};
+use crate::profile::{Metric, OperatingPoint, Target};
+
+/// The share of the allowed late answers that is aimed at.
+const AIM: f64 = 0.75;
+/// In late answers: the most that is remembered either way, and what changes caution by a factor of e.
+const MOST_BALANCE: f64 = 60.0;
+const DEBT_SCALE: f64 = 20.0;
+const CREDIT_SCALE: f64 = 150.0;
+/// How many times its mean the tail of a token time is taken to be, until the balance says otherwise.
+const TOKEN_TAIL: f64 = 2.0;
+/// The answers over which a token time is averaged.
+const TOKENS_AVERAGED: f64 = 200.0;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Budget {
+    pub target: Target,
+    /// Late answers that were allowed for and have not happened. Negative when overspent.
+    balance: f64,
+    /// The mean of what the target times, as a share of a request's latency at the same clock.
+    share_of_latency: Option<f64>,
+}
+
+/// The replica's load, and how long it takes to act on a change in it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Situation {
+    pub rate: f64,
+    pub queue: f64,
+    pub reaction_seconds: f64,
+}
+
+impl Budget {
+    pub fn new(target: Target) -> Self {
+        Self { target, balance: 0.0, share_of_latency: None }
+    }
+
+    pub fn spend(&mut self, timed: Timed, at: Option<&OperatingPoint>) {
+        let earned = timed.count * self.target.late_share() * AIM;
+        self.balance = (self.balance + earned - timed.late).clamp(-MOST_BALANCE, MOST_BALANCE);
+        if let Some(point) = at.filter(|_| timed.count > 0.0) {
+            let seen = timed.seconds / timed.count / point.latency.as_secs_f64();
+            let weight = timed.count / TOKENS_AVERAGED;
+            self.share_of_latency =
+                Some(self.share_of_latency.map_or(seen, |known| blend(known, seen, weight.max(0.02))));
+        }
+    }
+
+    pub fn is_untried(&self) -> bool {
+        self.target.metric != Metric::Latency && self.share_of_latency.is_none()
+    }
+
+    /// The test of whether the target holds at a point.
+    pub fn test(&self, now: Situation) -> impl Fn(&OperatingPoint) -> bool {
+        // Deep debt means that the model does not fit the server, so in the end no point will do.
+        let trust = 1.0 - (self.balance.min(0.0) / MOST_BALANCE).powi(3).abs();
+        let limit = self.target.latency.as_secs_f64() * trust;
+        // A clock that can be raised in time need not be fast enough for every burst.
+        let exposure = blend(0.1, 1.0, now.reaction_seconds / limit);
+        let thrift = -self.balance / if self.balance > 0.0 { CREDIT_SCALE } else { DEBT_SCALE };
+        let caution = -self.target.late_share().ln() * exposure * thrift.exp();
+        move |point| {
+            let (latency, utilisation) = (point.latency.as_secs_f64(), now.rate / point.capacity);
+            match self.target.metric {
+                // Lundberg's bound: the backlog grows by `room` with a chance of under e^-caution.
+                Metric::Latency => {
+                    let room = (limit - latency) * point.capacity - now.queue;
+                    room > 0.0 && utilisation * (caution / room).exp_m1() <= caution / room
+                }
+                metric => self.share_of_latency.is_some_and(|share| {
+                    let wait = if metric == Metric::TimeToFirstToken { now.queue / point.capacity } else { 0.0 };
+                    utilisation < 0.9 && share * latency * TOKEN_TAIL * thrift.exp() + wait <= limit
+                }),
+            }
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! What a server and its GPUs publish, and what happened between two readings.
+
+use std::time::Duration;
+
+/// A server's running totals, and its queue.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Reading {
+    pub requests: f64,
+    pub latency_seconds: f64,
+    pub queue: f64,
+    /// One for each target.
+    pub timings: Vec<Timing>,
+}
+
+/// The running totals of what one target times: requests, first tokens, or gaps between tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Timing {
+    pub count: f64,
+    pub seconds: f64,
+    pub lateness: Lateness,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Lateness {
+    /// The server publishes no percentiles.
+    #[default]
+    Unknown,
+    /// A running total, from a histogram.
+    Count(f64),
+    /// The same, but the target is inside the first bucket, which hides those that are a little late.
+    AtLeast(f64),
+    /// Of recent answers, from a summary.
+    Share(f64),
+}
+
+/// Of a replica's GPUs, the lowest clock and the mean energy.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct GpuReading {
+    pub clock_mhz: u32,
+    /// A power cap or heat is holding the clock down.
+    pub is_throttled: bool,
+    pub joules: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Interval {
+    pub seconds: f64,
+    pub arrived: f64,
+    pub answered: f64,
+    /// The latencies of those answered, less the time spent in the queue. It is right only on average.
+    pub service_seconds: f64,
+    pub queue_seconds: f64,
+    /// At its end.
+    pub queue: f64,
+}
+
+impl Interval {
+    /// `None` if a counter went back or a figure makes no sense.
+    pub fn between(before: &Reading, after: &Reading, elapsed: Duration) -> Option<Self> {
+        let (seconds, answered) = (elapsed.as_secs_f64(), after.requests - before.requests);
+        let latency = after.latency_seconds - before.latency_seconds;
+        let queue_seconds = seconds * (before.queue + after.queue) / 2.0;
+        (seconds > 0.0 && are_sane([answered, latency, before.queue, after.queue])).then_some(Self {
+            seconds,
+            arrived: answered + after.queue - before.queue,
+            answered,
+            service_seconds: latency - queue_seconds,
+            queue_seconds,
+            queue: after.queue,
+        })
+    }
+
+    /// Requests that were answered together, as a batch is, arrived one after another at this rate.
+    pub fn latency_spread(&self, rate: f64) -> f64 {
+        let span = (self.answered - 1.0).max(0.0) * (1.5 / rate.max(1e-3) - self.seconds / self.answered.max(1.0));
+        span.max(0.0) / 2.0
+    }
+}
+
+/// What one target timed between two readings.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Timed {
+    pub count: f64,
+    pub seconds: f64,
+    pub late: f64,
+}
+
+impl Timed {
+    /// `spread` is how far from their mean the times are taken to reach, if the server does not say.
+    pub fn between(before: &Timing, after: &Timing, target: Duration, spread: f64) -> Option<Self> {
+        let (count, seconds) = (after.count - before.count, after.seconds - before.seconds);
+        let excess = seconds / count - target.as_secs_f64();
+        let inferred = count * (0.5 + excess / (2.0 * spread)).max(0.0);
+        let late = match (before.lateness, after.lateness) {
+            _ if count == 0.0 => 0.0,
+            // A histogram's buckets may be too coarse to show it, and a summary lags.
+            _ if excess > spread => count,
+            (Lateness::Count(before), Lateness::Count(after)) => (after - before).min(count).max(0.0),
+            (_, Lateness::Share(share)) => share * count,
+            (Lateness::AtLeast(before), Lateness::AtLeast(after)) => (after - before).min(count).max(inferred),
+            _ => inferred,
+        };
+        are_sane([count, seconds, late]).then_some(Self { count, seconds, late })
+    }
+}
+
+fn are_sane<const N: usize>(values: [f64; N]) -> bool {
+    values.iter().all(|value| (0.0..1e12).contains(value))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_counter_reset_or_nonsense_is_no_interval() {
+        let reading = |requests, queue| Reading { requests, latency_seconds: requests / 2.0, queue, timings: vec![] };
+        let between = |after| Interval::between(&reading(10.0, 0.0), &after, Duration::from_secs(2));
+        let interval = between(reading(30.0, 3.0)).unwrap();
+        assert_eq!((interval.arrived, interval.answered, interval.service_seconds), (23.0, 20.0, 7.0));
+        for bad in [reading(2.0, 0.0), reading(30.0, f64::NAN), reading(30.0, -1.0), reading(1e300, 0.0)] {
+            assert_eq!(between(bad), None);
+        }
+    }
+
+    #[test]
+    fn lateness_comes_from_the_mean_or_from_percentiles() {
+        let late = |seconds, lateness| {
+            let before = Timing { lateness: Lateness::Count(5.0), ..Timing::default() };
+            Timed::between(&before, &Timing { count: 10.0, seconds, lateness }, Duration::from_secs(1), 0.05)
+                .unwrap()
+                .late
+        };
+        assert_eq!([9.0, 10.0, 11.0].map(|seconds| late(seconds, Lateness::Unknown)), [0.0, 5.0, 10.0]);
+        assert_eq!([late(9.0, Lateness::Count(7.0)), late(9.0, Lateness::Share(0.1))], [2.0, 1.0]);
+    }
+}

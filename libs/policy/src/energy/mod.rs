@@ -1,0 +1,185 @@
+//! One energy plan for a cluster: which devices serve which service, and so which nodes are on.
+//!
+//! A [`Forecast`] gives each service's rate. [`solve`] finds the replicas that serve those rates for the least
+//! power, and [`next_counts`] takes one safe step towards them. The operator and the simulator share all three.
+
+mod auction;
+mod curve;
+mod forecast;
+mod greedy;
+mod moves;
+pub mod power;
+mod program;
+mod solver;
+
+use std::time::Duration;
+
+pub use curve::{Curve, interpolate};
+pub use forecast::Forecast;
+pub use moves::next_counts;
+pub use solver::{Effort, Plan, solve};
+
+/// By default, how long the load must stay low before a replica is given up.
+pub const HOLD: Duration = Duration::from_secs(30);
+/// A move must pay for itself within this time.
+const PAYBACK: Duration = Duration::from_secs(30 * 60);
+
+/// Devices that are alike: GPUs of one type, or lent cores.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Pool {
+    /// On hosts that are on anyway.
+    pub spare_devices: u32,
+    /// Those that could be off.
+    pub nodes: u32,
+    pub devices_per_node: u32,
+    /// What one of those costs by being on.
+    pub node_watts: f64,
+}
+
+/// One way to run a replica of a service.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Offer {
+    pub pool: usize,
+    pub devices: u32,
+    pub curve: Curve,
+    /// A lent core, which is no replica of its own, and so is outside the service's bounds.
+    pub is_core: bool,
+    /// Those that exist, and those of them that are ready.
+    pub running: u32,
+    pub ready: u32,
+    pub most: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Service {
+    pub rate: f64,
+    pub priority: i32,
+    pub fewest: u32,
+    pub most: u32,
+    pub offers: Vec<Offer>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Fleet {
+    pub pools: Vec<Pool>,
+    pub services: Vec<Service>,
+    /// A start is counted as wasting a replica's idle power for this long.
+    pub start_cost: Duration,
+}
+
+/// Replicas, for each service and each of its offers.
+pub type Counts = Vec<Vec<u32>>;
+
+impl Pool {
+    pub fn devices(&self) -> u32 {
+        self.spare_devices + self.nodes * self.devices_per_node
+    }
+
+    /// A device's share of its host's power.
+    fn watts_per_device(&self) -> f64 {
+        if self.nodes == 0 { 0.0 } else { self.node_watts / f64::from(self.devices_per_node.max(1)) }
+    }
+
+    pub fn nodes_on(&self, devices: u32) -> u32 {
+        devices.saturating_sub(self.spare_devices).div_ceil(self.devices_per_node.max(1))
+    }
+}
+
+impl Offer {
+    pub fn new(pool: usize, curve: Curve) -> Self {
+        Self { pool, devices: 1, curve, is_core: false, running: 0, ready: 0, most: u32::MAX }
+    }
+}
+
+impl Service {
+    pub fn capacity(&self, counts: &[u32]) -> f64 {
+        self.offers.iter().zip(counts).map(|(offer, count)| offer.curve.capacity() * f64::from(*count)).sum()
+    }
+
+    /// The rate that these replicas cannot take.
+    pub fn shortfall(&self, counts: &[u32]) -> f64 {
+        (self.rate * (1.0 - 1e-9) - self.capacity(counts)).max(0.0)
+    }
+
+    pub fn replicas(&self, counts: &[u32]) -> u32 {
+        self.offers.iter().zip(counts).filter(|(offer, _)| !offer.is_core).map(|(_, count)| count).sum()
+    }
+
+    /// The rate that each offer's replicas take between them, for the least power and within their capacity.
+    pub fn split(&self, counts: &[u32], mut rate: f64) -> Vec<f64> {
+        let offers = self.offers.iter().enumerate().filter(|(index, _)| counts[*index] > 0);
+        let mut segments: Vec<_> =
+            offers.flat_map(|(index, it)| it.curve.segments().map(move |part| (index, part))).collect();
+        segments.sort_by(|a, b| a.1.joules.total_cmp(&b.1.joules));
+        let mut rates = vec![0.0; counts.len()];
+        for (index, segment) in segments {
+            let taken = rate.min(segment.rate * f64::from(counts[index]));
+            (rates[index], rate) = (rates[index] + taken, rate - taken);
+        }
+        rates
+    }
+
+    /// Without their hosts'.
+    pub fn watts(&self, counts: &[u32]) -> f64 {
+        let groups =
+            self.offers.iter().zip(counts).zip(self.split(counts, self.rate)).filter(|((_, count), _)| **count > 0);
+        groups.map(|((offer, &count), rate)| f64::from(count) * offer.curve.watts(rate / f64::from(count))).sum()
+    }
+
+    /// The rate that counts as one replica.
+    fn unit(&self) -> f64 {
+        self.offers.iter().map(|offer| offer.curve.capacity()).reduce(f64::max).unwrap_or(1.0)
+    }
+
+    fn is_met(&self, counts: &[u32]) -> bool {
+        self.shortfall(counts) == 0.0 && self.replicas(counts) >= self.fewest
+    }
+}
+
+impl Fleet {
+    pub fn counts(&self, of: impl Fn(&Offer) -> u32) -> Counts {
+        self.services.iter().map(|service| service.offers.iter().map(&of).collect()).collect()
+    }
+
+    /// For each pool.
+    pub fn devices_used(&self, counts: &Counts) -> Vec<u32> {
+        let mut used = vec![0; self.pools.len()];
+        self.offers_with(counts).for_each(|(offer, count)| used[offer.pool] += offer.devices * count);
+        used
+    }
+
+    pub fn watts(&self, counts: &Counts) -> f64 {
+        let hosts = self
+            .pools
+            .iter()
+            .zip(self.devices_used(counts))
+            .map(|(it, used)| it.node_watts * f64::from(it.nodes_on(used)));
+        hosts.chain(self.services.iter().zip(counts).map(|(service, counts)| service.watts(counts))).sum()
+    }
+
+    /// A replica's share of its host's power.
+    pub fn host_watts(&self, offer: &Offer) -> f64 {
+        self.pools[offer.pool].watts_per_device() * f64::from(offer.devices)
+    }
+
+    /// At full load, its host's share included.
+    pub fn joules_per_request(&self, offer: &Offer) -> f64 {
+        (offer.curve.watts(offer.curve.capacity()) + self.host_watts(offer)) / offer.curve.capacity()
+    }
+
+    /// What a start must save to be worth it.
+    fn start_watts(&self, offer: &Offer) -> f64 {
+        (offer.curve.watts(0.0) + self.host_watts(offer)) * self.start_cost.div_duration_f64(PAYBACK)
+    }
+
+    fn offers_with<'a>(&'a self, counts: &'a Counts) -> impl Iterator<Item = (&'a Offer, u32)> {
+        self.services.iter().zip(counts).flat_map(|(service, counts)| service.offers.iter().zip(counts.iter().copied()))
+    }
+
+    /// The highest first.
+    fn by_priority(&self) -> Vec<usize> {
+        let mut order: Vec<_> = (0..self.services.len()).collect();
+        order.sort_by_key(|index| std::cmp::Reverse(self.services[*index].priority));
+        order
+    }
+}

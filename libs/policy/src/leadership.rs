@@ -1,0 +1,51 @@
+//! Who may hold a lease. Only the observer's own clock is used, so clocks need not agree.
+
+use std::time::Duration;
+
+/// One reading of the lease.
+pub struct Sighting<'a> {
+    pub holder: Option<&'a str>,
+    /// Changes with every renewal.
+    pub version: &'a str,
+    /// How long its holder asked to be left alone.
+    pub duration: Duration,
+}
+
+#[derive(Default)]
+pub struct Candidate {
+    /// The last version seen, and since when.
+    seen: Option<(String, Duration)>,
+}
+
+impl Candidate {
+    /// `now` is monotonic.
+    pub fn may_take(&mut self, identity: &str, lease: &Sighting, now: Duration) -> bool {
+        self.seen.take_if(|(version, _)| version != lease.version);
+        let (_, since) = self.seen.get_or_insert_with(|| (lease.version.into(), now));
+        lease.holder.is_none_or(|holder| holder.is_empty() || holder == identity) || now - *since >= lease.duration
+    }
+}
+
+/// A leader that has not renewed for this long stops, well before anyone may take its place.
+pub fn renewal_deadline(duration: Duration) -> Duration {
+    duration * 2 / 3
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_held_lease_is_taken_only_once_it_has_been_seen_unchanged_for_its_duration() {
+        let mut candidate = Candidate::default();
+        let mut may_take = |holder, version, second| {
+            let lease = Sighting { holder, version, duration: Duration::from_secs(15) };
+            candidate.may_take("b", &lease, Duration::from_secs(second))
+        };
+        assert!(!may_take(Some("a"), "1", 100));
+        assert!(!may_take(Some("a"), "2", 114));
+        assert!(!may_take(Some("a"), "2", 128));
+        assert!(may_take(Some("a"), "2", 129));
+        assert!(may_take(None, "3", 130) && may_take(Some("b"), "4", 130));
+    }
+}

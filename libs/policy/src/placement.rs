@@ -1,0 +1,121 @@
+//! Which node a new replica goes to.
+
+use std::cmp::Reverse;
+
+/// A node that the replica is allowed on.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Candidate {
+    /// Surplus cores or GPUs that nobody holds.
+    pub free: u64,
+    /// Replicas of the same service that are already there.
+    pub siblings: usize,
+    /// A replica of this service recently failed to start there.
+    pub failed_recently: bool,
+    /// Nothing on it keeps it on.
+    pub is_empty: bool,
+}
+
+/// Lent cores can vanish, so a service's replicas are spread over the roomiest nodes.
+pub fn for_cores(candidates: &[Candidate], cores: u64) -> Option<usize> {
+    best(candidates, cores, |node| (node.failed_recently, node.siblings, Reverse(node.free)))
+}
+
+/// Replicas are packed, so that other nodes can empty.
+pub fn for_gpus(candidates: &[Candidate], gpus: u64) -> Option<usize> {
+    best(candidates, gpus, |node| (node.failed_recently, node.is_empty, node.free))
+}
+
+/// How many nodes with these GPUs, taken in order, hold replicas with those.
+pub fn nodes_needed(rooms: &[u32], replicas: &[u32]) -> usize {
+    pack(rooms, replicas).flatten().map(|node| node + 1).max().unwrap_or(0)
+}
+
+/// Each replica's node, the largest replica first.
+fn pack(rooms: &[u32], replicas: &[u32]) -> impl Iterator<Item = Option<usize>> + use<> {
+    let (mut rooms, mut replicas) = (rooms.to_vec(), replicas.to_vec());
+    replicas.sort_by_key(|gpus| Reverse(*gpus));
+    replicas
+        .into_iter()
+        .map(move |gpus| rooms.iter().position(|room| *room >= gpus).inspect(|node| rooms[*node] -= gpus))
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Occupancy<'a> {
+    /// Those that our replicas may have.
+    pub gpus: u32,
+    /// The GPUs of each replica that is there.
+    pub replicas: &'a [u32],
+    pub is_on_anyway: bool,
+}
+
+/// The least used node, if its replicas fit on others that are in use.
+pub fn node_to_empty(nodes: &[Occupancy]) -> Option<usize> {
+    let used = |node: &Occupancy| node.replicas.iter().sum::<u32>();
+    let emptiable = nodes.iter().enumerate().filter(|(_, node)| !node.is_on_anyway && used(node) > 0);
+    let (index, node) = emptiable.min_by_key(|(_, node)| used(node))?;
+    let others = nodes.iter().enumerate().filter(|(other, it)| *other != index && (it.is_on_anyway || used(it) > 0));
+    let rooms: Vec<_> = others.map(|(_, it)| it.gpus.saturating_sub(used(it))).collect();
+    pack(&rooms, node.replicas).all(|place| place.is_some()).then_some(index)
+}
+
+/// For each GPU type, from 1 to 100, how gladly training should take it: most where inference would lose least.
+/// Each service comes with its replicas, and its joules for a request on each type that meets its target.
+pub fn training_weights(types: usize, services: &[(u32, Vec<Option<f64>>)]) -> Vec<i32> {
+    let need = |index: usize| -> f64 {
+        let of = |(replicas, joules): &(u32, Vec<Option<f64>>)| {
+            Some(f64::from(*replicas) * joules.iter().flatten().copied().reduce(f64::min)? / joules[index]?)
+        };
+        services.iter().filter_map(of).sum()
+    };
+    let most = (0..types).map(need).fold(f64::MIN_POSITIVE, f64::max);
+    (0..types).map(|index| 100 - (99.0 * need(index) / most).round() as i32).collect()
+}
+
+fn best<Rank: Ord>(candidates: &[Candidate], needed: u64, rank: impl Fn(&Candidate) -> Rank) -> Option<usize> {
+    let roomy = candidates.iter().enumerate().filter(|(_, node)| node.free >= needed);
+    roomy.min_by_key(|(_, node)| rank(node)).map(|(index, _)| index)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn node(free: u64, siblings: usize) -> Candidate {
+        Candidate { free, siblings, ..Candidate::default() }
+    }
+
+    #[test]
+    fn cpu_replicas_spread_over_nodes_with_room() {
+        let nodes = [node(9, 1), node(1, 0), node(3, 0), node(2, 0)];
+        assert_eq!([2, 4, 10].map(|cores| for_cores(&nodes, cores)), [Some(2), Some(0), None]);
+    }
+
+    #[test]
+    fn gpu_replicas_pack_onto_nodes_that_are_in_use() {
+        assert_eq!(
+            for_gpus(&[Candidate { is_empty: true, ..node(1, 0) }, node(8, 0), node(2, 0), node(0, 0)], 1),
+            Some(2)
+        );
+        assert_eq!([&[][..], &[1, 1, 1], &[2, 2, 1]].map(|replicas| nodes_needed(&[3, 1, 4, 4], replicas)), [0, 1, 3]);
+    }
+
+    #[test]
+    fn a_node_that_just_failed_is_the_last_resort() {
+        let failed = Candidate { failed_recently: true, ..node(1, 0) };
+        assert_eq!([for_gpus(&[failed, node(8, 0)], 1), for_gpus(&[failed], 1)], [Some(1), Some(0)]);
+    }
+
+    #[test]
+    fn a_node_is_emptied_only_into_room_that_is_on_anyway() {
+        let node = |replicas, is_on_anyway| Occupancy { gpus: 4, replicas, is_on_anyway };
+        assert_eq!(node_to_empty(&[node(&[1, 1], false), node(&[1], false)]), Some(1));
+        assert_eq!(node_to_empty(&[node(&[2], false), node(&[3], false), node(&[], false)]), None);
+        assert_eq!(node_to_empty(&[node(&[1], true), node(&[2], false)]), Some(1));
+    }
+
+    #[test]
+    fn training_prefers_the_types_that_inference_gains_least_from() {
+        assert_eq!(training_weights(3, &[(4, vec![Some(1.0), Some(3.0), None])]), [1, 67, 100]);
+        assert_eq!(training_weights(2, &[]), [100, 100]);
+    }
+}

@@ -1,0 +1,130 @@
+//! When a node's noisy count of surplus cores is worth a write to the API server.
+//!
+//! Others rely on it, so a fall is told at once. A small rise is told once it has lasted, and each one makes the
+//! next wait longer. So a count that wobbles comes to rest at the least of its values.
+
+use std::time::Duration;
+
+const FIRST_PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE_GROWTH: u32 = 8;
+/// A count that has been as told for this long does not wobble.
+const CALM: Duration = Duration::from_mins(10);
+/// A rise and a fall in this time for each node are half a write a second for the cluster.
+const SECONDS_PER_NODE: u32 = 4;
+
+pub trait Report: Clone + PartialEq {
+    /// Leaving aside its count, and the detail that moves with it.
+    fn has_same_facts(&self, other: &Self) -> bool;
+    fn count(&self) -> u32;
+}
+
+pub struct Damper<R> {
+    told: Option<R>,
+    /// Since when reports have differed a little from it, and the most cautious of them.
+    held_back: Option<(Duration, R)>,
+    last_differed: Duration,
+    patience: Duration,
+}
+
+impl<R> Default for Damper<R> {
+    fn default() -> Self {
+        Self { told: None, held_back: None, last_differed: Duration::ZERO, patience: FIRST_PATIENCE }
+    }
+}
+
+impl<R: Report> Damper<R> {
+    /// What should now stand as told.
+    pub fn observe(&mut self, now: Duration, report: R, longest_patience: Duration) -> &R {
+        let has_differed = self.told.as_ref() != Some(&report);
+        let was_calm = has_differed && now - std::mem::replace(&mut self.last_differed, now) >= CALM;
+        let has_leapt = self.told.as_ref().is_some_and(|told| are_far_apart(told.count(), report.count()));
+        if was_calm || has_leapt {
+            self.patience = FIRST_PATIENCE;
+        }
+        let held_back = self.held_back.take();
+        let told = match self.told.take().filter(|told| told.has_same_facts(&report)) {
+            None => report,
+            Some(told) if !has_differed || has_leapt || report.count() < told.count() => report,
+            Some(told) => {
+                let (since, least) = match held_back {
+                    Some((since, least)) if least.count() < report.count() => (since, least),
+                    other => (other.map_or(now, |(since, _)| since), report),
+                };
+                if now - since < self.patience.min(longest_patience) {
+                    self.held_back = Some((since, least));
+                    told
+                } else {
+                    self.patience = self.patience.saturating_mul(PATIENCE_GROWTH);
+                    least
+                }
+            }
+        };
+        self.told.insert(told)
+    }
+}
+
+fn are_far_apart(one: u32, other: u32) -> bool {
+    one.abs_diff(other) >= one.min(other) / 2 + 4
+}
+
+/// The longest patience, in seconds. The `current` one stays while it will do, since a change rewrites every plan.
+pub fn patience_for(nodes: usize, current: u32) -> u32 {
+    let least = SECONDS_PER_NODE * nodes as u32;
+    if (least..=least * 4).contains(&current) { current } else { least * 2 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Report for (char, u32) {
+        fn has_same_facts(&self, other: &Self) -> bool {
+            self.0 == other.0
+        }
+
+        fn count(&self) -> u32 {
+            self.1
+        }
+    }
+
+    /// One report a second.
+    fn told(reports: impl IntoIterator<Item = (char, u32)>, longest: u64) -> Vec<u32> {
+        let (mut damper, seconds) = (Damper::default(), Duration::from_secs);
+        (0..).zip(reports).map(|(at, report)| damper.observe(seconds(at), report, seconds(longest)).1).collect()
+    }
+
+    #[test]
+    fn falls_large_rises_and_new_facts_are_told_at_once() {
+        assert_eq!(
+            told([('a', 20), ('a', 19), ('a', 20), ('a', 40), ('a', 41), ('b', 41)], 99),
+            [20, 19, 19, 40, 40, 41]
+        );
+    }
+
+    #[test]
+    fn a_small_rise_is_told_as_far_as_it_has_lasted() {
+        assert_eq!(told([1, 3, 2, 3, 3, 3, 3, 3].map(|count| ('a', count)), 3), [1, 1, 1, 2, 2, 2, 2, 3]);
+    }
+
+    #[test]
+    fn a_wobble_comes_to_rest_and_never_promises_more_than_there_is() {
+        let counts: Vec<u32> = (0..7200).map(|second| 18 + [2, 4, 1, 0, 3, 2, 4][second / 15 % 7]).collect();
+        let told = told(counts.iter().map(|count| ('a', *count)), 4000);
+        assert!(told.iter().zip(&counts).all(|(told, count)| told <= count));
+        assert!(told[600..].iter().all(|count| *count == 18));
+    }
+
+    #[test]
+    fn rises_that_are_far_apart_are_each_told_soon() {
+        let told = told((0..5000).map(|second| ('a', 10 + second / 1000)), 4000);
+        assert_eq!([1002, 2002, 3002, 4002].map(|second| told[second]), [11, 12, 13, 14]);
+    }
+
+    #[test]
+    fn patience_follows_the_clusters_size_without_flapping() {
+        assert_eq!(
+            [(2, 0), (1000, 0), (1900, 8000), (600, 8000), (400, 8000)].map(|(n, it)| patience_for(n, it)),
+            [16, 8000, 8000, 8000, 3200]
+        );
+    }
+}

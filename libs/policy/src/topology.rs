@@ -1,0 +1,63 @@
+//! A node's physical cores.
+
+use crate::cpuset::CpuSet;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Core {
+    /// Its SMT threads.
+    pub cpus: CpuSet,
+    pub numa_node: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Topology {
+    pub cores: Vec<Core>,
+}
+
+impl Topology {
+    /// A regular machine whose siblings have adjacent numbers.
+    pub fn regular(numa_nodes: usize, cores_per_node: usize, threads: usize) -> Self {
+        let core = |index: usize| Core {
+            cpus: (index * threads..(index + 1) * threads).collect(),
+            numa_node: index / cores_per_node,
+        };
+        Self { cores: (0..numa_nodes * cores_per_node).map(core).collect() }
+    }
+
+    pub fn cpus(&self) -> CpuSet {
+        self.cores.iter().map(|core| core.cpus).collect()
+    }
+
+    pub fn numa_nodes(&self) -> usize {
+        self.cores.iter().map(|core| core.numa_node).collect::<CpuSet>().len()
+    }
+
+    pub fn threads_per_core(&self) -> usize {
+        self.cores.iter().map(|core| core.cpus.len()).max().unwrap_or(1)
+    }
+
+    /// The cores that have any of these CPUs.
+    pub fn cores_of(&self, cpus: CpuSet) -> impl Iterator<Item = &Core> {
+        self.cores.iter().filter(move |core| core.cpus.overlaps(&cpus))
+    }
+
+    /// These CPUs and their siblings.
+    pub fn whole_cores(&self, cpus: CpuSet) -> CpuSet {
+        self.cores_of(cpus).map(|core| core.cpus).collect()
+    }
+
+    /// Every CPU of the NUMA nodes for which `is_wanted` holds.
+    pub fn numa_cpus(&self, is_wanted: impl Fn(usize) -> bool) -> CpuSet {
+        self.cores.iter().filter(|core| is_wanted(core.numa_node)).map(|core| core.cpus).collect()
+    }
+
+    /// These CPUs and the rest of their NUMA nodes.
+    pub fn whole_numa_nodes(&self, cpus: CpuSet) -> CpuSet {
+        let nodes: CpuSet = self.cores_of(cpus).map(|core| core.numa_node).collect();
+        self.numa_cpus(|node| nodes.contains(node))
+    }
+
+    pub fn count_cores(&self, cpus: CpuSet) -> usize {
+        self.cores_of(cpus).count()
+    }
+}
