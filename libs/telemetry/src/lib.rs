@@ -1,0 +1,8 @@
+//! What every component shares: logs, metrics, health, shutdown, and reading others' metrics.
+
+mod component;
+pub mod presets;
+pub mod reports;
+pub mod scrape;
+
+pub use component::{Component, exit_code, init_logging};

@@ -1,0 +1,183 @@
+//! Reads a pod's metrics page. It follows no redirect, so a pod cannot send us elsewhere.
+
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper::{StatusCode, Uri, body::Bytes};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::TokioExecutor,
+};
+
+const MAX_PAGE_BYTES: usize = 64 << 20;
+const MAX_KEPT_BYTES: usize = 8 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("no answer within {0:?}")]
+    Timeout(Duration),
+    #[error("the metrics page answered {0}")]
+    Status(StatusCode),
+    #[error("cannot read the metrics page: {0}")]
+    Transport(Box<dyn std::error::Error + Send + Sync>),
+    #[error("the metrics page has more than 8 MiB of the series that are needed")]
+    TooLarge,
+    #[error("the metrics page has no {0}")]
+    Missing(String),
+}
+
+#[derive(Clone)]
+pub struct Scraper {
+    client: Client<HttpConnector, Empty<Bytes>>,
+    timeout: Duration,
+}
+
+impl Scraper {
+    pub fn new(timeout: Duration) -> Self {
+        Self { client: Client::builder(TokioExecutor::new()).build_http(), timeout }
+    }
+
+    pub async fn scrape(&self, address: SocketAddr, path: &str) -> Result<Page, Error> {
+        self.scrape_only(address, path, &[""]).await
+    }
+
+    /// Keeps only the lines that start with one of these, so that a far larger page can be read.
+    pub async fn scrape_only(
+        &self,
+        address: SocketAddr,
+        path: &str,
+        starts: &[impl AsRef<str>],
+    ) -> Result<Page, Error> {
+        let is_wanted = |line: &&[u8]| starts.iter().any(|start| line.starts_with(start.as_ref().as_bytes()));
+        let fetch = async {
+            let uri = Uri::builder().scheme("http").authority(address.to_string()).path_and_query(path).build();
+            let response = self.client.get(uri.map_err(transport)?).await.map_err(transport)?;
+            if !response.status().is_success() {
+                return Err(Error::Status(response.status()));
+            }
+            let (mut body, mut kept, mut rest) = (Limited::new(response.into_body(), MAX_PAGE_BYTES), vec![], vec![]);
+            while let Some(frame) = body.frame().await {
+                let data = frame.map_err(Error::Transport)?.into_data().unwrap_or_default();
+                let whole = data.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| rest.len() + end + 1);
+                rest.extend_from_slice(&data);
+                rest[..whole]
+                    .split_inclusive(|byte| *byte == b'\n')
+                    .filter(is_wanted)
+                    .for_each(|it| kept.extend_from_slice(it));
+                rest.drain(..whole);
+                if kept.len() + rest.len() > MAX_KEPT_BYTES {
+                    return Err(Error::TooLarge);
+                }
+            }
+            kept.extend(Some(&rest[..]).filter(is_wanted).unwrap_or_default());
+            Ok(Page(String::from_utf8_lossy(&kept).into_owned()))
+        };
+        tokio::time::timeout(self.timeout, fetch).await.map_err(|_| Error::Timeout(self.timeout))?
+    }
+}
+
+fn transport(error: impl std::error::Error + Send + Sync + 'static) -> Error {
+    Error::Transport(Box::new(error))
+}
+
+/// A page in Prometheus' text format. It is searched, not parsed: servers publish thousands of
+/// series, and we read a few, many times a second.
+pub struct Page(pub String);
+
+impl Page {
+    /// Only the series that have all of these.
+    pub fn with_labels(self, labels: &BTreeMap<String, String>) -> Self {
+        let has = |line: &str, (name, value)| {
+            ['{', ','].iter().any(|before| line.contains(&format!("{before}{name}={value:?}")))
+        };
+        Self(self.0.split_inclusive('\n').filter(|line| labels.iter().all(|label| has(line, label))).collect())
+    }
+
+    /// The sum of a metric's series.
+    pub fn sum(&self, metric: &str) -> Result<f64, Error> {
+        self.series(metric).map(|(_, value)| value).reduce(|a, b| a + b).ok_or_else(|| Error::Missing(metric.into()))
+    }
+
+    /// A histogram's upper bounds and counts, summed over its series. Empty if there is none.
+    pub fn buckets(&self, metric: &str) -> Vec<(f64, f64)> {
+        self.by_label(&format!("{metric}_bucket"), "le", |a, b| a + b)
+    }
+
+    /// A summary's quantiles. They cannot be merged, so each has the highest value of any series.
+    pub fn quantiles(&self, metric: &str) -> Vec<(f64, f64)> {
+        self.by_label(metric, "quantile", f64::max)
+    }
+
+    fn by_label(&self, metric: &str, label: &str, merge: fn(f64, f64) -> f64) -> Vec<(f64, f64)> {
+        let key = |labels: &str| {
+            let mut pairs = labels.split(',').filter_map(|pair| pair.trim().split_once('='));
+            pairs.rfind(|(name, _)| *name == label)?.1.trim_matches('"').parse::<f64>().ok()
+        };
+        let mut values: Vec<_> =
+            self.series(metric).filter_map(|(labels, value)| Some((key(labels)?, value))).collect();
+        values.sort_by(|a, b| a.0.total_cmp(&b.0));
+        values
+            .chunk_by(|a, b| a.0 == b.0)
+            .map(|alike| (alike[0].0, alike[1..].iter().map(|it| it.1).fold(alike[0].1, merge)))
+            .collect()
+    }
+
+    /// Each one's labels and value.
+    fn series(&self, metric: &str) -> impl Iterator<Item = (&str, f64)> {
+        self.0.lines().filter_map(move |line| {
+            let rest = line.strip_prefix(metric)?;
+            let (labels, after) = match rest.strip_prefix('{') {
+                Some(rest) => rest.rsplit_once('}')?,
+                None => ("", rest.strip_prefix([' ', '\t'])?),
+            };
+            Some((labels, after.split_whitespace().next()?.parse().ok()?))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::{Router, response::Redirect, routing::get};
+
+    use super::*;
+
+    #[test]
+    fn sums_one_metric_over_its_labels() {
+        let page = Page(
+            "# HELP vllm:queue x\nvllm:queue{model=\"a} 9\"} 2 1700000000\nvllm:queue 1.5e1\nvllm:queue_total 100\n"
+                .into(),
+        );
+        assert_eq!(page.sum("vllm:queue").unwrap(), 17.0);
+        assert_eq!(page.sum("vllm").unwrap_err().to_string(), "the metrics page has no vllm");
+        assert_eq!(page.with_labels(&[("model".into(), "a} 9".into())].into()).sum("vllm:queue").unwrap(), 2.0);
+    }
+
+    #[test]
+    fn merges_buckets_and_quantiles_over_their_series() {
+        let lines =
+            [r#"t_bucket{le="+Inf",m="a"} 5"#, r#"t_bucket{m="a",le="0.5"} 1"#, r#"t_bucket{scale="1",le="0.5"} 2"#];
+        assert_eq!(Page(lines.join("\n")).buckets("t"), [(0.5, 3.0), (f64::INFINITY, 5.0)]);
+        let lines = [r#"t{m="a",quantile="0.99"} Nan"#, r#"t{m="b",quantile="0.99"} 7"#, "t_sum 9"];
+        assert_eq!(Page(lines.join("\n")).quantiles("t"), [(0.99, 7.0)]);
+    }
+
+    #[tokio::test]
+    async fn refuses_redirects_slow_pages_and_huge_pages() {
+        let routes = Router::new()
+            .route("/good", get(async || "up 1\n"))
+            .route("/moved", get(async || Redirect::temporary("/good")))
+            .route("/slow", get(std::future::pending::<&str>))
+            .route("/huge", get(async || "other 1\n".repeat(MAX_KEPT_BYTES / 7) + "up 2"));
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        tokio::spawn(axum::serve(listener, routes).into_future());
+
+        let scraper = Scraper::new(Duration::from_secs(30));
+        assert_eq!(scraper.scrape(address, "/good").await.unwrap().sum("up").unwrap(), 1.0);
+        assert!(matches!(scraper.scrape(address, "/moved").await, Err(Error::Status(_))));
+        assert!(matches!(scraper.scrape(address, "/huge").await, Err(Error::TooLarge)));
+        assert_eq!(scraper.scrape_only(address, "/huge", &["up"]).await.unwrap().0, "up 2");
+        let impatient = Scraper::new(Duration::from_millis(20));
+        assert!(matches!(impatient.scrape(address, "/slow").await, Err(Error::Timeout(_))));
+    }
+}
