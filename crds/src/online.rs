@@ -1,0 +1,210 @@
+use k8s_openapi::{
+    api::core::v1::PodTemplateSpec,
+    apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::Condition},
+};
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{GpuServing, Mode, Model, PodOptions, Span};
+
+/// A service with a latency target, on lent cores, on GPUs, or on both.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[kube(
+    group = "gleaner.dev",
+    version = "v1alpha1",
+    kind = "OnlineInference",
+    namespaced,
+    status = "OnlineInferenceStatus",
+    shortname = "gon",
+    category = "gleaner",
+    doc = "A service with a latency target, on lent cores, on GPUs, or on both.",
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
+    printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
+    printcolumn(name = "Replicas", type_ = "integer", json_path = ".status.readyReplicas"),
+    printcolumn(name = "GPU", type_ = "string", json_path = ".status.gpuProduct"),
+    printcolumn(name = "URL", type_ = "string", json_path = ".status.url", priority = 1),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    validation = Rule::new("self.metadata.name.matches('^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$')")
+        .message("metadata.name names a Service and its pods, so it must be a DNS label of at most 40 characters")
+)]
+#[x_kube(
+    validation = Rule::new("has(self.cpu) || has(self.gpu)").message("set cpu, gpu or both"),
+    validation = Rule::new("!has(self.cpu) || has(self.cpu.template) || has(self.model)")
+        .message("is required by cpu, unless cpu.template runs your own server").field_path(".model"),
+    validation = Rule::new("!(has(self.cpu) && has(self.gpu) && has(self.gpu.selector))")
+        .message("cannot be combined with gpu.selector, which only governs clocks").field_path(".cpu")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct OnlineInferenceSpec {
+    /// The model that gleaner-server runs on CPU replicas.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<Model>,
+    /// The targets to meet, all at once.
+    #[schemars(length(min = 1, max = 8))]
+    pub slo: Vec<Objective>,
+    /// Replicas on cores lent by training.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu: Option<CpuServing>,
+    /// Replicas on GPUs, whose clocks are governed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<GpuServing>,
+    /// The ModelProfile of this namespace by which GPU types and clocks are chosen. Without one, one is learned.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 253))]
+    pub profile: Option<String>,
+    /// How the CPU replicas follow the load.
+    #[serde(default)]
+    pub scaling: Scaling,
+    /// When cores or GPUs are short, higher priorities are served first.
+    #[serde(default)]
+    pub priority: i32,
+    /// Only Enforce borrows cores and locks clocks. Observe reports the clock that it would lock.
+    #[serde(default)]
+    pub mode: Mode,
+    /// Additions to the pods that Gleaner generates.
+    #[serde(default)]
+    pub pod: PodOptions,
+}
+
+impl OnlineInferenceSpec {
+    pub fn latencies(&self) -> impl Iterator<Item = &Objective> {
+        self.slo.iter().filter(|objective| objective.metric == SloMetric::Latency)
+    }
+
+    pub fn tightest_latency(&self) -> Option<Span> {
+        self.latencies().map(|objective| objective.target).min_by_key(|target| target.0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Scaling {
+    /// How long the load must stay low before cores or replicas are given up.
+    pub down_after: Span,
+    /// How long a router holds a request while there is no replica, as when the service wakes from zero.
+    pub hold_for: Span,
+}
+
+impl Default for Scaling {
+    fn default() -> Self {
+        let minutes = |count| Span(std::time::Duration::from_mins(count));
+        Self { down_after: minutes(5), hold_for: minutes(2) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct Objective {
+    /// What is timed.
+    #[serde(default)]
+    pub metric: SloMetric,
+    /// The percentage of requests that must meet the target, such as 99 or 99.9.
+    #[serde(default = "default_percentile")]
+    #[x_kube(validation = Rule::new("self > 0.0 && self < 100.0").message("must be above 0 and below 100"))]
+    pub percentile: f64,
+    /// The time allowed, such as 200ms.
+    #[x_kube(validation = Rule::new("self.matches('[1-9]')").message("must be above zero"))]
+    pub target: Span,
+}
+
+fn default_percentile() -> f64 {
+    99.0
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum SloMetric {
+    #[default]
+    Latency,
+    TimeToFirstToken,
+    InterTokenLatency,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = Rule::new("self.minReplicas <= self.maxReplicas").message("must not be above maxReplicas").field_path(".minReplicas"))]
+#[serde(rename_all = "camelCase")]
+pub struct CpuServing {
+    /// Physical cores for each replica.
+    #[serde(default)]
+    pub cores_per_replica: CoreRange,
+    /// The fewest replicas. With 0, an idle service sleeps, and a request wakes it.
+    #[serde(default = "crate::one")]
+    #[schemars(range(min = 0, max = 1000))]
+    pub min_replicas: i32,
+    /// The most replicas.
+    #[serde(default = "default_max_replicas")]
+    #[schemars(range(min = 1, max = 1000))]
+    pub max_replicas: i32,
+    /// Each replica's memory cap.
+    #[serde(default = "default_memory")]
+    #[schemars(schema_with = "crate::scalars::memory_schema")]
+    pub memory: Quantity,
+    /// Reserved starts ordinary replicas, with CPU requests, while there is no surplus.
+    #[serde(default)]
+    pub fallback: Fallback,
+    /// Your own server, in place of gleaner-server. Requests go to its port named http, or else its first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub template: Option<PodTemplateSpec>,
+}
+
+pub(crate) fn default_max_replicas() -> i32 {
+    8
+}
+
+fn default_memory() -> Quantity {
+    Quantity("1Gi".into())
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = Rule::new("self.min <= self.max").message("must not be above max").field_path(".min"))]
+pub struct CoreRange {
+    /// The floor, which only training overrides.
+    #[serde(default = "crate::one")]
+    #[schemars(range(min = 1, max = 1024))]
+    pub min: i32,
+    /// How far a busy replica may grow, with no restart.
+    #[serde(default = "default_max_cores")]
+    #[schemars(range(min = 1, max = 1024))]
+    pub max: i32,
+}
+
+impl Default for CoreRange {
+    fn default() -> Self {
+        Self { min: 1, max: default_max_cores() }
+    }
+}
+
+fn default_max_cores() -> i32 {
+    16
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Fallback {
+    #[default]
+    None,
+    Reserved,
+}
+
+/// What the operator last saw.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct OnlineInferenceStatus {
+    /// The generation that this status describes.
+    pub observed_generation: i64,
+    /// Where to send requests.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+    /// Replicas that can take requests.
+    pub ready_replicas: i32,
+    /// The CPU replicas that the load calls for.
+    pub wanted_replicas: i32,
+    /// The cores that it calls for, over all of them.
+    pub wanted_cores: i32,
+    /// The GPU types that the replicas are on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_product: Option<String>,
+    /// The GPU replicas that get traffic. The rest are standbys.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub active_gpu_replicas: Option<i32>,
+    /// Ready; with gpu, ClocksGoverned; with gpu.template, Planned; and AutoscalerConflict and Held while they apply.
+    pub conditions: Vec<Condition>,
+}
