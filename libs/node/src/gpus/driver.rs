@@ -1,0 +1,137 @@
+use std::{collections::HashMap, path::Path};
+
+use gleaner_policy::clocks::Supported;
+use nvml_wrapper::{
+    Device, Nvml,
+    bitmasks::device::ThrottleReasons,
+    enum_wrappers::device::Clock,
+    enums::device::GpuLockedClocksSetting,
+    error::{NvmlError, nvml_sym, nvml_try},
+};
+
+use super::{Fault, Gpu};
+use crate::{Error, Result};
+
+const THROTTLED: ThrottleReasons = ThrottleReasons::SW_POWER_CAP
+    .union(ThrottleReasons::HW_SLOWDOWN)
+    .union(ThrottleReasons::SW_THERMAL_SLOWDOWN)
+    .union(ThrottleReasons::HW_THERMAL_SLOWDOWN)
+    .union(ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN);
+
+/// Where distributions and NVIDIA's driver container put the library.
+const LIBRARY_FOLDERS: [&str; 6] = [
+    "usr/lib64",
+    "usr/lib/x86_64-linux-gnu",
+    "usr/lib/aarch64-linux-gnu",
+    "lib64",
+    "lib/x86_64-linux-gnu",
+    "lib/aarch64-linux-gnu",
+];
+
+pub struct Driver {
+    nvml: Nvml,
+    /// By UUID.
+    indices: HashMap<String, u32>,
+}
+
+/// Older GPUs lack some.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Readings {
+    pub clock_mhz: Option<u32>,
+    /// A power cap or heat is holding the clock down.
+    pub is_throttled: bool,
+    pub watts: Option<f64>,
+    /// The share of the last moments in which it ran a kernel.
+    pub utilisation: Option<f64>,
+    /// Since the driver was loaded.
+    pub joules: Option<f64>,
+}
+
+impl Driver {
+    /// Tries each root in turn: `/` for a driver on the host, or that of a driver container.
+    pub fn load(roots: &[impl AsRef<Path>]) -> Result<Self> {
+        let roots = roots.iter().map(AsRef::as_ref);
+        let mut candidates =
+            roots.clone().flat_map(|root| LIBRARY_FOLDERS.map(|folder| root.join(folder).join("libnvidia-ml.so.1")));
+        let library = candidates.find(|path| path.exists());
+        let library = library.ok_or_else(|| {
+            Error::NoNvml(roots.map(|root| root.display().to_string()).collect::<Vec<_>>().join(" or "))
+        })?;
+        let nvml = Nvml::builder().lib_path(library.as_os_str()).init()?;
+        let indices =
+            (0..nvml.device_count()?).filter_map(|index| Some((nvml.device_by_index(index).ok()?.uuid().ok()?, index)));
+        Ok(Self { indices: indices.collect(), nvml })
+    }
+
+    pub(super) fn uuids(&self) -> impl Iterator<Item = &str> {
+        self.indices.keys().map(String::as_str)
+    }
+
+    /// By its index if possible, since a search by UUID fails if any GPU of the node is lost.
+    fn device(&self, uuid: &str) -> Result<Device<'_>> {
+        Ok(self
+            .indices
+            .get(uuid)
+            .map_or_else(|| self.nvml.device_by_uuid(uuid), |index| self.nvml.device_by_index(*index))?)
+    }
+
+    /// A GPU that has fallen off the bus has no UUID to tell, and is listed by its index.
+    pub(super) fn gpus(&self) -> Result<Vec<Gpu>> {
+        let describe = |index| -> Result<Gpu> {
+            let device = self.nvml.device_by_index(index)?;
+            let supported = match device.mig_mode() {
+                Ok(mode) if mode.current != 0 => Err(Fault::new("Shared", "MIG is on, and its slices share one clock")),
+                _ => self.supported_clocks(&device).map_err(Fault::from),
+            };
+            let (uuid, product, fault) = (device.uuid()?, device.name()?, supported.clone().err());
+            Ok(Gpu { uuid, product, supported: supported.ok(), fault, ..Gpu::default() })
+        };
+        let lost =
+            |index, error: Error| Gpu { uuid: format!("index-{index}"), fault: Some(error.into()), ..Gpu::default() };
+        Ok((0..self.nvml.device_count()?)
+            .map(|index| describe(index).unwrap_or_else(|error| lost(index, error)))
+            .collect())
+    }
+
+    /// nvml-wrapper's own method silently gives nonsense for a GPU with more than 128 clocks.
+    #[allow(unsafe_code)]
+    fn supported_clocks(&self, device: &Device) -> Result<Supported> {
+        let memory_mhz = device.supported_memory_clocks()?.into_iter().max().ok_or(NvmlError::NotSupported)?;
+        let list = nvml_sym(self.nvml.lib().nvmlDeviceGetSupportedGraphicsClocks.as_ref())?;
+        let mut clocks = vec![0; 4096];
+        let mut count = clocks.len() as u32;
+        // SAFETY: the handle lives as long as `self`, and NVML writes at most `count` values.
+        nvml_try(unsafe { list(device.handle(), memory_mhz, &raw mut count, clocks.as_mut_ptr()) })?;
+        clocks.truncate(count as usize);
+        Ok(Supported::new(clocks).ok_or(NvmlError::NotSupported)?)
+    }
+
+    pub(super) fn read(&self, uuid: &str) -> Result<Readings> {
+        let device = self.device(uuid)?;
+        let clock_mhz = match device.clock_info(Clock::Graphics) {
+            Err(NvmlError::NotSupported) => None,
+            clock => Some(clock?),
+        };
+        Ok(Readings {
+            clock_mhz,
+            is_throttled: device.current_throttle_reasons().is_ok_and(|reasons| reasons.intersects(THROTTLED)),
+            watts: device.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1e3),
+            utilisation: device.utilization_rates().ok().map(|percent| f64::from(percent.gpu) / 100.0),
+            joules: device.total_energy_consumption().ok().map(|millijoules| millijoules as f64 / 1e3),
+        })
+    }
+
+    /// Their IDs on the host.
+    pub(super) fn processes(&self, uuid: &str) -> Result<Vec<u32>> {
+        Ok(self.device(uuid)?.running_compute_processes()?.iter().map(|process| process.pid).collect())
+    }
+
+    pub(super) fn lock(&self, uuid: &str, mhz: u32) -> Result<()> {
+        let clocks = GpuLockedClocksSetting::Numeric { min_clock_mhz: mhz, max_clock_mhz: mhz };
+        Ok(self.device(uuid)?.set_gpu_locked_clocks(clocks)?)
+    }
+
+    pub(super) fn reset(&self, uuid: &str) -> Result<()> {
+        Ok(self.device(uuid)?.reset_gpu_locked_clocks()?)
+    }
+}

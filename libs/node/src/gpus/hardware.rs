@@ -1,0 +1,192 @@
+//! Every GPU of the node. NVML may be missing, arrive late or hang, so it is only ever called on other threads.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    thread,
+    time::{Duration, Instant},
+};
+
+use gleaner_policy::clocks::Supported;
+
+use super::{ClockLocks, Driver, Fault, Readings, keeper::Keeper};
+use crate::Result;
+
+const RELOAD_PERIOD: Duration = Duration::from_secs(10);
+/// A GPU whose thread has been silent for this long is in a call that hangs.
+const HUNG_AFTER: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, Default)]
+pub struct Gpu {
+    pub uuid: String,
+    pub product: String,
+    pub supported: Option<Supported>,
+    pub readings: Readings,
+    pub locked_mhz: Option<u32>,
+    pub fault: Option<Fault>,
+}
+
+/// What one pod's governor wants of a GPU. Unless it is given again in time, the clock is reset.
+#[derive(Clone, Debug)]
+pub struct Order {
+    pub pod_uid: String,
+    pub mhz: Option<u32>,
+    /// The time between readings.
+    pub period: Duration,
+    pub expires: Instant,
+}
+
+#[derive(Clone)]
+pub struct Hardware(Arc<Shared>);
+
+pub(super) struct Shared {
+    /// Where to look for the driver, in order.
+    driver_roots: Vec<PathBuf>,
+    /// Between readings of one GPU.
+    pub shortest_period: Duration,
+    pub locks: ClockLocks,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// By UUID, with when each one's thread last spoke.
+    pub gpus: BTreeMap<String, (Gpu, Instant)>,
+    pub orders: BTreeMap<String, Order>,
+    /// Why NVML is not loaded, or should be loaded again.
+    pub fault: Option<Fault>,
+    is_released: bool,
+    is_loaded: bool,
+}
+
+impl Hardware {
+    /// Resets whatever an earlier agent left locked, once the driver is there.
+    pub fn start(
+        driver_roots: Vec<PathBuf>,
+        state_folder: &Path,
+        shortest_period: Duration,
+        is_released: bool,
+    ) -> Self {
+        let state = Mutex::new(State { fault: Some(loading()), ..State::default() });
+        let shared = Arc::new(Shared {
+            driver_roots,
+            shortest_period,
+            locks: ClockLocks::open(state_folder),
+            state,
+            changed: Condvar::new(),
+        });
+        let hardware = Self(shared.clone());
+        hardware.set_released(is_released);
+        thread::spawn(move || shared.supervise());
+        hardware
+    }
+
+    pub fn gpus(&self) -> std::result::Result<Vec<Gpu>, Fault> {
+        let state = self.0.state();
+        state.fault.clone().map_or_else(|| Ok(state.gpus.values().map(as_last_heard).collect()), Err)
+    }
+
+    pub fn gpu(&self, uuid: &str) -> Option<Gpu> {
+        self.0.state().gpus.get(uuid).map(as_last_heard)
+    }
+
+    pub fn order(&self, uuid: &str, order: Order) {
+        let mhz = order.mhz;
+        if self.0.state().orders.insert(uuid.into(), order).is_none_or(|before| before.mhz != mhz) {
+            self.0.changed.notify_all();
+        }
+    }
+
+    pub fn withdraw(&self, uuid: &str) {
+        self.0.change(|state| _ = state.orders.remove(uuid));
+    }
+
+    /// While it is released, clocks are reset and the library is unloaded, so that the driver can be replaced.
+    pub fn set_released(&self, is_released: bool) {
+        if self.0.state().is_released != is_released {
+            // The fault stays until NVML is loaded again, so every thread stops, however brief the release.
+            let fault = is_released.then(|| Fault::new("DriverUpgrade", "NVML is let go while the driver is replaced"));
+            self.0.change(|state| (state.is_released, state.fault) = (is_released, fault.or(state.fault.take())));
+        }
+    }
+
+    /// The GPUs that are still locked after this long.
+    pub fn restore(&self, patience: Duration) -> Vec<String> {
+        self.set_released(true);
+        drop(self.0.wait_while(patience, |state| state.is_loaded));
+        self.0.locks.uuids()
+    }
+}
+
+fn loading() -> Fault {
+    Fault::new("Loading", "NVML is being loaded")
+}
+
+fn as_last_heard((gpu, at): &(Gpu, Instant)) -> Gpu {
+    match at.elapsed() < HUNG_AFTER {
+        true => gpu.clone(),
+        false => {
+            let fault = Some(Fault::new("NvmlHung", "a call to NVML has not returned"));
+            Gpu { readings: Readings::default(), fault, ..gpu.clone() }
+        }
+    }
+}
+
+impl Shared {
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn change(&self, edit: impl FnOnce(&mut State)) {
+        edit(&mut self.state());
+        self.changed.notify_all();
+    }
+
+    pub fn wait_while(&self, longest: Duration, waits: impl FnMut(&mut State) -> bool) -> MutexGuard<'_, State> {
+        self.changed.wait_timeout_while(self.state(), longest, waits).unwrap_or_else(PoisonError::into_inner).0
+    }
+
+    fn supervise(&self) {
+        loop {
+            let outcome = if self.state().is_released && !self.locks.has_changes() { Ok(()) } else { self.keep() };
+            let is_released = self.state().is_released;
+            self.change(|state| {
+                state.fault = outcome.err().filter(|_| !is_released).map(Fault::from).or(state.fault.take());
+                state.is_loaded = false;
+                state.gpus.clear();
+            });
+            drop(self.wait_while(RELOAD_PERIOD, |state| state.is_released == is_released));
+        }
+    }
+
+    /// Until NVML is released, or its driver has gone.
+    fn keep(&self) -> Result<()> {
+        let driver = Driver::load(&self.driver_roots)?;
+        self.locks.recover(&driver);
+        let gpus = driver.gpus()?;
+        self.change(|state| {
+            (state.fault, state.is_loaded) = (state.fault.take().filter(|_| state.is_released), true);
+            state.gpus = gpus.iter().map(|gpu| (gpu.uuid.clone(), (gpu.clone(), Instant::now()))).collect();
+        });
+        let faulty = |gpus: &[Gpu]| gpus.iter().filter(|gpu| gpu.fault.is_some()).count();
+        thread::scope(|scope| {
+            for gpu in &gpus {
+                scope.spawn(|| Keeper::new(self, &driver, gpu.clone()).run());
+            }
+            // A GPU that could not be listed has no thread of its own, and it or its MIG mode may yet recover.
+            loop {
+                let unlisted = self.locks.uuids().into_iter().filter(|uuid| gpus.iter().all(|gpu| gpu.uuid != *uuid));
+                unlisted.for_each(|uuid| _ = self.locks.reset(&driver, &uuid));
+                if self.wait_while(RELOAD_PERIOD, |state| state.fault.is_none()).fault.is_some() {
+                    break;
+                }
+                if faulty(&gpus) > 0 && driver.gpus().is_ok_and(|now| faulty(&now) < faulty(&gpus)) {
+                    self.change(|state| _ = state.fault.get_or_insert_with(loading));
+                }
+            }
+        });
+        Ok(())
+    }
+}

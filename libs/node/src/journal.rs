@@ -1,0 +1,70 @@
+//! The changes that are in force, kept on disk.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{Error, Result, stored};
+
+pub(crate) struct Journal<T> {
+    path: PathBuf,
+    entries: BTreeMap<String, T>,
+    damage: Option<Error>,
+}
+
+impl<T: Serialize + DeserializeOwned> Journal<T> {
+    pub fn open(state_folder: &Path) -> Self {
+        let path = state_folder.join("journal.json");
+        match stored::read(&path) {
+            Ok(entries) => Self { entries: entries.unwrap_or_default(), path, damage: None },
+            Err(error) => Self { entries: BTreeMap::new(), path, damage: Some(error) },
+        }
+    }
+
+    pub fn entries(&self) -> &BTreeMap<String, T> {
+        &self.entries
+    }
+
+    pub fn has_changes(&self) -> bool {
+        self.damage.is_some() || !self.entries.is_empty()
+    }
+
+    /// If the file could not be read, takes every change that could be ours as made. The file stays as it is until
+    /// the next write, so a process that dies first leaves the next one the same task.
+    pub fn recover(&mut self, suspects: impl FnOnce() -> BTreeMap<String, T>) {
+        if let Some(error) = self.damage.take() {
+            tracing::error!(%error, "the journal is damaged; undoing everything that could be ours");
+            self.entries = suspects();
+            if self.entries.is_empty() {
+                stored::remove(&self.path);
+            }
+        }
+    }
+
+    /// If this fails, the change must not be made.
+    pub fn record(&mut self, key: &str, entry: T) -> Result<()> {
+        let previous = self.entries.insert(key.into(), entry);
+        stored::write(&self.path, &self.entries).inspect_err(|_| match previous {
+            Some(previous) => _ = self.entries.insert(key.into(), previous),
+            None => _ = self.entries.remove(key),
+        })
+    }
+
+    /// This works on a full disk: undoing a change twice does no harm, and the last entry takes the file with it.
+    pub fn forget(&mut self, key: &str) {
+        self.entries.remove(key);
+        if self.entries.is_empty() {
+            stored::remove(&self.path);
+        } else if let Err(error) = stored::write(&self.path, &self.entries) {
+            tracing::debug!(%error, "the journal still lists a change that has been undone");
+        }
+    }
+}
+
+/// Whether the journal in this folder lists anything to undo, or may have.
+pub fn has_changes(state_folder: &Path) -> bool {
+    Journal::<serde_json::Value>::open(state_folder).has_changes()
+}
