@@ -1,0 +1,47 @@
+//! Which pod holds which devices and exclusive CPUs.
+
+use std::{collections::BTreeSet, path::Path, time::Duration};
+
+use tonic::{Status, transport::Channel};
+
+pub use self::api::PodResources;
+use self::api::{ListPodResourcesRequest, pod_resources_lister_client::PodResourcesListerClient};
+
+pub mod api {
+    tonic::include_proto!("v1");
+}
+
+#[derive(Clone)]
+pub struct Lister(PodResourcesListerClient<Channel>);
+
+impl Lister {
+    pub fn new(kubelet_root: &Path) -> Result<Self, tonic::transport::Error> {
+        let socket = kubelet_root.join("pod-resources/kubelet.sock");
+        Ok(Self(PodResourcesListerClient::new(crate::socket::channel(&socket, Duration::from_secs(10))?)))
+    }
+
+    pub async fn list(&self) -> Result<Vec<PodResources>, Status> {
+        Ok(self.0.clone().list(ListPodResourcesRequest {}).await?.into_inner().pod_resources)
+    }
+}
+
+impl PodResources {
+    pub fn is(&self, namespace: &str, name: &str) -> bool {
+        self.namespace == namespace && self.name == name
+    }
+
+    /// The kubelet lists a device once for each of its NUMA nodes, so this is a set.
+    pub fn device_ids(&self, resource: &str) -> BTreeSet<&str> {
+        self.devices(resource).flat_map(|device| &device.device_ids).map(String::as_str).collect()
+    }
+
+    /// Those of its devices of this resource.
+    pub fn numa_nodes(&self, resource: &str) -> impl Iterator<Item = usize> {
+        self.devices(resource).flat_map(|device| &device.topology).flat_map(|it| &it.nodes).map(|node| node.id as usize)
+    }
+
+    fn devices<'a>(&'a self, resource: &str) -> impl Iterator<Item = &'a api::ContainerDevices> {
+        let devices = self.containers.iter().flat_map(|container| &container.devices);
+        devices.filter(move |device| device.resource_name == resource)
+    }
+}

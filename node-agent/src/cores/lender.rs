@@ -1,0 +1,59 @@
+//! Answers the device plugin.
+
+use std::path::Path;
+
+use anyhow::Context;
+use gleaner_crds::Mode;
+use gleaner_kubelet::{
+    lender::{
+        Confined, Offer, OfferRequest, Pod,
+        lender_server::{Lender, LenderServer},
+    },
+    socket,
+    tonic::{self, Request, Response, Status, transport::Server},
+};
+use gleaner_policy::offer;
+use tokio::sync::watch;
+
+use super::{State, reporting::Told};
+
+pub(super) fn serve(path: &Path, state: watch::Receiver<State>, told: Told) -> anyhow::Result<()> {
+    let incoming = socket::listen(path).with_context(|| format!("cannot listen on {}", path.display()))?;
+    tokio::spawn(Server::builder().serve_with_incoming(LenderServer::new(Service { state, told }), incoming));
+    Ok(())
+}
+
+struct Service {
+    state: watch::Receiver<State>,
+    told: Told,
+}
+
+#[tonic::async_trait]
+impl Lender for Service {
+    async fn get_offer(&self, _: Request<OfferRequest>) -> Result<Response<Offer>, Status> {
+        let state = self.state.borrow();
+        let plan = &state.planned.spec.cores;
+        if plan.mode != Mode::Enforce || state.report.obstacle.is_some() {
+            return Ok(Response::new(Offer::default()));
+        }
+        // The damped count, since the kubelet writes each change of it to the Node.
+        let cores = self.told.borrow().1.surplus_cores as usize;
+        let floors = plan.borrowers.iter().map(|borrower| borrower.min_cores as usize);
+        let slots = offer::offline_slots(cores, floors, state.report.level);
+        Ok(Response::new(Offer { surplus_cores: cores as u32, offline_slots: slots as u32 }))
+    }
+
+    async fn await_confinement(&self, request: Request<Pod>) -> Result<Response<Confined>, Status> {
+        let wanted = request.into_inner();
+        let is_confined = |state: &State| {
+            let mut borrowers = state.planned.spec.cores.borrowers.iter().zip(&state.report.borrowers);
+            borrowers.any(|(planned, report)| {
+                report.confined && planned.pod.namespace == wanted.namespace && planned.pod.name == wanted.name
+            })
+        };
+        match self.state.clone().wait_for(is_confined).await {
+            Ok(_) => Ok(Response::new(Confined {})),
+            Err(_) => Err(Status::unavailable("the agent is stopping")),
+        }
+    }
+}

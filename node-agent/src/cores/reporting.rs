@@ -1,0 +1,111 @@
+//! Turns the loop's state into the `NodePlan`'s status and into metrics.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use gleaner_crds::{CoresStatus, Finding, GrantStatus, Mode, NodePlanStatus, TopologySummary, Zones, conditions};
+use gleaner_policy::{reporting::Damper, topology::Topology};
+use gleaner_telemetry::Component;
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Condition, jiff::Timestamp};
+use tokio::sync::watch;
+
+use super::{State, metrics::Metrics};
+use crate::{feeds::Planned, status::StatusWriter};
+
+const METRICS_PERIOD: Duration = Duration::from_secs(1);
+const RETRY_PERIOD: Duration = Duration::from_secs(1);
+
+/// The status that should stand, and the plan that it answers.
+pub(super) type Told = watch::Receiver<(Arc<Planned>, CoresStatus)>;
+
+/// Tasks of their own, so that only the last waits while the API server is away.
+pub(super) fn start(
+    state: watch::Receiver<State>,
+    topology: Topology,
+    writer: StatusWriter,
+    component: &Component,
+) -> Told {
+    let (teller, told) = watch::channel(Default::default());
+    tokio::spawn(measure(state.clone(), topology.clone(), Metrics::new(component)));
+    tokio::spawn(damp(state, topology, teller));
+    tokio::spawn(write(told.clone(), writer));
+    told
+}
+
+async fn measure(state: watch::Receiver<State>, topology: Topology, mut metrics: Metrics) {
+    loop {
+        metrics.update(&state.borrow(), &topology);
+        tokio::time::sleep(METRICS_PERIOD).await;
+    }
+}
+
+async fn damp(
+    mut states: watch::Receiver<State>,
+    topology: Topology,
+    teller: watch::Sender<(Arc<Planned>, CoresStatus)>,
+) {
+    let (start, mut damper) = (Instant::now(), Damper::default());
+    while states.changed().await.is_ok() {
+        let state = states.borrow_and_update();
+        teller.send_if_modified(|(planned, told)| {
+            let latest = status(&state, &topology, &told.conditions);
+            let next = damper.observe(start.elapsed(), latest, state.planned.spec.cores.patience());
+            *planned = state.planned.clone();
+            let is_new = next != told;
+            told.clone_from(next);
+            is_new
+        });
+    }
+}
+
+async fn write(mut told: Told, mut writer: StatusWriter) {
+    loop {
+        let (planned, status) = told.borrow_and_update().clone();
+        writer.write(&planned, NodePlanStatus { cores: Some(status), gpus: None }).await;
+        if let Ok(Err(_)) = tokio::time::timeout(RETRY_PERIOD, told.changed()).await {
+            return;
+        }
+    }
+}
+
+fn status(state: &State, topology: &Topology, previous: &[Condition]) -> CoresStatus {
+    let (plan, partition) = (&state.planned.spec.cores, &state.report.partition);
+    let obstacle = state.report.obstacle.as_ref();
+    let surplus_cores = state.surplus_cores(topology);
+    let lending = |holds, reason, message: &str| Finding::new("Lending", holds, reason, message);
+    let finding = match (obstacle, plan.mode) {
+        (Some(obstacle), _) => lending(false, obstacle.reason(), &obstacle.to_string()),
+        (None, Mode::Disabled) => {
+            lending(false, "NoLender", "no training pod on this node has opted in, or Gleaner is disabled")
+        }
+        (None, Mode::Observe) => lending(false, "Observing", "the zones show what would be lent"),
+        (None, Mode::Enforce) if surplus_cores == 0 => lending(false, "NoSurplus", "training keeps every core"),
+        (None, Mode::Enforce) => lending(true, "Surplus", "training leaves cores idle"),
+    };
+    let grants = plan.borrowers.iter().zip(&state.report.borrowers).map(|(planned, report)| GrantStatus {
+        pod: planned.pod.clone(),
+        cpus: report.grant.cpus().to_string(),
+        dedicated_cores: topology.count_cores(report.grant.dedicated()) as i32,
+        starved: report.starved,
+    });
+    CoresStatus {
+        observed_generation: state.planned.generation,
+        topology: TopologySummary {
+            cores: topology.cores.len() as i32,
+            cpus: topology.cpus().len() as i32,
+            numa_nodes: topology.numa_nodes() as i32,
+        },
+        cgroups: state.cgroups.map(Into::into),
+        surplus_cores: surplus_cores as i32,
+        zones: Zones {
+            training: partition.training.to_string(),
+            online: partition.online.to_string(),
+            offline: partition.offline.to_string(),
+        },
+        guard_level: (plan.mode == Mode::Enforce).then_some(state.report.level.into()),
+        grants: grants.collect(),
+        conditions: conditions(vec![finding], previous, state.planned.generation, Timestamp::now()),
+    }
+}

@@ -1,0 +1,81 @@
+//! The agent's inputs. Each keeps its last value while its source is away.
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use futures::StreamExt;
+use gleaner_crds::{NodePlan, NodePlanSpec};
+use gleaner_kubelet::pod_resources::{Lister, PodResources};
+use gleaner_node::stored;
+use kube::{
+    Api,
+    runtime::{WatchStreamExt, watcher::watch_object},
+};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+const KUBELET_POLL_PERIOD: Duration = Duration::from_secs(1);
+
+/// A `NodePlan` without its status. The default, for a node that has none, changes nothing.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Planned {
+    pub uid: String,
+    pub generation: i64,
+    pub spec: NodePlanSpec,
+}
+
+pub type PlanFeed = watch::Receiver<Arc<Planned>>;
+/// `None` until the kubelet first answers.
+pub type AllocationFeed = watch::Receiver<Option<Arc<Vec<PodResources>>>>;
+
+/// Starts from the copy on disk, so that a restarted agent needs no API server.
+pub fn plans(api: Api<NodePlan>, node_name: &str, state_folder: &Path) -> PlanFeed {
+    let path = state_folder.join("plan.json");
+    let last = stored::read::<Planned>(&path).inspect_err(|error| tracing::warn!(%error, "ignoring the stored plan"));
+    let (sender, receiver) = watch::channel(Arc::new(last.ok().flatten().unwrap_or_default()));
+    let updates = watch_object(api, node_name).default_backoff().for_each(move |update| {
+        match update {
+            Err(error) => tracing::warn!(%error, "cannot watch the NodePlan; keeping the last one"),
+            Ok(plan) => {
+                let planned = plan.map(Planned::from).unwrap_or_default();
+                if **sender.borrow() != planned {
+                    if let Err(error) = stored::write(&path, &planned) {
+                        tracing::warn!(%error, "cannot store the plan");
+                        // None is safer to start from than an old one.
+                        stored::remove(&path);
+                    }
+                    sender.send_replace(Arc::new(planned));
+                }
+            }
+        }
+        std::future::ready(())
+    });
+    tokio::spawn(updates);
+    receiver
+}
+
+pub fn allocations(kubelet_root: &Path) -> anyhow::Result<AllocationFeed> {
+    let lister = Lister::new(kubelet_root)?;
+    let (sender, receiver) = watch::channel(None);
+    tokio::spawn(async move {
+        let mut was_answering = true;
+        loop {
+            let answer = lister.list().await;
+            if let Some(status) = answer.as_ref().err().filter(|_| was_answering) {
+                tracing::warn!(cause = status.message(), "the kubelet's PodResources socket does not answer");
+            }
+            was_answering = answer.map(|pods| sender.send_replace(Some(Arc::new(pods)))).is_ok();
+            tokio::time::sleep(KUBELET_POLL_PERIOD).await;
+        }
+    });
+    Ok(receiver)
+}
+
+impl From<NodePlan> for Planned {
+    fn from(plan: NodePlan) -> Self {
+        Self {
+            uid: plan.metadata.uid.unwrap_or_default(),
+            generation: plan.metadata.generation.unwrap_or(0),
+            spec: plan.spec,
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! One server's loop: read it, decide, and order its GPUs' clock.
+
+use std::time::{Duration, Instant};
+
+use gleaner_crds::{GpuProfile, MeasuredProfiles, Mode, PlannedGpuServer, PodRef, Swept};
+use gleaner_node::gpus::{Fault, Gpu, Hardware, Order};
+use gleaner_policy::{
+    clocks::{self, Governor, GpuReading, Prior, Reading, StockWindows, Supported, sweep::Recorder},
+    profile::Target,
+    wall_clock::WallClock,
+};
+use gleaner_telemetry::scrape::Scraper;
+use tokio::sync::watch;
+
+use super::{
+    accounts::{Account, Accounts, Entry},
+    load,
+};
+use crate::unix_time;
+
+/// A server has this long to answer, or four periods if that is more.
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// A learned profile is reported again after this long, if some figure has changed by this share.
+const RELEARNING: (Duration, f64) = (Duration::from_secs(600), 0.1);
+
+#[derive(Clone)]
+pub struct Surroundings {
+    pub hardware: Hardware,
+    pub accounts: Accounts,
+    scraper: Scraper,
+    timeout: Duration,
+    shortest_period: Duration,
+    lower_after: Duration,
+}
+
+/// How things stand with one server.
+#[derive(Clone, Debug)]
+pub struct Standing {
+    pub uuids: Vec<String>,
+    pub reason: &'static str,
+    pub message: String,
+    /// What is locked, or would be in Observe.
+    pub wanted_mhz: Option<u32>,
+    pub measured: MeasuredProfiles,
+}
+
+pub struct Follower {
+    around: Surroundings,
+    server: PlannedGpuServer,
+    targets: Vec<Target>,
+    standing: Standing,
+    published: watch::Sender<Standing>,
+    start: Instant,
+    governor: Option<Governor>,
+    recorder: Option<Recorder>,
+    account: Account,
+    learned_at: Option<Instant>,
+    wall_clock: WallClock,
+    /// A sweep is timed by the wall clock, so it must not go on after that has jumped.
+    is_sweep_abandoned: bool,
+}
+
+/// The clock to want, and why.
+struct Decision {
+    mhz: Option<u32>,
+    reason: &'static str,
+    message: String,
+}
+
+impl Surroundings {
+    pub fn new(hardware: Hardware, accounts: Accounts, shortest_period: Duration, lower_after: Duration) -> Self {
+        let timeout = SHORTEST_TIMEOUT.max(shortest_period * 4);
+        Self { hardware, accounts, scraper: Scraper::new(timeout), timeout, shortest_period, lower_after }
+    }
+}
+
+impl Standing {
+    pub fn new(pod: &PodRef, uuids: Vec<String>, reason: &'static str, message: &str) -> Self {
+        let measured = MeasuredProfiles { pod: pod.clone(), ..MeasuredProfiles::default() };
+        Self { uuids, reason, message: message.into(), wanted_mhz: None, measured }
+    }
+}
+
+impl Follower {
+    pub fn new(
+        around: Surroundings,
+        server: PlannedGpuServer,
+        uuids: Vec<String>,
+    ) -> (Self, watch::Receiver<Standing>) {
+        let standing = Standing::new(&server.pod, uuids, "Pending", "the server has not been read yet");
+        let (published, receiver) = watch::channel(standing.clone());
+        let (targets, account) = (gleaner_crds::targets(&server.slo), around.accounts.open(&server));
+        let follower = Self {
+            around,
+            server,
+            targets,
+            standing,
+            published,
+            start: Instant::now(),
+            governor: None,
+            recorder: None,
+            account,
+            learned_at: None,
+            wall_clock: WallClock::default(),
+            is_sweep_abandoned: false,
+        };
+        (follower, receiver)
+    }
+
+    pub async fn run(mut self) {
+        let period = clocks::period_for(&self.targets, self.around.shortest_period);
+        loop {
+            let began = Instant::now();
+            let reading = load::read(&self.around.scraper, &self.server, &self.targets).await;
+            // A page that is slow to make must not take more than a fifth of its server's time.
+            let pause = period.max((began.elapsed() * 5).min(LONGEST_PAUSE));
+            self.turn(reading);
+            let Standing { uuids, wanted_mhz, .. } = &self.standing;
+            let mhz = wanted_mhz.filter(|_| self.server.mode == Mode::Enforce);
+            let expires = Instant::now() + pause + self.around.timeout;
+            for uuid in uuids {
+                self.around.hardware.order(uuid, Order { pod_uid: self.server.pod.uid.clone(), mhz, period, expires });
+            }
+            self.published.send_replace(self.standing.clone());
+            tokio::time::sleep_until((began + pause).into()).await;
+        }
+    }
+
+    fn turn(&mut self, reading: Result<Reading, Fault>) {
+        let gpus: Option<Vec<_>> = self.standing.uuids.iter().map(|uuid| self.around.hardware.gpu(uuid)).collect();
+        let (gpus, requests) = (gpus.unwrap_or_default(), reading.as_ref().ok().map(|reading| reading.requests));
+        let joules: Option<f64> = gpus.iter().map(|gpu| gpu.readings.joules).sum();
+        let outcome =
+            reading.and_then(|reading| self.decide(reading, &gpus, joules.map(|all| all / gpus.len() as f64)));
+        let Decision { mhz, reason, message } = outcome.unwrap_or_else(|Fault { reason, message }| {
+            self.governor.iter_mut().for_each(Governor::lose_track);
+            Decision { mhz: None, reason, message }
+        });
+        let saved = self.governor.as_mut().map(Governor::take_modelled_saving).unwrap_or_default();
+        let locked = gpus.iter().filter(|gpu| gpu.locked_mhz.is_some() && gpu.fault.is_none()).count();
+        self.account.enter(Entry {
+            joules: joules.filter(|_| !gpus.is_empty()),
+            requests,
+            modelled_saving: saved.made * locked as f64,
+            possible_saving: if reason == "Observing" { saved.forgone * gpus.len() as f64 } else { 0.0 },
+            windows: self.stock_windows().filter(|_| reason == "Governed"),
+        });
+        (self.standing.wanted_mhz, self.standing.reason, self.standing.message) = (mhz, reason, message);
+        self.report_profiles(gpus.first().map_or("unknown", |gpu| &gpu.product));
+    }
+
+    /// `joules` is the mean of the GPUs' counts.
+    fn decide(&mut self, reading: Reading, gpus: &[Gpu], joules: Option<f64>) -> Result<Decision, Fault> {
+        let decided = |mhz, reason, message: &str| Ok(Decision { mhz, reason, message: message.into() });
+        if self.wall_clock.has_just_jumped(self.start.elapsed(), unix_time()) {
+            (self.recorder, self.is_sweep_abandoned) = (None, true);
+            return Err(Fault::new("ClockJumped", "the node's time of day has just been set"));
+        }
+        // A replica moves at its slowest GPU, so one at fault leaves them all alone.
+        if let Some(fault) = gpus.iter().find_map(|gpu| gpu.fault.clone()) {
+            return Err(fault);
+        }
+        let supported = gpus.first().and_then(|gpu| gpu.supported.as_ref());
+        let supported = supported.ok_or_else(|| Fault::new("GpuLost", "NVML does not list one of the pod's GPUs"))?;
+        if let Some(mhz) = self.sweep(&reading, supported, joules) {
+            self.governor.iter_mut().for_each(Governor::lose_track);
+            return decided(Some(mhz), "Profiling", "gleaner profile is sweeping the clocks");
+        }
+        let governor = self.governor.get_or_insert_with(|| {
+            let [given, learned] =
+                [&self.server.profile, &self.server.learned].map(|it| it.as_ref().map(GpuProfile::to_policy));
+            let prior =
+                given.as_ref().map(Prior::Given).or(learned.as_ref().map(Prior::Learned)).unwrap_or(Prior::None);
+            Governor::new(supported.clone(), prior, &self.targets, self.around.lower_after)
+        });
+        let gpu = GpuReading {
+            clock_mhz: gpus
+                .iter()
+                .filter_map(|gpu| gpu.readings.clock_mhz.or(gpu.locked_mhz))
+                .min()
+                .unwrap_or(supported.top()),
+            is_throttled: gpus.iter().any(|gpu| gpu.readings.is_throttled),
+            joules,
+        };
+        let mhz = governor.decide(self.start.elapsed(), reading, gpu).locked_mhz();
+        if governor.is_baffled() {
+            return decided(None, "BadMetrics", "the server's counters go backwards, or its figures are out of range");
+        }
+        let is_stock = self.stock_windows().is_some_and(|windows| windows.is_stock(unix_time()));
+        match self.server.mode {
+            Mode::Enforce => decided(mhz.filter(|_| !is_stock), "Governed", "the clock follows the load"),
+            _ => decided(mhz, "Observing", "the metrics show the clock that would be locked"),
+        }
+    }
+
+    fn sweep(&mut self, reading: &Reading, supported: &Supported, joules: Option<f64>) -> Option<u32> {
+        let sweep =
+            self.server.sweep?.to_policy().filter(|_| self.server.mode == Mode::Enforce && !self.is_sweep_abandoned)?;
+        self.recorder.get_or_insert_with(|| Recorder::new(sweep, supported)).observe(unix_time(), reading, joules)
+    }
+
+    fn stock_windows(&self) -> Option<StockWindows> {
+        self.server.stock_windows.map(|windows| StockWindows { every: windows.every.0, length: windows.length.0 })
+    }
+
+    fn report_profiles(&mut self, product: &str) {
+        let measured = &mut self.standing.measured;
+        let has_ended = self.server.sweep.and_then(|it| it.to_policy()).is_some_and(|sweep| unix_time() >= sweep.end());
+        if let Some(sweep) =
+            self.server.sweep.filter(|_| (has_ended || self.is_sweep_abandoned) && measured.swept.is_none())
+        {
+            let outcome = self.recorder.as_ref().ok_or_else(|| self.standing.message.clone());
+            let outcome = outcome.and_then(|recorder| recorder.profile().map_err(|failure| failure.to_string()));
+            let profile = outcome.as_ref().ok().map(|profile| GpuProfile::from_policy(product, profile));
+            measured.swept = Some(Swept { start: sweep.start, profile, failure: outcome.err() });
+        }
+        let is_due = self.server.profile.is_none() && self.learned_at.is_none_or(|at| at.elapsed() >= RELEARNING.0);
+        if let Some(learned) = self.governor.as_ref().filter(|_| is_due).and_then(Governor::learned) {
+            self.learned_at = Some(Instant::now());
+            if measured.learned.as_ref().is_none_or(|old| learned.differs_from(&old.to_policy(), RELEARNING.1)) {
+                measured.learned = Some(GpuProfile::from_policy(product, &learned));
+            }
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Turns each turn's outcome into the `NodePlan`'s status and into metrics.
+
+use std::{sync::Arc, time::Duration};
+
+use gleaner_crds::{Finding, GpuStatus, GpusStatus, NodePlanStatus, PlannedGpuServer, conditions};
+use gleaner_node::gpus::{Fault, Gpu};
+use gleaner_telemetry::Component;
+use k8s_openapi::jiff::Timestamp;
+use prometheus::{CounterVec, GaugeVec};
+use tokio::sync::watch;
+
+use super::follower::Standing;
+use crate::{feeds::Planned, status::StatusWriter};
+
+const STATUS_PERIOD: Duration = Duration::from_secs(2);
+const LABELS: [&str; 2] = ["gpu", "product"];
+
+pub struct Reporter {
+    status: watch::Sender<(Arc<Planned>, GpusStatus)>,
+    clock: GaugeVec,
+    wanted_clock: GaugeVec,
+    power: GaugeVec,
+    energy: CounterVec,
+    holder: GaugeVec,
+}
+
+impl Reporter {
+    pub fn start(mut writer: StatusWriter, component: &Component) -> Self {
+        let (status, latest) = watch::channel(<(Arc<Planned>, GpusStatus)>::default());
+        tokio::spawn(async move {
+            loop {
+                let (planned, status) = latest.borrow().clone();
+                writer.write(&planned, NodePlanStatus { cores: None, gpus: Some(status) }).await;
+                tokio::time::sleep(STATUS_PERIOD).await;
+            }
+        });
+        Self {
+            status,
+            clock: component.gauge("gleaner_gpu_clock_hertz", "The graphics clock that NVML reports.", &LABELS),
+            wanted_clock: component.gauge(
+                "gleaner_gpu_wanted_clock_hertz",
+                "The clock that is locked, or would be in Observe.",
+                &LABELS,
+            ),
+            power: component.gauge("gleaner_gpu_power_watts", "The power that NVML reports.", &LABELS),
+            energy: component.counter("gleaner_gpu_energy_joules_total", "The energy that NVML has counted.", &LABELS),
+            holder: component.gauge(
+                "gleaner_gpu_holder_info",
+                "1 for the service whose replica holds the GPU.",
+                &["gpu", "inference_namespace", "inference"],
+            ),
+        }
+    }
+
+    pub fn report(&mut self, planned: Arc<Planned>, gpus: Result<Vec<Gpu>, Fault>, standings: &[Standing]) {
+        let finding = match &gpus {
+            Ok(_) => Finding::new("NvmlAvailable", true, "Loaded", "NVML answers"),
+            Err(fault) => Finding::new("NvmlAvailable", false, fault.reason, &fault.message),
+        };
+        let holder = |gpu: &Gpu| standings.iter().find(|standing| standing.uuids.contains(&gpu.uuid));
+        let gpus: Vec<_> = gpus.unwrap_or_default().into_iter().map(|gpu| (holder(&gpu), gpu)).collect();
+        self.update_metrics(&planned, &gpus);
+        let profiles = standings.iter().map(|standing| &standing.measured);
+        let previous = self.status.borrow().1.conditions.clone();
+        let status = GpusStatus {
+            observed_generation: planned.generation,
+            devices: gpus.into_iter().map(device_status).collect(),
+            profiles: profiles.filter(|it| it.learned.is_some() || it.swept.is_some()).cloned().collect(),
+            conditions: conditions(vec![finding], &previous, planned.generation, Timestamp::now()),
+        };
+        self.status.send_replace((planned, status));
+    }
+
+    fn update_metrics(&self, planned: &Planned, gpus: &[(Option<&Standing>, Gpu)]) {
+        [&self.clock, &self.wanted_clock, &self.power, &self.holder].into_iter().for_each(GaugeVec::reset);
+        self.energy.reset();
+        for (holder, Gpu { uuid, product, readings, .. }) in gpus {
+            let (labels, wanted) = ([uuid, product], holder.and_then(|standing| standing.wanted_mhz));
+            let hertz = |mhz: Option<u32>| mhz.map(|mhz| f64::from(mhz) * 1e6);
+            let values = [hertz(readings.clock_mhz), hertz(wanted), readings.watts];
+            for (gauge, value) in [&self.clock, &self.wanted_clock, &self.power].into_iter().zip(values) {
+                value.inspect(|value| gauge.with_label_values(&labels).set(*value));
+            }
+            readings.joules.inspect(|joules| self.energy.with_label_values(&labels).inc_by(*joules));
+            let is_holder = |server: &&PlannedGpuServer| holder.is_some_and(|it| it.measured.pod == server.pod);
+            if let Some(server) = planned.spec.gpu_servers.iter().find(is_holder) {
+                self.holder.with_label_values(&[uuid, &server.pod.namespace, &server.service]).set(1.0);
+            }
+        }
+    }
+}
+
+fn device_status((holder, gpu): (Option<&Standing>, Gpu)) -> GpuStatus {
+    let (reason, message) = match (&gpu.fault, holder) {
+        (Some(fault), _) => (fault.reason, fault.message.as_str()),
+        (None, Some(standing)) => (standing.reason, standing.message.as_str()),
+        (None, None) => ("NotOptedIn", "no planned server holds this GPU"),
+    };
+    let (pod, reason, message) = (holder.map(|standing| standing.measured.pod.clone()), reason.into(), message.into());
+    GpuStatus { uuid: gpu.uuid, product: gpu.product, pod, reason, message }
+}

@@ -1,0 +1,101 @@
+//! Which GPUs each planned server holds, and a follower for each that holds them alone.
+
+use std::collections::{BTreeSet, HashMap};
+
+use gleaner_crds::{PlannedGpuServer, PodRef, names};
+use gleaner_kubelet::pod_resources::PodResources;
+use tokio::{sync::watch, task::JoinHandle};
+
+use super::follower::{Follower, Standing, Surroundings};
+
+pub struct Servers {
+    surroundings: Surroundings,
+    /// By pod UID, so a GPU's new owner starts from the default clock.
+    followed: HashMap<String, Followed>,
+}
+
+struct Followed {
+    server: PlannedGpuServer,
+    standing: watch::Receiver<Standing>,
+    task: JoinHandle<()>,
+}
+
+impl Servers {
+    pub fn new(surroundings: Surroundings) -> Self {
+        Self { surroundings, followed: HashMap::new() }
+    }
+
+    pub fn follow(&mut self, servers: &[PlannedGpuServer], allocations: &[PodResources]) -> Vec<Standing> {
+        let held: Vec<_> = servers.iter().map(|server| (server, gpus_of(&server.pod, allocations))).collect();
+        let is_planned = |followed: &Followed| {
+            // A learned profile is reason to start again only for one that has none, such as a standby.
+            let knows = followed.server.learned.is_some() || followed.standing.borrow().measured.learned.is_some();
+            let is_same = |server: &PlannedGpuServer| {
+                let learned = if knows || server.sweep.is_some() { &followed.server.learned } else { &server.learned };
+                PlannedGpuServer { learned: learned.clone(), ..server.clone() } == followed.server
+            };
+            held.iter().any(|(server, gpus)| is_same(server) && gpus.as_ref() == Ok(&followed.standing.borrow().uuids))
+        };
+        for (_, ended) in self.followed.extract_if(|_, followed| !is_planned(followed)) {
+            ended.task.abort();
+            ended.standing.borrow().uuids.iter().for_each(|uuid| self.surroundings.hardware.withdraw(uuid));
+        }
+        self.surroundings.accounts.keep_only(servers);
+
+        let standing = |(server, gpus): (&PlannedGpuServer, Result<Vec<String>, Vec<String>>)| match gpus {
+            Err(uuids) => Standing::new(&server.pod, uuids, "Shared", "pods that did not opt in may also use its GPUs"),
+            Ok(uuids) => {
+                let followed = self.followed.entry(server.pod.uid.clone()).or_insert_with(|| {
+                    let (follower, standing) = Follower::new(self.surroundings.clone(), server.clone(), uuids);
+                    Followed { server: server.clone(), standing, task: tokio::spawn(follower.run()) }
+                });
+                followed.standing.borrow().clone()
+            }
+        };
+        held.into_iter().filter(|(_, gpus)| !gpus.as_ref().is_ok_and(Vec::is_empty)).map(standing).collect()
+    }
+}
+
+/// Its GPUs' UUIDs, as an error if any is time-sliced, under MPS or also another pod's. They move together or
+/// not at all. A MIG slice has a UUID of its own, which is no GPU's.
+fn gpus_of(pod: &PodRef, allocations: &[PodResources]) -> Result<Vec<String>, Vec<String>> {
+    let ids = |is_own: bool| -> BTreeSet<_> {
+        let holders = allocations.iter().filter(|held| held.is(&pod.namespace, &pod.name) == is_own);
+        holders
+            .flat_map(|held| [names::NVIDIA_GPU, "nvidia.com/gpu.shared"].map(|name| held.device_ids(name)))
+            .flatten()
+            .collect()
+    };
+    let (own, others) = (ids(true), ids(false));
+    let uuids: BTreeSet<_> =
+        own.iter().filter_map(|id| id.split("::").next()).filter(|id| id.starts_with("GPU-")).collect();
+    let is_shared = own.iter().any(|id| !uuids.contains(id) || others.contains(id));
+    let uuids = uuids.into_iter().map(Into::into).collect();
+    if is_shared { Err(uuids) } else { Ok(uuids) }
+}
+
+#[cfg(test)]
+mod tests {
+    use gleaner_kubelet::pod_resources::api::{ContainerDevices, ContainerResources};
+
+    use super::*;
+
+    fn holder(name: &str, ids: &[&str]) -> PodResources {
+        let device_ids = ids.iter().map(|id| id.to_string()).collect();
+        let devices = vec![ContainerDevices { resource_name: names::NVIDIA_GPU.into(), device_ids, topology: None }];
+        PodResources {
+            namespace: "team".into(),
+            name: name.into(),
+            containers: vec![ContainerResources { devices, ..Default::default() }],
+        }
+    }
+
+    #[test]
+    fn only_a_pod_with_whole_gpus_to_itself_is_followed() {
+        let pod = PodRef { namespace: "team".into(), name: "server".into(), uid: "1".into() };
+        let gpus = |ids| gpus_of(&pod, &[holder("server", ids), holder("trainer", &["GPU-t"])]);
+        assert_eq!(gpus(&["GPU-a", "GPU-b"]), Ok(vec!["GPU-a".into(), "GPU-b".into()]));
+        assert_eq!(gpus(&["GPU-a", "GPU-b::3"]), Err(vec!["GPU-a".into(), "GPU-b".into()]));
+        assert_eq!([gpus(&["GPU-t"]), gpus(&["MIG-c"])], [Err(vec!["GPU-t".into()]), Err(vec![])]);
+    }
+}

@@ -1,0 +1,46 @@
+//! Writes one agent's half of the `NodePlan`'s status, when it has changed.
+
+use std::time::Duration;
+
+use gleaner_crds::{NodePlan, NodePlanStatus};
+use kube::{
+    Api, Resource,
+    api::{Patch, PatchParams},
+};
+
+use crate::feeds::Planned;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct StatusWriter {
+    api: Api<NodePlan>,
+    node_name: String,
+    /// Each half has a field manager of its own, so neither disturbs the other.
+    manager: &'static str,
+    /// With the UID of the plan that it was written to.
+    written: Option<(String, NodePlanStatus)>,
+}
+
+impl StatusWriter {
+    pub fn new(api: Api<NodePlan>, node_name: &str, manager: &'static str) -> Self {
+        Self { api, node_name: node_name.into(), manager, written: None }
+    }
+
+    /// A failure is logged, and the next call tries again.
+    pub async fn write(&mut self, planned: &Planned, status: NodePlanStatus) {
+        let next = (planned.uid.clone(), status);
+        if planned.uid.is_empty() || self.written.as_ref() == Some(&next) {
+            return;
+        }
+        let (version, kind) = (NodePlan::api_version(&()), NodePlan::kind(&()));
+        let patch = serde_json::json!({"apiVersion": version, "kind": kind, "status": next.1});
+        let (params, patch) = (PatchParams::apply(self.manager).force(), Patch::Apply(patch));
+        // A write that seems to fail may have been made.
+        self.written = None;
+        match tokio::time::timeout(TIMEOUT, self.api.patch_status(&self.node_name, &params, &patch)).await {
+            Ok(Ok(_)) => self.written = Some(next),
+            Ok(Err(error)) => tracing::warn!(%error, "cannot write the NodePlan's status"),
+            Err(_) => tracing::warn!("the API server did not answer a write of the NodePlan's status"),
+        }
+    }
+}
