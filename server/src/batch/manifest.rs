@@ -1,0 +1,134 @@
+//! What an output folder holds the results of.
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::{Options, input::Input, output::Format};
+use crate::model::hex;
+
+/// It covers this file, the names of the others, and the rule by which chunks are cut.
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Manifest {
+    version: u32,
+    /// For people. The digests decide, so a model or an input may move.
+    model: String,
+    input: String,
+    model_sha256: String,
+    input_sha256: String,
+    task: String,
+    max_length: Option<u32>,
+    column: String,
+    query_column: String,
+    keep: Vec<String>,
+    encoding: Option<String>,
+    format: Format,
+    rows_per_part: u32,
+}
+
+impl Manifest {
+    pub fn new(options: &Options, model_sha256: String, input_sha256: String) -> Self {
+        Self {
+            version: VERSION,
+            model: without_credentials(&options.model.model),
+            input: options.input.clone(),
+            model_sha256,
+            input_sha256,
+            task: options.model.task.to_string(),
+            max_length: options.model.max_length,
+            column: options.column.clone(),
+            query_column: options.query_column.clone(),
+            keep: options.keep.clone(),
+            encoding: options.encoding.map(|encoding| encoding.name().into()),
+            format: options.format,
+            rows_per_part: options.rows_per_part,
+        }
+    }
+
+    /// The same for every shard of a job, wherever each finds the model and the input.
+    pub fn digest(&self) -> String {
+        let job = Self { model: String::new(), input: String::new(), ..self.clone() };
+        hex(&Sha256::digest(serde_json::json!(job).to_string()))
+    }
+
+    fn check_input(&self, sha256: &str) -> Result<()> {
+        ensure!(
+            self.input_sha256 == sha256,
+            "it holds the results of another input, or of {} before it changed",
+            self.input
+        );
+        Ok(())
+    }
+
+    /// Fails, naming the difference, unless this job can go on from the stored one.
+    pub fn check_against(&self, stored: &[u8]) -> Result<()> {
+        let old: Self = parse(stored)?;
+        ensure!(
+            self.model_sha256 == old.model_sha256,
+            "it holds the results of another model, or of other files from {}",
+            old.model
+        );
+        old.check_input(&self.input_sha256)?;
+        let same = [
+            ("task", self.task == old.task),
+            ("max-length", self.max_length == old.max_length),
+            ("column", self.column == old.column),
+            ("query-column", self.query_column == old.query_column),
+            ("keep", self.keep == old.keep),
+            ("encoding", self.encoding == old.encoding),
+            ("format", self.format == old.format),
+            ("rows-per-part", self.rows_per_part == old.rows_per_part),
+        ];
+        same.into_iter().try_for_each(|(flag, is_same)| {
+            ensure!(is_same, "it was made with another --{flag}");
+            Ok(())
+        })
+    }
+}
+
+/// The files that a planned job covers.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Listing {
+    version: u32,
+    input_sha256: String,
+    files: Vec<String>,
+}
+
+impl Listing {
+    pub fn new(files: Vec<String>, input_sha256: String) -> Self {
+        Self { version: VERSION, input_sha256, files }
+    }
+
+    /// Fails unless it can go on from the results that this manifest describes.
+    pub fn check_against(&self, manifest: &[u8]) -> Result<()> {
+        parse::<Manifest>(manifest)?.check_input(&self.input_sha256)
+    }
+
+    /// Leaves out the files that have come since, and returns the fingerprint.
+    pub fn narrow(self, input: &mut Input) -> Result<String> {
+        input.files.retain(|file| self.files.binary_search(&file.name).is_ok());
+        ensure!(
+            input.fingerprint()? == self.input_sha256,
+            "a file of {} has changed or gone since the job was planned",
+            input.store
+        );
+        Ok(self.input_sha256)
+    }
+}
+
+pub fn parse<T: serde::de::DeserializeOwned>(stored: &[u8]) -> Result<T> {
+    let version = serde_json::from_slice::<serde_json::Value>(stored)?["version"].as_u64().unwrap_or(0);
+    ensure!(version <= VERSION.into(), "it has format version {version}, and this release reads up to {VERSION}");
+    Ok(serde_json::from_slice(stored)?)
+}
+
+fn without_credentials(uri: &str) -> String {
+    match reqwest::Url::parse(uri) {
+        Ok(url) if uri.starts_with("http") => format!("{}{}", url.origin().ascii_serialization(), url.path()),
+        _ => uri.into(),
+    }
+}

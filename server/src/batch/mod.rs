@@ -1,0 +1,159 @@
+//! `gleaner-server batch`: runs a model over files, so that each row is answered exactly once.
+//!
+//! The input is cut into chunks by a rule that depends on nothing else. Each chunk's results go
+//! into one file whose name says which chunk it is, and that file appears whole or not at all. So
+//! a rerun, or another worker, knows what is done by listing the output.
+
+mod input;
+mod manifest;
+mod output;
+mod pipeline;
+mod plan;
+mod progress;
+mod row;
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use axum::{Json, Router, routing::get};
+use clap::Args;
+use gleaner_telemetry::{Component, reports::ShardProgress};
+use tokio::sync::watch;
+
+use self::{
+    input::Input,
+    manifest::Manifest,
+    output::{Format, Output, Tally},
+    pipeline::Pipeline,
+};
+use crate::{
+    engine::{Engine, Overrides},
+    model::{self, Task},
+    storage::{Access, Store},
+};
+
+#[derive(Args)]
+pub struct Options {
+    /// A JSONL, CSV or Parquet file, or a folder of them or of images: a path, or s3://bucket/path
+    #[arg(long, env = "GLEANER_INPUT")]
+    input: String,
+    /// The folder for the results: a path, or s3://bucket/path
+    #[arg(long, env = "GLEANER_OUTPUT")]
+    output: String,
+    /// The field that holds each row's text
+    #[arg(long, default_value = "text")]
+    column: String,
+    /// For reranking, the field that holds each row's query
+    #[arg(long, default_value = "query")]
+    query_column: String,
+    /// An input field to copy to the output; may be repeated [default: all of them]
+    #[arg(long)]
+    keep: Vec<String>,
+    /// The form of the output
+    #[arg(long, value_enum, ignore_case = true, default_value = "jsonl")]
+    format: Format,
+    /// The encoding of text files that are neither UTF-8 nor UTF-16, such as windows-1252
+    #[arg(long, value_parser = input::encoding)]
+    encoding: Option<&'static encoding_rs::Encoding>,
+    /// The run fails if more than this percentage of its rows are rejected
+    #[arg(long, default_value = "10%", value_parser = percentage)]
+    max_rejected: f64,
+    /// The most rows in one output file, and so the most work that a kill can lose
+    #[arg(long, default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..=65536))]
+    rows_per_part: u32,
+    /// How many workers share this job
+    #[arg(long, env = "GLEANER_SHARDS", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    shards: u32,
+    /// Which of them this is, from 0
+    #[arg(long, env = "GLEANER_SHARD", default_value_t = 0)]
+    shard: u32,
+    /// Only check the input and the output, and record the input's files, so that later runs ignore new ones
+    #[arg(long)]
+    plan: bool,
+    /// After a success, write a summary to this file, as JSON
+    #[arg(long)]
+    report: Option<PathBuf>,
+    /// An S3-compatible server for the input
+    #[arg(long, env = "GLEANER_INPUT_ENDPOINT")]
+    input_endpoint: Option<String>,
+    /// An S3-compatible server for the output
+    #[arg(long, env = "GLEANER_OUTPUT_ENDPOINT")]
+    output_endpoint: Option<String>,
+    /// Serve /metrics, /healthz and /readyz at this address
+    #[arg(long)]
+    metrics_listen: Option<SocketAddr>,
+    #[command(flatten)]
+    model: model::Options,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+fn percentage(text: &str) -> Result<f64> {
+    let number = text.strip_suffix('%').or((text == "0").then_some(text)).and_then(|number| number.parse().ok());
+    number.filter(|number| (0.0..=100.0).contains(number)).context("write it with its sign, from 0% to 100%")
+}
+
+pub async fn run(options: Options, component: Component) -> Result<()> {
+    ensure!(
+        options.model.task != Task::Tensors,
+        "batch needs --task embedding, text-classification, reranking or image-classification"
+    );
+    ensure!(options.shard < options.shards, "--shard {} must be below --shards {}", options.shard, options.shards);
+    let (reports, latest) = watch::channel(ShardProgress::default());
+    if let Some(address) = options.metrics_listen {
+        let progress = Router::new().route(ShardProgress::PATH, get(async move || Json(*latest.borrow())));
+        component.serve_routes_and(progress, address).await?;
+    }
+    let for_job = component.clone();
+    match component
+        .shutdown
+        .run_until_cancelled(tokio::task::spawn_blocking(move || job(&options, &for_job, reports)))
+        .await
+    {
+        Some(outcome) => outcome?,
+        None => bail!("stopped before the end; run the same command to go on"),
+    }
+}
+
+fn report(options: &Options, summary: &impl serde::Serialize) -> Result<()> {
+    let Some(path) = &options.report else { return Ok(()) };
+    std::fs::write(path, serde_json::to_vec(summary)?).with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn job(options: &Options, component: &Component, reports: watch::Sender<ShardProgress>) -> Result<()> {
+    let source = Store::open(&options.input, Access { purpose: "INPUT", endpoint: options.input_endpoint.as_deref() })?;
+    let destination =
+        Store::open(&options.output, Access { purpose: "OUTPUT", endpoint: options.output_endpoint.as_deref() })?;
+    let mut input = Input::list(source, &destination, options)?;
+    let output = Output::open(destination, options)?;
+    if options.plan {
+        return report(options, &plan::plan(options, &input, &output)?);
+    }
+    let fingerprint = match output.listing()? {
+        Some(listing) => listing.narrow(&mut input)?,
+        None => input.fingerprint()?,
+    };
+    let engine = Engine::start(&options.model, None, options.overrides, component)?;
+    let manifest = Manifest::new(options, engine.model.fingerprint()?, fingerprint);
+    output.claim(&manifest)?;
+    component.set_ready(true);
+
+    let tally = Pipeline { options, engine: &engine, input: &input, output: &output }.run(component, reports)?;
+    let whole = output.finish_shard(&manifest, tally)?;
+    let Tally { rows, rejected } = whole.unwrap_or(tally);
+    let rejections =
+        format!("{rejected} of {rows} rows were rejected; the reasons are in {}", output.describe("rejected-*.jsonl"));
+    if whole.is_some() {
+        ensure!(rows > 0, "{} has no rows", options.input);
+        let limit = options.max_rejected;
+        ensure!(rejected as f64 <= rows as f64 * limit / 100.0, "{rejections}. That is over --max-rejected {limit}%");
+        output.mark_success(Tally { rows, rejected })?;
+    }
+    if rejected > 0 {
+        tracing::warn!("{rejections}");
+    }
+    let scope =
+        if whole.is_some() { String::new() } else { format!(" by shard {} of {}", options.shard, options.shards) };
+    println!("{} rows written to {}{scope}, {rejected} rejected", rows - rejected, options.output);
+    report(options, &ShardProgress { rows, rejected, rows_per_second: 0.0, share: 1.0, is_whole: whole.is_some() })
+}

@@ -1,0 +1,20 @@
+//! `--plan`: what is done once for a job that has many shards, without loading the model.
+
+use anyhow::Result;
+use gleaner_telemetry::reports::BatchPlan;
+
+use super::{Options, input::Input, manifest::Listing, output::Output, pipeline};
+
+/// Checks the input and the output, and fixes which files the job covers.
+pub fn plan(options: &Options, input: &Input, output: &Output) -> Result<BatchPlan> {
+    let first = pipeline::next_chunk(&mut input.rows(0)?, options)?;
+    input.check_columns(0, &first)?;
+    let total: u64 = (0..input.tables()).map(|table| input.table_bytes(table)).sum();
+    let chunks = total.div_ceil(input.consumed().max(1)).max(input.tables() as u64);
+    output.keep_listing(&Listing::new(
+        input.files.iter().map(|file| file.name.clone()).collect(),
+        input.fingerprint()?,
+    ))?;
+    println!("{} files, in about {chunks} parts", input.files.len());
+    Ok(BatchPlan { chunks })
+}

@@ -1,0 +1,98 @@
+//! A bar on a terminal, and a log line now and then elsewhere.
+
+use std::time::{Duration, Instant};
+
+use gleaner_telemetry::{Component, reports::ShardProgress};
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use prometheus::CounterVec;
+use tokio::sync::watch;
+
+use super::output::Tally;
+
+const DRAW_PERIOD: Duration = Duration::from_millis(250);
+const LOG_PERIOD: Duration = Duration::from_secs(10);
+const BAR_STEPS: u64 = 1000;
+
+/// The number of rows is not known ahead, so the share that is done goes by the input's bytes.
+pub struct Progress {
+    pub tally: Tally,
+    bar: ProgressBar,
+    rows: CounterVec,
+    reports: watch::Sender<ShardProgress>,
+    total_bytes: f64,
+    passed_bytes: f64,
+    /// Rows and bytes that this run has worked on, not skipped.
+    worked: (u64, f64),
+    /// Each worker reads this many bytes for every one that it works on.
+    stride: f64,
+    start: Instant,
+    shown: Instant,
+}
+
+impl Progress {
+    pub fn new(
+        total_bytes: u64,
+        own_bytes: u64,
+        component: &Component,
+        reports: watch::Sender<ShardProgress>,
+    ) -> anyhow::Result<Self> {
+        let bar = ProgressBar::new(BAR_STEPS).with_style(ProgressStyle::with_template("{wide_bar} {msg}")?);
+        let rows =
+            component.counter("gleaner_server_batch_rows_total", "Rows that this run has worked on.", &["outcome"]);
+        let (start, total_bytes) = (Instant::now(), total_bytes.max(1) as f64);
+        Ok(Self {
+            tally: Tally::default(),
+            bar,
+            rows,
+            reports,
+            total_bytes,
+            passed_bytes: 0.0,
+            worked: (0, 0.0),
+            stride: total_bytes / own_bytes.max(1) as f64,
+            start,
+            shown: start,
+        })
+    }
+
+    /// For a chunk that an earlier run did, or another shard's.
+    pub fn skip(&mut self, tally: Tally, bytes: f64) {
+        self.tally = Tally { rows: self.tally.rows + tally.rows, rejected: self.tally.rejected + tally.rejected };
+        self.passed_bytes += bytes;
+        self.show();
+    }
+
+    pub fn count_row(&mut self, is_rejected: bool, bytes: f64) {
+        self.rows.with_label_values(&[if is_rejected { "rejected" } else { "answered" }]).inc();
+        self.worked = (self.worked.0 + 1, self.worked.1 + bytes);
+        self.skip(Tally { rows: 1, rejected: is_rejected.into() }, bytes);
+    }
+
+    fn show(&mut self) {
+        let (seconds, share) = (self.start.elapsed().as_secs_f64(), (self.passed_bytes / self.total_bytes).min(1.0));
+        let (Tally { rows, rejected }, rows_per_second) = (self.tally, self.worked.0 as f64 / seconds.max(1e-3));
+        self.reports.send_replace(ShardProgress { rows, rejected, rows_per_second, share, is_whole: false });
+        if self.shown.elapsed() < if self.bar.is_hidden() { LOG_PERIOD } else { DRAW_PERIOD } {
+            return;
+        }
+        self.shown = Instant::now();
+        let left =
+            Duration::try_from_secs_f64((1.0 - share) * self.total_bytes / self.stride * seconds / self.worked.1);
+        let left = left.map_or("unknown time".into(), |left| HumanDuration(left).to_string());
+        let text = format!(
+            "{:.0}%, {rows} rows, {rejected} rejected, {:.0} rows/s, {left} left",
+            share * 100.0,
+            rows_per_second
+        );
+        if self.bar.is_hidden() {
+            tracing::info!("{text}");
+        }
+        self.bar.set_position((share * BAR_STEPS as f64) as u64);
+        self.bar.set_message(text);
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}

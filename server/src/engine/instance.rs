@@ -1,0 +1,90 @@
+//! One instance's loop.
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{Arc, PoisonError},
+    time::{Duration, Instant},
+};
+
+use gleaner_policy::serving::{costs::Advice, queue::Entry};
+
+use super::{Engine, Job, state::State};
+use crate::{
+    failure::{Failure, Result},
+    model::Answer,
+    runtime::Session,
+};
+
+/// Any thread may take the next batch while fewer are running than there should be instances, so
+/// losing a core stops no thread, and an item is never tied to one.
+pub(super) fn run(engine: &Engine, id: usize) {
+    loop {
+        let (batch, session) = take_batch(engine, id);
+        let start = Instant::now();
+        let outcome = run_together(engine, &session, &batch);
+        let took = start.elapsed();
+        finish(engine, id, &session, &batch, outcome.is_ok().then_some(took));
+        match outcome {
+            Ok(answers) => {
+                batch.into_iter().zip(answers).for_each(|(entry, answer)| _ = entry.item.reply.send(Ok(answer)));
+            }
+            // One bad item must not fail its mates.
+            Err(_) if batch.len() > 1 => batch.into_iter().for_each(|entry| {
+                let alone = run_together(engine, &session, std::slice::from_ref(&entry));
+                _ = entry.item.reply.send(alone.map(|mut answers| answers.remove(0)));
+            }),
+            Err(failure) => _ = batch.into_iter().next().map(|entry| entry.item.reply.send(Err(failure))),
+        }
+    }
+}
+
+fn take_batch(engine: &Engine, id: usize) -> (Vec<Entry<Job>>, Arc<Session>) {
+    let mut state = engine.state();
+    state.running.remove(&id);
+    loop {
+        let has_nothing_to_do = |state: &mut State| state.queue.is_empty() || state.running.len() >= state.instances;
+        state = engine.wake.wait_while(state, has_nothing_to_do).unwrap_or_else(PoisonError::into_inner);
+        if engine.target.is_some() {
+            state.queue.retain(|job| !job.reply.is_closed());
+        }
+        let (outlook, session) = (state.outlook(engine.now()), state.session.clone());
+        let State { queue, costs, running, .. } = &mut *state;
+        let batch = queue.next_batch(&outlook, |length| {
+            within_limits(engine, costs.entry(session.threads).or_default().advise(length))
+        });
+        if !batch.is_empty() {
+            running.insert(id, outlook.now + estimate(&batch).mul_f64(outlook.pace));
+            return (batch, session);
+        }
+    }
+}
+
+fn within_limits(engine: &Engine, advice: Advice) -> Advice {
+    let most = engine.overrides.max_batch.map_or(usize::MAX, Into::into).min(engine.model.max_rows());
+    Advice { rows: advice.rows.min(most), padding: if engine.model.can_pad() { advice.padding } else { 0.0 } }
+}
+
+fn estimate(batch: &[Entry<Job>]) -> Duration {
+    batch.iter().map(|entry| entry.cost).sum()
+}
+
+/// An instance must outlive a panic, or the server would lose a core for good.
+fn run_together(engine: &Engine, session: &Session, batch: &[Entry<Job>]) -> Result<Vec<Answer>> {
+    let items: Vec<_> = batch.iter().map(|entry| &entry.item.item).collect();
+    catch_unwind(AssertUnwindSafe(|| engine.model.run(session, &items)))
+        .unwrap_or_else(|_| Err(Failure::internal("the model's code panicked")))
+}
+
+/// `took` is `None` for a batch that failed, whose time says nothing.
+fn finish(engine: &Engine, id: usize, session: &Session, batch: &[Entry<Job>], took: Option<Duration>) {
+    let Some(took) = took else { return };
+    let longest = batch.iter().map(|entry| entry.length).max().unwrap_or(0);
+    engine.metrics.count_batch(batch.len(), took);
+    let mut state = engine.state();
+    // Before the answers go out, so that a client's next request finds the instance free.
+    state.running.remove(&id);
+    state.costs.entry(session.threads).or_default().record(longest, batch.len(), took);
+    state.note_pace(took, estimate(batch));
+    let (cores, instances) = (state.cores, state.instances);
+    state.capacity.record(cores, instances, batch.len(), took);
+}

@@ -1,0 +1,122 @@
+//! Follows the cores. The count of instances changes at once; a change of threads needs a new
+//! session, which is built while the old one goes on working.
+
+use std::{
+    sync::Arc,
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use gleaner_policy::serving::{
+    costs::Costs,
+    threads::{self, Goal},
+};
+
+use super::{Engine, cores, instance, state::State};
+use crate::{model::Model, runtime::Session};
+
+const PERIOD: Duration = Duration::from_millis(40);
+const METRICS_PERIOD: Duration = Duration::from_secs(1);
+/// How long a count of threads is given to show what it can do.
+const TRIAL: Duration = Duration::from_secs(3);
+/// A trial costs two sessions' loading, which only a long offline job earns back.
+const EXPLORE_AFTER: Duration = Duration::from_secs(120);
+/// What was measured at other counts of threads is forgotten after this, and tried again.
+const FORGET_AFTER: Duration = Duration::from_secs(1800);
+const PROFILE_BUDGET: Duration = Duration::from_millis(500);
+
+/// Times a few made-up items, so that the first real ones can be admitted or refused.
+pub(super) fn profile(model: &Model, session: &Session) -> Costs {
+    let (mut costs, start) = (Costs::default(), Instant::now());
+    for item in [8, 32, 128].into_iter().filter_map(|words| model.sample(words)) {
+        for _ in 0..2 {
+            let run = Instant::now();
+            if (costs.is_empty() || start.elapsed() < PROFILE_BUDGET) && model.run(session, &[&item]).is_ok() {
+                costs.record(item.length(), 1, run.elapsed());
+            }
+        }
+    }
+    costs
+}
+
+pub(super) fn start(engine: &Arc<Engine>) -> std::io::Result<()> {
+    let now = Instant::now();
+    let mut tuner = Tuner { engine: engine.clone(), spawned: 0, building: None, last_switch: now, last_metrics: now };
+    tuner.tick()?;
+    thread::Builder::new().name("tuner".into()).spawn(move || {
+        loop {
+            thread::sleep(PERIOD);
+            _ = tuner.tick().inspect_err(|error| tracing::warn!(%error, "cannot start a thread"));
+        }
+    })?;
+    Ok(())
+}
+
+struct Tuner {
+    engine: Arc<Engine>,
+    spawned: usize,
+    building: Option<JoinHandle<anyhow::Result<Session>>>,
+    last_switch: Instant,
+    last_metrics: Instant,
+}
+
+impl Tuner {
+    fn tick(&mut self) -> std::io::Result<()> {
+        let (engine, cores) = (self.engine.clone(), cores());
+        let built = self.finished_session();
+        let mut state = engine.state();
+        // Dropped after the lock is, since freeing the weights takes a while.
+        let retired = built.map(|session| std::mem::replace(&mut state.session, session.into()));
+        let threads = state.session.threads;
+        let instances = engine.overrides.instances.map_or(threads::instances(cores, threads), Into::into);
+        if (cores, instances) != (state.cores, state.instances) || retired.is_some() {
+            tracing::info!(cores, instances, threads, "tuned");
+            (state.cores, state.instances) = (cores, instances);
+            engine.wake.notify_all();
+        }
+        let wanted = self.wanted_threads(&mut state);
+        drop(state);
+        drop(retired);
+
+        while self.spawned < instances {
+            let (engine, id) = (engine.clone(), self.spawned);
+            thread::Builder::new().name(format!("instance-{id}")).spawn(move || instance::run(&engine, id))?;
+            self.spawned += 1;
+        }
+        if self.last_metrics.elapsed() >= METRICS_PERIOD {
+            self.last_metrics = Instant::now();
+            let queued = engine.state().queue.len();
+            engine.metrics.show(&engine.report(), queued);
+        }
+        if wanted != threads {
+            self.building =
+                Some(thread::Builder::new().name("builder".into()).spawn(move || engine.model.open_session(wanted))?);
+        }
+        Ok(())
+    }
+
+    fn finished_session(&mut self) -> Option<Session> {
+        let outcome = self.building.take_if(|builder| builder.is_finished())?.join().ok()?;
+        self.last_switch = Instant::now();
+        outcome.inspect_err(|error| tracing::warn!("keeping the present threads: {error:#}")).ok()
+    }
+
+    fn wanted_threads(&mut self, state: &mut State) -> usize {
+        let present = state.session.threads;
+        let is_on_trial = self.last_switch.elapsed() < TRIAL && present <= state.cores;
+        if self.engine.overrides.threads.is_some() || self.building.is_some() || is_on_trial {
+            return present;
+        }
+        if self.last_switch.elapsed() > FORGET_AFTER {
+            state.costs.retain(|threads, _| *threads <= present);
+            self.last_switch = Instant::now();
+        }
+        let (goal, share, time): (_, _, fn(&Costs, usize) -> _) = match self.engine.target {
+            Some(target) => (Goal::Latency(target), 0.95, Costs::alone),
+            None => (Goal::Throughput { may_explore: self.engine.now() > EXPLORE_AFTER }, 0.5, Costs::batched),
+        };
+        let Some(length) = state.recent_length(share) else { return present.min(state.cores) };
+        let cores = state.cores / self.engine.overrides.instances.map_or(1, usize::from);
+        threads::choose(cores, goal, |threads| time(state.costs.get(&threads)?, length))
+    }
+}

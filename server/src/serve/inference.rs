@@ -1,0 +1,113 @@
+//! The Open Inference Protocol's view of each task, which REST and gRPC share.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::Bytes;
+
+use super::check_count;
+use crate::{
+    failure::{Failure, Result, require},
+    model::{Answer, Item, Model, Task},
+    tensor::{DataType, Signature, Tensor, match_up},
+};
+
+pub const SERVER_NAME: &str = "gleaner-server";
+pub const EXTENSIONS: [&str; 1] = ["binary_tensor_data"];
+pub const PLATFORM: &str = "onnx_onnxv1";
+
+pub fn inputs(model: &Model) -> Vec<Signature> {
+    let names: &[_] = match model.task {
+        Task::Tensors => return model.inputs.clone(),
+        Task::Embedding | Task::TextClassification => &["text"],
+        Task::Reranking => &["query", "text"],
+        Task::ImageClassification => &["image"],
+    };
+    names.iter().map(|name| Signature::new(name, DataType::Bytes, &[-1])).collect()
+}
+
+pub fn outputs(model: &Model) -> Vec<Signature> {
+    let score = Signature::new("score", DataType::Fp32, &[-1]);
+    match model.task {
+        Task::Tensors => model.outputs.clone(),
+        Task::Embedding => vec![Signature::new("embedding", DataType::Fp32, &[-1, -1])],
+        Task::Reranking => vec![score],
+        Task::TextClassification | Task::ImageClassification => {
+            vec![
+                Signature::new("label", DataType::Bytes, &[-1]),
+                score,
+                Signature::new("scores", DataType::Fp32, &[-1, -1]),
+            ]
+        }
+    }
+}
+
+/// The items to run, and the outputs to give. Asking for none is asking for all.
+pub fn prepare(model: &Model, tensors: Vec<Tensor>, requested: &[&str]) -> Result<(Vec<Item>, Vec<Signature>)> {
+    let (signatures, offered) = (inputs(model), outputs(model));
+    let tensors = match_up(tensors, &signatures)?;
+    let mut wanted = Vec::<Signature>::new();
+    for name in requested {
+        let names = || offered.iter().map(|output| &output.name).collect::<Vec<_>>();
+        let output = offered.iter().find(|output| output.name == *name);
+        let output = output.ok_or_else(|| {
+            Failure::bad_input(format!("the model has no output {name:.64?}; its outputs are {:?}", names()))
+        })?;
+        require!(!wanted.contains(output), "output {name:?} is asked for twice");
+        wanted.push(output.clone());
+    }
+    let wanted = if wanted.is_empty() { offered } else { wanted };
+
+    if model.task == Task::Tensors {
+        signatures.iter().zip(&tensors).try_for_each(|(signature, tensor)| signature.check_shape(&tensor.shape))?;
+        return Ok((vec![Item::Tensors { inputs: tensors, outputs: wanted.clone() }], wanted));
+    }
+    for Tensor { name, shape, .. } in &tensors {
+        // Triton's clients often send a column.
+        require!(matches!(shape[..], [_] | [_, 1]), "input {name:?} has the shape {shape:?}, and the model takes [-1]");
+        check_count(shape[0] as usize)?;
+    }
+    let items = match &tensors[..] {
+        [images] if model.task == Task::ImageClassification => {
+            images.strings().map(|image| model.image(image_bytes(images, image))).collect()
+        }
+        [queries, texts] => pairs(model, &queries.texts()?, &texts.texts()?),
+        [texts, ..] => texts.texts()?.into_iter().map(|text| model.text(text, None)).collect(),
+        [] => Ok(Vec::new()),
+    };
+    Ok((items?, wanted))
+}
+
+pub fn pairs(model: &Model, queries: &[&str], texts: &[&str]) -> Result<Vec<Item>> {
+    require!(
+        queries.len() == 1 || queries.len() == texts.len(),
+        "give one query, or one for each of the {} texts",
+        texts.len()
+    );
+    texts.iter().zip(queries.iter().cycle()).map(|(text, query)| model.text(text, Some(query))).collect()
+}
+
+/// JSON can carry an image only as base64, which no JPEG or PNG can be mistaken for.
+fn image_bytes(tensor: &Tensor, element: &[u8]) -> Bytes {
+    BASE64_STANDARD.decode(element).map_or_else(|_| tensor.data.slice_ref(element), Into::into)
+}
+
+pub fn respond(model: &Model, mut answers: Vec<Answer>, wanted: &[Signature]) -> Vec<Tensor> {
+    if model.task == Task::Tensors {
+        return answers.pop().unwrap_or_default().tensors;
+    }
+    let rows = answers.len() as i64;
+    let tops = || answers.iter().map(|answer| model.top_label(&answer.values));
+    let output = |Signature { name, .. }: &Signature| match name.as_str() {
+        "label" => Tensor::of_strings(name, vec![rows], tops().map(|(label, _)| label)),
+        "score" => Tensor::of(name, DataType::Fp32, vec![rows], tops().map(|(_, score)| score)),
+        _ => {
+            let width = answers.first().map_or(0, |answer| answer.values.len() as i64);
+            Tensor::of(
+                name,
+                DataType::Fp32,
+                vec![rows, width],
+                answers.iter().flat_map(|answer| answer.values.iter().copied()),
+            )
+        }
+    };
+    wanted.iter().map(output).collect()
+}

@@ -1,0 +1,177 @@
+//! `gleaner-server serve`: every protocol on one port.
+
+#[cfg(test)]
+mod fuzz;
+mod grpc;
+mod http;
+mod inference;
+mod openai;
+mod rest;
+mod wire;
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant},
+};
+
+use anyhow::Context;
+use axum::serve::ListenerExt;
+use clap::Args;
+use gleaner_telemetry::Component;
+use tokio::{net::TcpSocket, sync::Semaphore};
+
+use crate::{
+    engine::{Engine, Overrides},
+    failure::{Failure, Result},
+    model::{self, Answer, Item, Model, Task},
+};
+
+const MAX_BODY_BYTES: usize = 32 << 20;
+/// The bodies of all the requests in progress.
+const BUFFER_BYTES: usize = 256 << 20;
+const MAX_ITEMS: usize = 2048;
+/// A larger request is parsed and tokenized off the threads that accept others.
+const INLINE_BYTES: usize = 16 << 10;
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(25);
+
+#[derive(Args)]
+pub struct Options {
+    /// The model's name in requests [default: the last part of --model]
+    #[arg(long)]
+    name: Option<String>,
+    /// The time within which to answer. A request that would take longer is refused at once
+    #[arg(long, default_value = "1s", value_parser = positive_duration)]
+    latency: Duration,
+    /// The address of HTTP, gRPC, /metrics, /healthz and /readyz
+    #[arg(long, default_value = "127.0.0.1:8000")]
+    listen: SocketAddr,
+    #[command(flatten)]
+    model: model::Options,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+fn positive_duration(text: &str) -> anyhow::Result<Duration> {
+    let duration = humantime::parse_duration(text)?;
+    anyhow::ensure!(
+        !duration.is_zero() && duration <= Duration::from_secs(86_400),
+        "it must be above zero, and at most a day"
+    );
+    Ok(duration)
+}
+
+struct Service {
+    name: String,
+    /// Empty while the model loads.
+    engine: OnceLock<Arc<Engine>>,
+    buffer: Semaphore,
+    component: Component,
+}
+
+pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
+    let listener = listen(options.listen).with_context(|| format!("cannot listen on {}", options.listen))?;
+    let address = listener.local_addr()?;
+    let name = options.name.unwrap_or_else(|| default_name(&options.model.model));
+    let service = Arc::new(Service {
+        name,
+        engine: OnceLock::new(),
+        buffer: Semaphore::new(BUFFER_BYTES),
+        component: component.clone(),
+    });
+    let server = axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), http::routes(&service));
+    let server =
+        tokio::spawn(server.with_graceful_shutdown(component.shutdown.clone().cancelled_owned()).into_future());
+
+    let for_loader = component.clone();
+    let loading = tokio::task::spawn_blocking(move || {
+        Engine::start(&options.model, Some(options.latency), options.overrides, &for_loader)
+    });
+    if let Some(engine) = component.shutdown.run_until_cancelled(loading).await {
+        _ = service.engine.set(engine??);
+        component.set_ready(true);
+        tracing::info!(model = service.name, "serving on {address}");
+    }
+    component.shutdown.cancelled().await;
+    if tokio::time::timeout(DRAIN_TIMEOUT, server).await.is_err() {
+        tracing::warn!("closing connections that are still open");
+    }
+    Ok(())
+}
+
+/// With a long backlog, so that a burst of clients is refused in words, not by dropped packets.
+fn listen(address: SocketAddr) -> std::io::Result<tokio::net::TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(4096)
+}
+
+fn default_name(uri: &str) -> String {
+    let path = uri.split('?').next().unwrap_or_default();
+    let path = if path.starts_with("hf://") { path.split('@').next().unwrap_or_default() } else { path };
+    let last = path.rsplit('/').find(|part| !matches!(*part, "" | "." | ".."));
+    last.map_or("model", |name| name.trim_end_matches(".onnx")).into()
+}
+
+impl Service {
+    fn engine(&self) -> Result<&Arc<Engine>> {
+        self.engine.get().ok_or(Failure::Loading)
+    }
+
+    /// The one version is 1.
+    fn check_name(&self, name: &str, version: &str) -> Result<()> {
+        match (name == self.name, version) {
+            (false, _) => {
+                Err(Failure::NotFound(format!("there is no model {name:.64?}; this server has {:?}", self.name)))
+            }
+            (true, "" | "1") => Ok(()),
+            (true, _) => {
+                Err(Failure::NotFound(format!("there is no version {version:.16?}; the model's version is \"1\"")))
+            }
+        }
+    }
+
+    /// Runs the items that `prepare` makes from a request of `size` bytes. It also returns
+    /// whatever else the answer will need.
+    async fn answer<T: Send + 'static>(
+        self: &Arc<Self>,
+        arrived: Instant,
+        size: usize,
+        prepare: impl FnOnce(&Service, &Model) -> Result<(Vec<Item>, T)> + Send + 'static,
+    ) -> Result<(Vec<Answer>, T)> {
+        let (service, engine) = (self.clone(), self.engine()?.clone());
+        let is_heavy = size > INLINE_BYTES || engine.model.task == Task::Reranking;
+        if is_heavy {
+            engine.check_room()?;
+        }
+        let submit = move || {
+            prepare(&service, &engine.model).and_then(|(items, extra)| Ok((engine.submit(items, arrived)?, extra)))
+        };
+        let (pending, extra) =
+            if is_heavy { tokio::task::spawn_blocking(submit).await.map_err(Failure::internal)? } else { submit() }?;
+        let mut answers = Vec::with_capacity(pending.len());
+        for item in pending {
+            answers.push(item.wait().await?);
+        }
+        Ok((answers, extra))
+    }
+}
+
+fn check_count(items: usize) -> Result<()> {
+    match items {
+        0 => Err(Failure::bad_input("the request has no items")),
+        1..=MAX_ITEMS => Ok(()),
+        _ => Err(Failure::TooLarge(format!("the request has {items} items, and the limit is {MAX_ITEMS}"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_model_is_named_after_its_source() {
+        let names = ["hf://Xenova/MiniLM@refs/pr/1", "models/resnet/", "https://host/a/b.onnx?key=c/d", "."]
+            .map(super::default_name);
+        assert_eq!(names, ["MiniLM", "resnet", "b", "model"]);
+    }
+}

@@ -1,0 +1,107 @@
+//! The Open Inference Protocol over REST.
+
+use std::{sync::Arc, time::Instant};
+
+use axum::{
+    Json, Router,
+    body::Body,
+    extract::{Path, State},
+    http::{HeaderMap, StatusCode, header},
+    response::{IntoResponse, Response},
+    routing::{get, post},
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{Service, http::read_body, inference, wire};
+use crate::{
+    failure::{Failure, Result, require},
+    tensor::Signature,
+};
+
+const JSON_LENGTH: &str = "inference-header-content-length";
+
+#[derive(Deserialize)]
+struct ModelPath {
+    name: String,
+    #[serde(default)]
+    version: String,
+}
+
+pub(super) fn routes() -> Router<Arc<Service>> {
+    let server = get(async || {
+        let version = env!("CARGO_PKG_VERSION");
+        Json(json!({"name": inference::SERVER_NAME, "version": version, "extensions": inference::EXTENSIONS}))
+    });
+    let mut routes = Router::new()
+        .route("/v2", server.clone())
+        .route("/v2/", server)
+        .route("/v2/health/live", get(async || Json(json!({"live": true}))))
+        .route("/v2/health/ready", get(async |State(service): State<Arc<Service>>| readiness(&service)));
+    for model in ["/v2/models/{name}", "/v2/models/{name}/versions/{version}"] {
+        routes = routes
+            .route(model, get(metadata))
+            .route(&format!("{model}/ready"), get(model_ready))
+            .route(&format!("{model}/infer"), post(infer));
+    }
+    routes
+}
+
+fn readiness(service: &Service) -> Response {
+    let ready = service.component.is_ready();
+    (
+        if ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
+        Json(json!({"name": service.name, "ready": ready})),
+    )
+        .into_response()
+}
+
+async fn model_ready(State(service): State<Arc<Service>>, Path(path): Path<ModelPath>) -> Result<Response> {
+    service.check_name(&path.name, &path.version).map(|()| readiness(&service))
+}
+
+async fn metadata(State(service): State<Arc<Service>>, Path(path): Path<ModelPath>) -> Result<Json<Value>> {
+    service.check_name(&path.name, &path.version)?;
+    let model = &service.engine()?.model;
+    let describe = |signatures: Vec<Signature>| -> Vec<_> {
+        signatures
+            .iter()
+            .map(|it| json!({"name": it.name, "datatype": it.datatype.to_string(), "shape": it.shape}))
+            .collect()
+    };
+    let (inputs, outputs) = (describe(inference::inputs(model)), describe(inference::outputs(model)));
+    let (name, platform) = (&service.name, inference::PLATFORM);
+    Ok(Json(json!({"name": name, "versions": ["1"], "platform": platform, "inputs": inputs, "outputs": outputs})))
+}
+
+async fn infer(
+    State(service): State<Arc<Service>>,
+    Path(path): Path<ModelPath>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response> {
+    let (body, _room) = read_body(&service, body).await?;
+    let arrived = Instant::now();
+    service.check_name(&path.name, &path.version)?;
+    require!(
+        headers.get(header::CONTENT_ENCODING).is_none_or(|coding| coding == "identity"),
+        "compressed requests are not supported"
+    );
+    let json_length = headers.get(JSON_LENGTH).map(|value| value.to_str().ok().and_then(|text| text.parse().ok()));
+    let json_length = json_length
+        .map(|length| length.ok_or_else(|| Failure::bad_input("Inference-Header-Content-Length is not a number")))
+        .transpose()?;
+
+    let (answers, (request, wanted)) = (service.answer(arrived, body.len(), move |_, model| {
+        let mut request = wire::parse(&body, json_length)?;
+        let requested: Vec<_> = request.outputs.iter().map(|(name, _)| name.as_str()).collect();
+        let (items, wanted) = inference::prepare(model, std::mem::take(&mut request.inputs), &requested)?;
+        Ok((items, (request, wanted)))
+    }))
+    .await?;
+    let tensors = inference::respond(&service.engine()?.model, answers, &wanted);
+    let (body, json_length) = wire::render(&service.name, &request, &tensors)?;
+    let content_type = if json_length.is_some() { "application/octet-stream" } else { "application/json" };
+    Ok(([(header::CONTENT_TYPE, content_type)], json_length.map(|length| [(JSON_LENGTH, length)]), body)
+        .into_response())
+}

@@ -1,0 +1,82 @@
+//! Files on disk, on S3 and on web servers. Everything here blocks, on threads that may.
+
+mod s3;
+mod store;
+pub mod web;
+
+use std::{io::Read, path::Path};
+
+use anyhow::Context;
+use indicatif::{ProgressBar, ProgressStyle};
+pub use store::{Entry, Store};
+
+/// How to reach one of the model, the input and the output.
+#[derive(Clone, Copy)]
+pub struct Access<'a> {
+    /// `MODEL`, `INPUT` or `OUTPUT`.
+    pub purpose: &'a str,
+    pub endpoint: Option<&'a str>,
+}
+
+impl Access<'_> {
+    /// `GLEANER_INPUT_NAME` before `NAME`, so that each purpose can have credentials of its own.
+    pub fn variable(&self, name: &str) -> Option<String> {
+        self.own_variable(name).or_else(|| variable(name))
+    }
+
+    fn own_variable(&self, name: &str) -> Option<String> {
+        variable(&format!("GLEANER_{}_{name}", self.purpose))
+    }
+}
+
+/// A Secret made with `echo` ends in a newline.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// Unfinished files start with this.
+pub const DRAFT_PREFIX: &str = ".draft-";
+
+/// The file appears whole and on disk, or not at all.
+pub fn write_atomically(path: &Path, mut content: impl Read) -> anyhow::Result<()> {
+    let mut write = || {
+        use std::os::unix::fs::PermissionsExt;
+        let folder = path.parent().unwrap_or(Path::new("."));
+        std::fs::create_dir_all(folder)?;
+        let readable = std::fs::Permissions::from_mode(0o666);
+        let mut draft = tempfile::Builder::new().prefix(DRAFT_PREFIX).permissions(readable).tempfile_in(folder)?;
+        std::io::copy(&mut content, &mut draft)?;
+        draft.as_file().sync_all()?;
+        draft.persist(path)?;
+        std::fs::File::open(folder)?.sync_all()
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// [`write_atomically`], with a progress bar.
+pub fn download(content: impl Read, size: Option<u64>, path: &Path) -> anyhow::Result<()> {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")?;
+    let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let bar = size.map_or_else(ProgressBar::no_length, ProgressBar::new).with_style(style).with_message(name);
+    let outcome = write_atomically(path, bar.wrap_read(content));
+    bar.finish_and_clear();
+    outcome
+}
+
+/// Reads an asynchronous source of chunks from a thread that may block.
+struct ChunkReader<F> {
+    next_chunk: F,
+    chunk: bytes::Bytes,
+}
+
+impl<F: FnMut() -> std::io::Result<Option<bytes::Bytes>>> Read for ChunkReader<F> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        while self.chunk.is_empty() {
+            let Some(chunk) = (self.next_chunk)()? else { return Ok(0) };
+            self.chunk = chunk;
+        }
+        let part = self.chunk.split_to(buffer.len().min(self.chunk.len()));
+        buffer[..part.len()].copy_from_slice(&part);
+        Ok(part.len())
+    }
+}
