@@ -1,0 +1,48 @@
+//! The router's own answers.
+
+use hyper::{Response, StatusCode, body::Bytes, header};
+
+use crate::upload::MAX_BODY_BYTES;
+
+pub const GRPC_STATUS: &str = "grpc-status";
+pub const GRPC_UNAVAILABLE: &str = "14";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("the request's body is over the limit of {MAX_BODY_BYTES} bytes")]
+    TooLarge,
+    #[error("the request's body was cut short")]
+    Truncated,
+    #[error("the router holds too many requests")]
+    Full,
+    #[error("no replica is available")]
+    NoReplica,
+    #[error("the replica closed the connection without answering, and the request cannot be sent again")]
+    NoAnswer,
+}
+
+impl Refusal {
+    pub fn status(&self) -> StatusCode {
+        match self {
+            Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::Truncated => StatusCode::BAD_REQUEST,
+            Self::NoAnswer => StatusCode::BAD_GATEWAY,
+            Self::Full | Self::NoReplica => StatusCode::SERVICE_UNAVAILABLE,
+        }
+    }
+
+    pub fn response(&self, is_grpc: bool) -> Response<Option<Bytes>> {
+        let mut response = Response::builder();
+        if self.status() == StatusCode::SERVICE_UNAVAILABLE {
+            response = response.header(header::RETRY_AFTER, "1");
+        }
+        let response = if is_grpc {
+            let response = response.header(GRPC_STATUS, GRPC_UNAVAILABLE).header("grpc-message", self.to_string());
+            response.header(header::CONTENT_TYPE, "application/grpc").body(None)
+        } else {
+            let body = serde_json::json!({"error": self.to_string()}).to_string();
+            response.status(self.status()).header(header::CONTENT_TYPE, "application/json").body(Some(body.into()))
+        };
+        response.expect("the headers are constants")
+    }
+}

@@ -1,0 +1,156 @@
+//! A request's body, kept so that it can be sent again.
+
+use std::{
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use http_body_util::BodyExt;
+use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::{lock, refusal::Refusal};
+
+pub const MAX_BODY_BYTES: usize = 32 << 20;
+pub const BUFFER_BYTES: usize = 128 << 20;
+/// What each request is charged besides its body, which bounds their number.
+const OVERHEAD_BYTES: usize = 32 << 10;
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Upload(Arc<Mutex<Tape>>);
+
+struct Tape {
+    /// `None` once it has all been read.
+    source: Option<Incoming>,
+    /// `None` once it cannot be sent again.
+    frames: Option<Vec<Bytes>>,
+    bytes: usize,
+    room: OwnedSemaphorePermit,
+    /// The latest reader, which alone may take from the source.
+    reader: u32,
+    /// The client broke off, which is no fault of a replica.
+    is_broken: bool,
+}
+
+/// One sending of the body.
+pub struct Replay {
+    tape: Arc<Mutex<Tape>>,
+    reader: u32,
+    kept: std::vec::IntoIter<Bytes>,
+    is_whole: bool,
+}
+
+impl Upload {
+    /// A gRPC client may wait for an answer before it sends the rest, so its body is kept as it passes.
+    pub fn streamed(source: Incoming, buffer: &Arc<Semaphore>) -> Result<Self, Refusal> {
+        Ok(Self(Arc::new(Tape::new(Some(source), buffer)?.into())))
+    }
+
+    pub async fn whole(mut source: Incoming, buffer: &Arc<Semaphore>) -> Result<Self, Refusal> {
+        if source.size_hint().lower() > MAX_BODY_BYTES as u64 {
+            return Err(Refusal::TooLarge);
+        }
+        let mut tape = Tape::new(None, buffer)?;
+        let read = async {
+            while !source.is_end_stream()
+                && let Some(frame) = source.frame().await
+            {
+                frame.map_err(|_| Refusal::Truncated)?.data_ref().map_or(Ok(()), |data| tape.keep(data))?;
+            }
+            Ok(())
+        };
+        tokio::time::timeout(BODY_TIMEOUT, read).await.unwrap_or(Err(Refusal::Truncated))?;
+        Ok(Self(Arc::new(tape.into())))
+    }
+
+    pub fn replay(&self) -> Option<Replay> {
+        let mut tape = lock(&self.0);
+        let kept = tape.frames.clone()?.into_iter();
+        tape.reader += 1;
+        Some(Replay { tape: self.0.clone(), reader: tape.reader, kept, is_whole: tape.source.is_none() })
+    }
+
+    pub fn is_kept(&self) -> bool {
+        lock(&self.0).frames.is_some()
+    }
+
+    /// Only then can two replicas be sent it at once.
+    pub fn is_whole(&self) -> bool {
+        lock(&self.0).source.is_none()
+    }
+
+    pub fn is_broken(&self) -> bool {
+        lock(&self.0).is_broken
+    }
+}
+
+/// An answer has begun, so a stream that goes on need not be kept.
+impl Drop for Upload {
+    fn drop(&mut self) {
+        lock(&self.0).forget();
+    }
+}
+
+impl Tape {
+    fn new(source: Option<Incoming>, buffer: &Arc<Semaphore>) -> Result<Self, Refusal> {
+        let room = buffer.clone().try_acquire_many_owned(OVERHEAD_BYTES as u32).map_err(|_| Refusal::Full)?;
+        Ok(Self { source, frames: Some(Vec::new()), bytes: 0, room, reader: 0, is_broken: false })
+    }
+
+    fn keep(&mut self, data: &Bytes) -> Result<(), Refusal> {
+        let Some(frames) = &mut self.frames else { return Ok(()) };
+        self.bytes += data.len();
+        if self.bytes > MAX_BODY_BYTES {
+            return Err(Refusal::TooLarge);
+        }
+        // A frame of one byte costs more than that to keep.
+        let cost = data.len().max(64) as u32;
+        self.room.merge(self.room.semaphore().clone().try_acquire_many_owned(cost).map_err(|_| Refusal::Full)?);
+        frames.push(data.clone());
+        Ok(())
+    }
+
+    fn forget(&mut self) {
+        self.frames = None;
+        drop(self.room.split(self.room.num_permits() - OVERHEAD_BYTES));
+    }
+}
+
+impl Body for Replay {
+    type Data = Bytes;
+    type Error = Refusal;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Refusal>>> {
+        match self.kept.next() {
+            Some(data) => return Poll::Ready(Some(Ok(Frame::data(data)))),
+            None if self.is_whole => return Poll::Ready(None),
+            None => {}
+        }
+        let tape = &mut *lock(&self.tape);
+        let Some(source) = &mut tape.source else { return Poll::Ready(None) };
+        if tape.reader != self.reader {
+            return Poll::Ready(Some(Err(Refusal::Truncated)));
+        }
+        let frame = ready!(Pin::new(&mut *source).poll_frame(context));
+        if frame.as_ref().is_none_or(|frame| frame.is_ok() && source.is_end_stream()) {
+            tape.source = None;
+        }
+        match &frame {
+            Some(Ok(frame)) if frame.data_ref().is_some_and(|data| tape.keep(data).is_err()) => tape.forget(),
+            Some(Err(_)) => tape.is_broken = true,
+            _ => {}
+        }
+        Poll::Ready(frame.map(|frame| frame.map_err(|_| Refusal::Truncated)))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.is_whole && self.kept.len() == 0
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let kept = self.kept.as_slice().iter().map(|data| data.len() as u64);
+        if self.is_whole { SizeHint::with_exact(kept.sum()) } else { SizeHint::new() }
+    }
+}
