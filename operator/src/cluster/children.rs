@@ -1,0 +1,81 @@
+//! The children that the operator only writes. Their metadata is enough to tell when one needs writing again.
+
+use std::collections::HashMap;
+
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{ConfigMap, Service, ServiceAccount},
+    rbac::v1::{Role, RoleBinding},
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{ApiResource, DynamicObject, PartialObjectMeta},
+};
+use tokio::sync::watch;
+
+use super::{
+    cache::{self, Cache, Key, Marks},
+    controller, only_ours,
+};
+use crate::writer::MANAGER;
+
+/// Of what the operator last made the child to be.
+pub const DIGEST_ANNOTATION: &str = "gleaner.dev/digest";
+
+#[derive(Clone)]
+pub struct Child {
+    pub uid: Option<String>,
+    pub owner_uid: Option<String>,
+    pub digest: Option<String>,
+    pub edition: u64,
+    /// Someone else has set some field, which may be one of ours.
+    pub has_other_editor: bool,
+}
+
+/// By kind.
+#[derive(Clone)]
+pub struct Children(HashMap<String, Cache<Child>>);
+
+impl Children {
+    pub(super) fn watch(client: &Client, seen: &watch::Sender<Marks>) -> Self {
+        let kinds = [
+            ApiResource::erase::<ConfigMap>(&()),
+            ApiResource::erase::<Deployment>(&()),
+            ApiResource::erase::<Role>(&()),
+            ApiResource::erase::<RoleBinding>(&()),
+            ApiResource::erase::<Service>(&()),
+            ApiResource::erase::<ServiceAccount>(&()),
+        ];
+        let follow = |resource: ApiResource| {
+            let api = Api::<PartialObjectMeta<DynamicObject>>::all_with(client.clone(), &resource);
+            (resource.kind.clone(), Cache::follow(resource.kind, api, only_ours(), seen.clone(), |it| Child::of(&it)))
+        };
+        Self(kinds.into_iter().map(follow).collect())
+    }
+
+    pub(super) fn kinds(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn get(&self, kind: &str, key: &Key) -> Option<Child> {
+        self.0.get(kind)?.objects().get(key).cloned()
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.values().map(|cache| cache.objects().len()).sum()
+    }
+}
+
+impl Child {
+    pub fn of(object: &impl Resource) -> Self {
+        let mut editors = object.managed_fields().iter().filter(|entry| entry.subresource.as_deref() != Some("status"));
+        Self {
+            uid: object.uid(),
+            owner_uid: controller(object).map(Into::into),
+            digest: object.annotations().get(DIGEST_ANNOTATION).cloned(),
+            // Where there is a generation, it does not move with the status.
+            edition: object.meta().generation.map_or_else(|| cache::version(object), i64::unsigned_abs),
+            has_other_editor: editors.any(|entry| entry.manager.as_deref() != Some(MANAGER)),
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! The operator's view of the cluster: caches that watches keep fresh, and snapshots of them.
+
+pub mod cache;
+pub mod children;
+pub mod nodes;
+mod pod_index;
+pub mod pods;
+mod snapshot;
+
+use std::{
+    fmt::Debug,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use gleaner_crds::{GleanerConfig, ModelProfile, NodePlan, OfflineInference, OnlineInference, TrainingJob, names};
+use k8s_openapi::{
+    api::{
+        autoscaling::v2::HorizontalPodAutoscaler,
+        batch::v1::Job,
+        core::v1::{LimitRange, Namespace, Node, Pod, ResourceQuota},
+    },
+    jiff::Timestamp,
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{ApiResource, ObjectMeta},
+    core::DeserializeGuard,
+    runtime::watcher,
+};
+use serde::de::DeserializeOwned;
+pub use snapshot::{Objects, Snapshot, beside, learned_profile_name};
+use tokio::sync::watch;
+
+use self::{
+    cache::{Cache, Marks},
+    children::Children,
+};
+
+/// A write that no watch has shown by then never will be.
+const LONGEST_LAG: Duration = Duration::from_secs(120);
+
+/// An object that this release cannot read. It holds up no other.
+pub struct Undecodable {
+    pub resource: ApiResource,
+    pub metadata: ObjectMeta,
+    pub error: String,
+}
+
+type Store<K> = Cache<Result<Arc<K>, Arc<Undecodable>>>;
+
+pub struct Cluster {
+    start: Instant,
+    seen: watch::Receiver<Marks>,
+    pub children: Children,
+    configs: Store<GleanerConfig>,
+    training_jobs: Store<TrainingJob>,
+    services: Store<OnlineInference>,
+    batches: Store<OfflineInference>,
+    profiles: Store<ModelProfile>,
+    plans: Store<NodePlan>,
+    nodes: Store<Node>,
+    namespaces: Store<Namespace>,
+    pods: Store<Pod>,
+    jobs: Store<Job>,
+    quotas: Store<ResourceQuota>,
+    limit_ranges: Store<LimitRange>,
+    autoscalers: Store<HorizontalPodAutoscaler>,
+}
+
+impl Cluster {
+    /// Returns once every cache is full, since half a view would undo plans that are still right.
+    pub async fn watch(client: &Client) -> Self {
+        let (marks, mut seen) = watch::channel(Marks::new());
+        let mut watches = Watches { client, marks, kinds: 0 };
+        let cluster = Self {
+            start: Instant::now(),
+            seen: seen.clone(),
+            children: Children::watch(client, &watches.marks),
+            configs: watches.all(),
+            training_jobs: watches.all(),
+            services: watches.all(),
+            batches: watches.all(),
+            profiles: watches.all(),
+            plans: watches.all(),
+            nodes: watches.start(watcher::Config::default(), nodes::trim),
+            namespaces: watches.all(),
+            pods: watches.start(watcher::Config::default(), pods::trim),
+            jobs: watches.start(only_ours(), |_| ()),
+            quotas: watches.all(),
+            limit_ranges: watches.all(),
+            autoscalers: watches.start(watcher::Config::default(), |it: &mut HorizontalPodAutoscaler| it.status = None),
+        };
+        _ = seen.wait_for(|seen| seen.len() == watches.kinds + cluster.children.kinds()).await;
+        cluster
+    }
+
+    pub fn changes(&self) -> watch::Receiver<Marks> {
+        self.seen.clone()
+    }
+
+    /// A pass that did not see the last one's writes would do their work again, or undo it.
+    pub async fn catch_up_with(&self, writes: Marks) {
+        let shows_all =
+            |seen: &Marks| writes.iter().all(|(kind, write)| seen.get(kind).is_none_or(|it| it.shows(write)));
+        if tokio::time::timeout(LONGEST_LAG, self.changes().wait_for(shows_all)).await.is_err() {
+            tracing::warn!("the watches have not shown our own writes; going on without them");
+        }
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        let mut undecodable = Vec::new();
+        let objects = Objects {
+            configs: read(&self.configs, &mut undecodable),
+            training_jobs: read(&self.training_jobs, &mut undecodable),
+            services: read(&self.services, &mut undecodable),
+            batches: read(&self.batches, &mut undecodable),
+            profiles: read(&self.profiles, &mut undecodable),
+            plans: read(&self.plans, &mut undecodable),
+            nodes: read(&self.nodes, &mut undecodable),
+            namespaces: read(&self.namespaces, &mut undecodable),
+            pods: read(&self.pods, &mut undecodable),
+            jobs: read(&self.jobs, &mut undecodable),
+            quotas: read(&self.quotas, &mut undecodable),
+            limit_ranges: read(&self.limit_ranges, &mut undecodable),
+            autoscalers: read(&self.autoscalers, &mut undecodable),
+            undecodable,
+        };
+        Snapshot::new(objects, Timestamp::now(), self.start.elapsed())
+    }
+}
+
+fn read<K: Watchable>(store: &Store<K>, undecodable: &mut Vec<Arc<Undecodable>>) -> Vec<Arc<K>> {
+    store.objects().values().filter_map(|object| object.clone().map_err(|it| undecodable.push(it)).ok()).collect()
+}
+
+struct Watches<'a> {
+    client: &'a Client,
+    marks: watch::Sender<Marks>,
+    kinds: usize,
+}
+
+trait Watchable: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static {}
+impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static> Watchable for K {}
+
+impl Watches<'_> {
+    fn all<K: Watchable>(&mut self) -> Store<K> {
+        self.start(watcher::Config::default(), |_| ())
+    }
+
+    /// `trim` drops what the operator never reads, to keep the cache small.
+    fn start<K: Watchable>(&mut self, config: watcher::Config, trim: fn(&mut K)) -> Store<K> {
+        self.kinds += 1;
+        let keep = move |DeserializeGuard(decoded): DeserializeGuard<K>| match decoded {
+            Ok(mut object) => {
+                object.meta_mut().managed_fields = None;
+                object.annotations_mut().remove("kubectl.kubernetes.io/last-applied-configuration");
+                trim(&mut object);
+                Ok(Arc::new(object))
+            }
+            Err(it) => Err(Arc::new(Undecodable {
+                resource: ApiResource::erase::<K>(&()),
+                metadata: it.metadata,
+                error: it.error,
+            })),
+        };
+        Cache::follow(K::kind(&()).into(), Api::all(self.client.clone()), config, self.marks.clone(), keep)
+    }
+}
+
+fn only_ours() -> watcher::Config {
+    watcher::Config::default().labels(&format!("{}={}", names::MANAGED_BY.0, names::MANAGED_BY.1))
+}
+
+/// Its UID.
+pub fn controller(object: &impl Resource) -> Option<&str> {
+    object.owner_references().iter().find(|reference| reference.controller == Some(true)).map(|it| it.uid.as_str())
+}
+
+/// Whether `owner` is the controller of `object`.
+pub fn is_controlled_by(object: &impl Resource, owner: &impl Resource) -> bool {
+    controller(object).is_some_and(|uid| Some(uid) == owner.meta().uid.as_deref())
+}
+
+/// An object that is being deleted gets no new children.
+pub fn live<K: Resource>(objects: &[Arc<K>]) -> impl Iterator<Item = &K> {
+    objects.iter().map(Arc::as_ref).filter(|object| object.meta().deletion_timestamp.is_none())
+}

@@ -1,0 +1,129 @@
+//! Facts about a node, and whether the scheduler would let a pod onto it.
+
+use gleaner_crds::names;
+use k8s_openapi::api::core::v1::{Node, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint, Toleration};
+use kube::ResourceExt;
+
+use super::pods;
+use crate::power::Record;
+
+pub(super) fn trim(node: &mut Node) {
+    if let Some(status) = &mut node.status {
+        status.images = None;
+    }
+}
+
+pub fn name(node: &Node) -> &str {
+    node.metadata.name.as_deref().unwrap_or_default()
+}
+
+pub fn gpu_product(node: &Node) -> Option<&str> {
+    node.labels().get(names::NVIDIA_GPU_PRODUCT).map(String::as_str)
+}
+
+/// By the marks of NVIDIA's GPU operator, or by ours for an upgrade by hand.
+pub fn is_replacing_driver(node: &Node) -> bool {
+    let is_mark = |(key, value): (&String, &String)| match key.as_str() {
+        "nvidia.com/gpu-driver-upgrade-state" => {
+            ["pod-deletion-required", "drain-required", "pod-restart-required"].contains(&value.as_str())
+        }
+        key => key.starts_with("nvidia.com/gpu.deploy.") && value.ends_with("paused-for-driver-upgrade"),
+    };
+    node.labels().iter().any(is_mark)
+        || node.annotations().get(names::RELEASE_DRIVER_ANNOTATION).is_some_and(|it| it == "true")
+}
+
+pub fn allocatable(node: &Node, resource: &str) -> f64 {
+    node.status.as_ref().and_then(|status| pods::amount(&status.allocatable, resource)).unwrap_or(0.0)
+}
+
+pub fn is_ready(node: &Node) -> bool {
+    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
+
+/// While it sleeps, those that it had.
+pub fn gpus(node: &Node, power: &Record) -> u32 {
+    if power.is_asleep() { power.gpus } else { allocatable(node, names::NVIDIA_GPU) as u32 }
+}
+
+/// Selectors, required node affinity and taints. A node that is cordoned or not ready has a taint.
+pub fn admits(node: &Node, pod: &PodSpec) -> bool {
+    admits_despite(node, pod, |_| false)
+}
+
+pub fn admits_once_awake(node: &Node, power: &Record, pod: &PodSpec) -> bool {
+    admits_despite(node, pod, |taint| power.is_tainted_by_sleep(&taint.key))
+}
+
+fn admits_despite(node: &Node, pod: &PodSpec, is_ignored: impl Fn(&Taint) -> bool) -> bool {
+    let has_labels = pod.node_selector.iter().flatten().all(|(key, value)| node.labels().get(key) == Some(value));
+    let node_affinity = pod.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
+    let required =
+        node_affinity.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
+    let has_affinity =
+        required.is_none_or(|selector| selector.node_selector_terms.iter().any(|term| matches_term(node, term)));
+    let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+    let is_tolerated = |taint: &Taint| {
+        taint.effect == "PreferNoSchedule"
+            || is_ignored(taint)
+            || pod.tolerations.iter().flatten().any(|toleration| tolerates(toleration, taint))
+    };
+    node.metadata.deletion_timestamp.is_none() && has_labels && has_affinity && taints.all(is_tolerated)
+}
+
+fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
+    let text = |field: &Option<String>| field.clone().unwrap_or_default();
+    let is_any_or = |field: &Option<String>, wanted: &str| text(field).is_empty() || text(field) == wanted;
+    let has_value = text(&toleration.operator) == "Exists" || text(&toleration.value) == text(&taint.value);
+    is_any_or(&toleration.key, &taint.key) && is_any_or(&toleration.effect, &taint.effect) && has_value
+}
+
+fn matches_term(node: &Node, term: &NodeSelectorTerm) -> bool {
+    term.match_expressions.iter().flatten().all(|rule| matches_rule(rule, node.labels().get(&rule.key)))
+        && term.match_fields.iter().flatten().all(|rule| matches_rule(rule, node.metadata.name.as_ref()))
+}
+
+fn matches_rule(rule: &NodeSelectorRequirement, value: Option<&String>) -> bool {
+    let values = rule.values.as_deref().unwrap_or_default();
+    let numbers = || Some((value?.parse::<i64>().ok()?, values.first()?.parse::<i64>().ok()?));
+    match rule.operator.as_str() {
+        "In" => value.is_some_and(|value| values.contains(value)),
+        "NotIn" => value.is_none_or(|value| !values.contains(value)),
+        "Exists" => value.is_some(),
+        "DoesNotExist" => value.is_none(),
+        "Gt" => numbers().is_some_and(|(value, bound)| value > bound),
+        "Lt" => numbers().is_some_and(|(value, bound)| value < bound),
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gleaner_crds::yaml;
+
+    use super::*;
+
+    #[test]
+    fn follows_the_schedulers_rules() {
+        let node: Node = yaml::from_str(
+            "{metadata: {name: a, labels: {memory: '40'}}, spec: {taints: [{key: gpu, value: x, effect: NoSchedule}]}}",
+        )
+        .unwrap();
+        let admitted = |fields: &str| admits(&node, &yaml::from_str(&format!("{{containers: [], {fields}}}")).unwrap());
+        let tolerant = "tolerations: [{operator: Exists}]";
+        let needing = |rule: &str| {
+            let terms = format!("{{nodeSelectorTerms: [{{matchExpressions: [{rule}]}}]}}");
+            admitted(&format!(
+                "{tolerant}, affinity: {{nodeAffinity: {{requiredDuringSchedulingIgnoredDuringExecution: {terms}}}}}"
+            ))
+        };
+        assert!(!admitted(""));
+        assert!(admitted("tolerations: [{key: gpu, value: x}]"));
+        assert!(!admitted("tolerations: [{key: gpu, value: y}]"));
+        assert!(!admitted("tolerations: [{key: gpu, operator: Exists, effect: NoExecute}]"));
+        assert!(!admitted(&format!("{tolerant}, nodeSelector: {{zone: a}}")));
+        assert!(needing("{key: memory, operator: Gt, values: ['32']}"));
+        assert!(!needing("{key: memory, operator: NotIn, values: ['40']}"));
+    }
+}

@@ -1,0 +1,50 @@
+//! Finds pods without a search, so that a pass takes time in proportion to the cluster.
+
+use std::{
+    collections::HashMap,
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+};
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+
+use super::{controller, pods};
+
+#[derive(Clone, Copy, Hash)]
+pub(super) enum Mention<'a> {
+    /// One that it is on or has been sent to, while it has not finished.
+    Node(&'a str),
+    /// By UID.
+    Controller(&'a str),
+    Label {
+        namespace: &'a str,
+        key: &'a str,
+        value: &'a str,
+    },
+}
+
+/// Places in the list of pods, by hash. That saves copying the names, and callers check what they are given.
+pub(super) struct PodIndex {
+    hasher: RandomState,
+    places: HashMap<u64, Vec<u32>>,
+}
+
+impl PodIndex {
+    pub fn new(all: &[Arc<Pod>]) -> Self {
+        let mut index = Self { hasher: RandomState::new(), places: HashMap::new() };
+        for (place, pod) in (0..).zip(all) {
+            let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
+            let labels = pod.labels().iter().map(|(key, value)| Mention::Label { namespace, key, value });
+            let node = pods::intended_node(pod).filter(|_| !pods::has_finished(pod)).map(Mention::Node);
+            for mention in labels.chain(node).chain(controller(pod.as_ref()).map(Mention::Controller)) {
+                index.places.entry(index.hasher.hash_one(mention)).or_default().push(place);
+            }
+        }
+        index
+    }
+
+    pub fn get(&self, mention: Mention) -> &[u32] {
+        self.places.get(&self.hasher.hash_one(mention)).map_or(&[], Vec::as_slice)
+    }
+}

@@ -1,0 +1,182 @@
+//! Facts about a pod.
+
+use std::collections::BTreeMap;
+
+use gleaner_crds::{ClockSweep, PodRef, names, quantity_value};
+use k8s_openapi::{
+    api::core::v1::{
+        Container, ContainerStateTerminated, ContainerStatus, Pod, PodCondition, PodSpec, ResourceRequirements,
+    },
+    apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::Time},
+};
+use kube::ResourceExt;
+
+/// The node that a replica's affinity sends it to.
+pub const PLANNED_NODE_ANNOTATION: &str = "gleaner.dev/planned-node";
+
+pub(super) fn trim(pod: &mut Pod) {
+    let Some(spec) = &mut pod.spec else { return };
+    spec.volumes = None;
+    // A pod that waits may have a node woken for it.
+    if spec.node_name.is_some() {
+        (spec.affinity, spec.tolerations) = (None, None);
+    }
+    for container in spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten()) {
+        (container.env, container.args, container.command, container.volume_mounts) = (None, None, None, None);
+    }
+}
+
+pub fn reference(pod: &Pod) -> PodRef {
+    PodRef { namespace: pod.namespace().unwrap_or_default(), name: pod.name_any(), uid: pod.uid().unwrap_or_default() }
+}
+
+pub fn node(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.node_name.as_deref()
+}
+
+pub fn intended_node(pod: &Pod) -> Option<&str> {
+    node(pod).or_else(|| pod.annotations().get(PLANNED_NODE_ANNOTATION).map(String::as_str))
+}
+
+/// Its IP address, if this port there is its own.
+pub fn address(pod: &Pod, port: i32) -> Option<&str> {
+    pod.status.as_ref()?.pod_ip.as_deref().filter(|_| owns_port(pod, port))
+}
+
+/// On the host's network, only one that it declares.
+pub fn owns_port(pod: &Pod, port: i32) -> bool {
+    pod.spec.as_ref().is_some_and(|spec| spec.host_network != Some(true) || declares_port(spec, port))
+}
+
+pub fn declares_port(spec: &PodSpec, port: i32) -> bool {
+    long_running(spec).flat_map(|container| container.ports.iter().flatten()).any(|it| it.container_port == port)
+}
+
+pub fn has_finished(pod: &Pod) -> bool {
+    matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
+}
+
+pub fn has_succeeded(pod: &Pod) -> bool {
+    pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Succeeded")
+}
+
+fn container_statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+    pod.status.iter().flat_map(|it| it.container_statuses.iter().chain(&it.init_container_statuses).flatten())
+}
+
+/// How the first container that failed ended, or else the first that succeeded.
+pub fn exit(pod: &Pod) -> Option<&ContainerStateTerminated> {
+    let exits = container_statuses(pod).filter_map(|status| status.state.as_ref()?.terminated.as_ref());
+    exits.min_by_key(|exit| exit.exit_code == 0)
+}
+
+pub fn is_disruption_target(pod: &Pod) -> bool {
+    condition(pod, "DisruptionTarget").is_some_and(|it| it.status == "True")
+}
+
+/// Since when the scheduler has refused it, and why.
+pub fn unschedulable(pod: &Pod) -> Option<(&Time, &str)> {
+    let refusal = condition(pod, "PodScheduled").filter(|it| it.status == "False")?;
+    Some((refusal.last_transition_time.as_ref()?, refusal.message.as_deref().unwrap_or_default()))
+}
+
+/// Its end, if that was its own doing: it was not evicted, deleted, rejected or lost with its node.
+pub fn crash(pod: &Pod) -> Option<&ContainerStateTerminated> {
+    let is_disrupted = is_terminating(pod) || is_disruption_target(pod);
+    let exit = exit(pod).filter(|_| has_finished(pod) && !has_succeeded(pod) && !is_disrupted)?;
+    (exit.exit_code != 0 && exit.reason.as_deref() != Some("ContainerStatusUnknown")).then_some(exit)
+}
+
+/// Its name, and the last words of a container that crashed or why one cannot start.
+pub fn trouble(pod: &Pod) -> Option<String> {
+    let last_words = |exit: &ContainerStateTerminated| {
+        let said = exit.message.as_deref().and_then(|log| log.lines().last()).filter(|_| exit.exit_code <= 128);
+        let reason = exit.reason.as_deref().unwrap_or("Error");
+        said.map_or_else(|| format!("{reason}, with exit code {}", exit.exit_code), Into::into)
+    };
+    let of_container = |it: &ContainerStatus| {
+        let earlier = it.last_state.as_ref().and_then(|state| state.terminated.as_ref()).filter(|_| !it.ready);
+        earlier.map(last_words).or_else(|| it.state.as_ref()?.waiting.as_ref()?.message.clone())
+    };
+    let why = crash(pod).map(last_words).or_else(|| container_statuses(pod).find_map(of_container))?;
+    Some(format!("{}: {why}", pod.name_any()))
+}
+
+/// `None` if it asks for none, or for one that is out of bounds.
+pub fn sweep(pod: &Pod) -> Option<ClockSweep> {
+    let sweep: ClockSweep = serde_json::from_str(pod.annotations().get(names::SWEEP_ANNOTATION)?).ok()?;
+    sweep.to_policy().map(|_| sweep)
+}
+
+pub fn has_label(pod: &Pod, (key, value): (&str, &str)) -> bool {
+    pod.labels().get(key).is_some_and(|own| own == value)
+}
+
+/// Anyone can give a pod an agent's label, so it must also be in our own namespace.
+pub fn is_agent(pod: &Pod, agent: &str, own_namespace: &str) -> bool {
+    pod.metadata.namespace.as_deref() == Some(own_namespace) && has_label(pod, (names::COMPONENT_LABEL, agent))
+}
+
+/// Of the first container.
+pub fn named_port(pod: &Pod, name: &str) -> Option<u16> {
+    let ports = pod.spec.as_ref()?.containers.first()?.ports.as_ref()?;
+    ports.iter().find(|port| port.name.as_deref() == Some(name))?.container_port.try_into().ok()
+}
+
+/// On a node, and not finished.
+pub fn is_placed(pod: &Pod) -> bool {
+    node(pod).is_some() && !has_finished(pod)
+}
+
+pub fn is_terminating(pod: &Pod) -> bool {
+    pod.metadata.deletion_timestamp.is_some()
+}
+
+pub fn is_ready(pod: &Pod) -> bool {
+    !is_terminating(pod) && !has_finished(pod) && condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
+}
+
+pub fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
+    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
+}
+
+/// When its youngest container started. `None` unless one runs and none is waiting to.
+pub fn running_since(pod: &Pod) -> Option<&Time> {
+    let states = || {
+        pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten()).flat_map(|status| &status.state)
+    };
+    let started = states().filter_map(|state| state.running.as_ref()?.started_at.as_ref()).max();
+    started.filter(|_| states().all(|state| state.waiting.is_none()))
+}
+
+pub fn is_borrower(pod: &Pod) -> bool {
+    [names::SURPLUS_CORES, names::OFFLINE_SLOTS].iter().any(|resource| requested(pod, resource) > 0.0)
+}
+
+pub fn requested(pod: &Pod, resource: &str) -> f64 {
+    pod.spec.as_ref().map_or(0.0, |spec| requested_by(spec, resource))
+}
+
+/// Over the containers that run side by side. A limit with no request counts as one.
+pub fn requested_by(spec: &PodSpec, resource: &str) -> f64 {
+    let request = |resources: &ResourceRequirements| {
+        amount(&resources.requests, resource).or(amount(&resources.limits, resource))
+    };
+    let of_containers = || long_running(spec).filter_map(|container| request(container.resources.as_ref()?)).sum();
+    spec.resources.as_ref().and_then(request).unwrap_or_else(of_containers)
+}
+
+/// `None` unless every container has a limit.
+pub fn memory_limit(pod: &Pod) -> Option<f64> {
+    long_running(pod.spec.as_ref()?).map(|container| amount(&container.resources.as_ref()?.limits, "memory")).sum()
+}
+
+pub fn long_running(spec: &PodSpec) -> impl Iterator<Item = &Container> {
+    let sidecars =
+        spec.init_containers.iter().flatten().filter(|container| container.restart_policy.as_deref() == Some("Always"));
+    spec.containers.iter().chain(sidecars)
+}
+
+pub fn amount(list: &Option<BTreeMap<String, Quantity>>, resource: &str) -> Option<f64> {
+    quantity_value(list.as_ref()?.get(resource)?)
+}

@@ -1,0 +1,118 @@
+//! Leader election over a Lease. Every write names the version that it replaces, so two cannot both win.
+
+use std::time::Duration;
+
+use clap::Args;
+use gleaner_crds::names;
+use gleaner_policy::leadership::{Candidate, Sighting, renewal_deadline};
+use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
+use kube::{Api, api::PostParams};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+const RETRY_PERIOD: Duration = Duration::from_secs(2);
+
+#[derive(Args)]
+#[group(id = "election")]
+pub struct Options {
+    /// This replica's name, which no other may have
+    #[arg(long, env = "HOSTNAME", default_value_t = format!("process-{}", std::process::id()))]
+    identity: String,
+    /// How long a leader that has gone silent is waited for
+    #[arg(long, default_value = "15s", value_parser = parse_duration)]
+    lease_duration: Duration,
+}
+
+fn parse_duration(text: &str) -> anyhow::Result<Duration> {
+    let seconds = humantime::parse_duration(text)?.as_secs();
+    anyhow::ensure!((10..=3600).contains(&seconds), "it must be from 10s to 1h");
+    Ok(Duration::from_secs(seconds))
+}
+
+pub struct Election<'a> {
+    leases: Api<Lease>,
+    options: &'a Options,
+    candidate: Candidate,
+    start: Instant,
+    /// When we must stop acting, unless the lease is renewed first.
+    deadline: Instant,
+}
+
+impl<'a> Election<'a> {
+    pub fn new(leases: Api<Lease>, options: &'a Options) -> Self {
+        let start = Instant::now();
+        Self { leases, options, candidate: Candidate::default(), start, deadline: start }
+    }
+
+    pub async fn win(&mut self) {
+        while timeout(renewal_deadline(self.options.lease_duration), self.claim()).await != Ok(true) {
+            sleep(RETRY_PERIOD).await;
+        }
+        tracing::info!("leading");
+    }
+
+    /// Returns when the lead may be someone else's.
+    pub async fn keep(&mut self) {
+        loop {
+            let deadline = self.deadline;
+            let renewal = async {
+                sleep(RETRY_PERIOD).await;
+                self.claim().await
+            };
+            if timeout_at(deadline, renewal).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// Spares a successor the wait. It is never needed, so it may fail.
+    pub async fn resign(&self) {
+        let release = async {
+            let mut lease = self.leases.get(names::OPERATOR).await.ok()?;
+            lease.spec.as_mut()?.holder_identity.take_if(|holder| *holder == self.options.identity)?;
+            self.leases.replace(names::OPERATOR, &PostParams::default(), &lease).await.ok()
+        };
+        _ = timeout(RETRY_PERIOD * 2, release).await;
+    }
+
+    async fn claim(&mut self) -> bool {
+        let asked_at = Instant::now();
+        let is_ours = match self.try_to_write().await {
+            Ok(is_ours) => is_ours,
+            Err(kube::Error::Api(status)) if status.code == 409 => false,
+            Err(error) => {
+                tracing::warn!(%error, "cannot claim the Lease");
+                false
+            }
+        };
+        if is_ours {
+            self.deadline = asked_at + renewal_deadline(self.options.lease_duration);
+        }
+        is_ours
+    }
+
+    async fn try_to_write(&mut self) -> kube::Result<bool> {
+        let Options { identity, lease_duration } = self.options;
+        let mut lease = self.leases.get_opt(names::OPERATOR).await?.unwrap_or_default();
+        let (version, spec) = (lease.metadata.resource_version.as_deref(), lease.spec.get_or_insert_default());
+        let sighting = Sighting {
+            holder: spec.holder_identity.as_deref(),
+            version: version.unwrap_or_default(),
+            duration: Duration::from_secs(spec.lease_duration_seconds.unwrap_or(0).unsigned_abs().into()),
+        };
+        if !self.candidate.may_take(identity, &sighting, self.start.elapsed()) {
+            return Ok(false);
+        }
+        spec.renew_time = Some(MicroTime(Timestamp::now()));
+        spec.lease_duration_seconds = Some(lease_duration.as_secs() as i32);
+        if spec.holder_identity.replace(identity.clone()).as_ref() != Some(identity) {
+            spec.acquire_time.clone_from(&spec.renew_time);
+            spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
+        }
+        lease.metadata.name = Some(names::OPERATOR.into());
+        match version {
+            Some(_) => self.leases.replace(names::OPERATOR, &PostParams::default(), &lease).await?,
+            None => self.leases.create(&PostParams::default(), &lease).await?,
+        };
+        Ok(true)
+    }
+}

@@ -1,0 +1,95 @@
+//! `gleaner-operator`: watches the cluster, asks the policy, applies the answer and reports.
+
+mod cluster;
+mod election;
+mod loops;
+mod metrics;
+mod offline;
+mod online;
+mod plans;
+mod polls;
+mod power;
+mod rejected;
+mod training;
+mod undecodable;
+mod uninstall;
+mod workload;
+mod writer;
+
+use std::{net::SocketAddr, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+use gleaner_telemetry::Component;
+use kube::{Api, Client};
+
+use self::{cluster::Cluster, election::Election, workload::Defaults};
+
+#[derive(Parser)]
+#[command(name = "gleaner-operator", version, about = "Gleaner's operator")]
+struct Options {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    defaults: Defaults,
+    #[command(flatten)]
+    election: election::Options,
+    /// The address of /metrics, /healthz and /readyz
+    #[arg(long, default_value = "0.0.0.0:9090")]
+    metrics_listen: SocketAddr,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Stop the operator, drain the borrowers and restore every node
+    Uninstall(uninstall::Options),
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let options = Options::parse();
+    gleaner_telemetry::init_logging();
+    gleaner_telemetry::exit_code(run(options).await)
+}
+
+async fn run(options: Options) -> anyhow::Result<()> {
+    #[allow(deprecated, reason = "kube uses ring, and one workspace should not build two providers")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let component = Component::start()?;
+    let client = Client::try_default().await?;
+    let mut election = Election::new(Api::default_namespaced(client.clone()), &options.election);
+    let work = async {
+        match &options.command {
+            Some(Command::Uninstall(uninstall)) => uninstall::run(client, uninstall, &options.defaults).await,
+            None => stand_by_and_lead(client, &options, &component, &mut election).await,
+        }
+    };
+    let outcome = component.shutdown.run_until_cancelled(work).await.unwrap_or(Ok(()));
+    election.resign().await;
+    outcome
+}
+
+/// The caches are filled only after the election, so that they show all that the last leader did.
+async fn stand_by_and_lead(
+    client: Client,
+    options: &Options,
+    component: &Component,
+    election: &mut Election<'_>,
+) -> anyhow::Result<()> {
+    let is_leader = component.plain_gauge("gleaner_operator_leader", "1 on the replica that acts.");
+    component.serve_routes(options.metrics_listen).await?;
+    component.set_ready(true);
+    election.win().await;
+    let lead = async {
+        component.set_ready(false);
+        let cluster = Cluster::watch(&client).await;
+        component.set_ready(true);
+        is_leader.set(1.0);
+        loops::run(&client, &cluster, &options.defaults, component).await;
+    };
+    tokio::select! {
+        biased;
+        () = election.keep() => {}
+        () = lead => {}
+    }
+    anyhow::bail!("the Lease could not be renewed, so another replica may be leading")
+}

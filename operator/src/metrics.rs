@@ -1,0 +1,106 @@
+//! What objects' specs and statuses say, for dashboards and alerts. Only the leader publishes these.
+
+use gleaner_crds::{OnlineInference, TrainingJob, names};
+use gleaner_telemetry::Component;
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use prometheus::GaugeVec;
+
+use crate::{
+    cluster::{Snapshot, pods},
+    power::Record,
+    training::guard,
+};
+
+const OF_JOBS: [(&str, &str); 5] = [
+    ("gleaner_training_slowdown_ratio", "How much longer offline work makes steps. Absent with too few trials."),
+    ("gleaner_training_slowdown_margin_ratio", "Half the width of its 95% interval."),
+    ("gleaner_training_slowdown_budget_ratio", "The job's maxSlowdown."),
+    ("gleaner_training_guard_trials", "Pauses that gave a measurement."),
+    ("gleaner_training_guard_level", "How far the guard has backed off, from 0 (Soak) to 5 (OnlineFloors)."),
+];
+const OF_SERVICES: [(&str, &str); 4] = [
+    ("gleaner_service_latency_target_seconds", "The service's tightest Latency target."),
+    ("gleaner_service_late_budget_ratio", "The share of requests that may miss that target."),
+    ("gleaner_service_ready_replicas", "Replicas that can take requests."),
+    ("gleaner_service_wanted_cores", "The cores that the load calls for."),
+];
+
+pub struct Metrics {
+    jobs: [GaugeVec; 5],
+    services: [GaugeVec; 4],
+    power_phase: GaugeVec,
+    agent_ready: GaugeVec,
+    own_namespace: String,
+}
+
+impl Metrics {
+    pub fn new(component: &Component, own_namespace: &str) -> Self {
+        let phase = "1 for the phase that a node of nodePower is in.";
+        Self {
+            jobs: OF_JOBS.map(|(name, help)| component.gauge(name, help, &["namespace", "training_job", "signal"])),
+            services: OF_SERVICES
+                .map(|(name, help)| component.gauge(name, help, &["inference_namespace", "inference"])),
+            power_phase: component.gauge("gleaner_node_power_phase", phase, &["node", "phase"]),
+            agent_ready: component.gauge(
+                "gleaner_agent_ready",
+                "0 for an agent's pod that is not ready.",
+                &["node", "agent"],
+            ),
+            own_namespace: own_namespace.into(),
+        }
+    }
+
+    /// Call it within [`Component::between_scrapes`].
+    pub fn update(&self, snapshot: &Snapshot) {
+        self.jobs.iter().chain(&self.services).chain([&self.power_phase, &self.agent_ready]).for_each(GaugeVec::reset);
+        snapshot.all.training_jobs.iter().for_each(|job| self.set_job(job));
+        snapshot.all.services.iter().for_each(|service| self.set_service(service));
+        snapshot.all.pods.iter().for_each(|pod| self.set_agent(pod));
+        let listed = snapshot.config.node_power.iter().flat_map(|power| &power.nodes);
+        for node in listed.filter_map(|listed| snapshot.node(&listed.name)) {
+            self.power_phase.with_label_values(&[node.name_any(), format!("{:?}", Record::of(node).phase)]).set(1.0);
+        }
+    }
+
+    /// A pod that never starts is never scraped, so Prometheus cannot tell that it is down.
+    fn set_agent(&self, pod: &Pod) {
+        let agent = [names::CORES_AGENT, names::GPUS_AGENT]
+            .into_iter()
+            .find(|name| pods::is_agent(pod, name, &self.own_namespace));
+        if let Some((node, agent)) = pods::node(pod).zip(agent) {
+            self.agent_ready.with_label_values(&[node, agent]).add(pods::is_ready(pod).into());
+        }
+    }
+
+    fn set_job(&self, job: &TrainingJob) {
+        let status = job.status.as_ref().and_then(|status| status.guard.as_ref());
+        let signal = status.map_or("None".into(), |status| format!("{:?}", status.signal));
+        let estimate = status.and_then(guard::estimate);
+        let values = [
+            estimate.map(|estimate| estimate.slowdown),
+            estimate.map(|estimate| estimate.margin),
+            Some(job.spec.max_slowdown.share()),
+            Some(status.map_or(0, |status| status.trials).into()),
+            Some((guard::regime(job).level_in_force() as u8).into()),
+        ];
+        set(&self.jobs, &[job.namespace().unwrap_or_default(), job.name_any(), signal], values);
+    }
+
+    fn set_service(&self, service: &OnlineInference) {
+        let tightest = service.spec.latencies().min_by_key(|objective| objective.target.0);
+        let values = [
+            tightest.map(|objective| objective.target.0.as_secs_f64()),
+            tightest.map(|objective| (100.0 - objective.percentile) / 100.0),
+            service.status.as_ref().map(|status| status.ready_replicas.into()),
+            service.status.as_ref().map(|status| status.wanted_cores.into()),
+        ];
+        set(&self.services, &[service.namespace().unwrap_or_default(), service.name_any()], values);
+    }
+}
+
+fn set<const N: usize>(gauges: &[GaugeVec; N], labels: &[String], values: [Option<f64>; N]) {
+    for (gauge, value) in gauges.iter().zip(values) {
+        value.inspect(|value| gauge.with_label_values(labels).set(*value));
+    }
+}

@@ -1,0 +1,56 @@
+//! So that one slow node does not hold up the end, its shard is also run on another. That is safe only
+//! for our own worker, whose parts are the same whoever writes them, and appear whole.
+
+use std::collections::BTreeSet;
+
+use gleaner_crds::names;
+use gleaner_policy::shards;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::ResourceExt;
+
+use super::{
+    Context,
+    job::{Stage, template},
+    workers::{Workers, shard},
+};
+use crate::{
+    cluster::{nodes, pods},
+    workload::jobs::INDEX_ANNOTATION,
+    writer::child_metadata,
+};
+
+/// At most one in each pass, and one for each shard.
+pub(super) fn wanted(context: &Context, stage: Stage, workers: &Workers) -> Option<Pod> {
+    backup(context, stage, straggler(context, stage, workers)?)
+}
+
+fn straggler<'a>(context: &Context, stage: Stage, workers: &Workers<'a>) -> Option<&'a Pod> {
+    let (Stage::Work { shards }, Some(_)) = (stage, &context.batch.spec.model) else { return None };
+    let running = workers.regular.iter().copied().filter(|pod| pods::running_since(pod).is_some());
+    let begun: BTreeSet<_> = running.clone().map(shard).chain(workers.finished.iter().copied()).collect();
+    let active = workers.regular.iter().chain(&workers.backups).filter(|pod| !pods::has_finished(pod)).count();
+    if begun.len() < shards as usize || active >= context.batch.spec.max_workers as usize {
+        return None;
+    }
+    let took = |pod: &&Pod| {
+        let exit = pods::exit(pod).filter(|_| pods::has_succeeded(pod))?;
+        exit.finished_at.as_ref()?.0.duration_since(exit.started_at.as_ref()?.0).try_into().ok()
+    };
+    let limit = shards::straggles_after(workers.regular.iter().filter_map(took).collect())?;
+    let is_late = |pod: &Pod| pods::running_since(pod).is_some_and(|since| context.snapshot.age(since) > limit);
+    running.into_iter().find(|pod| is_late(pod) && workers.backups.iter().all(|backup| shard(backup) != shard(pod)))
+}
+
+fn backup(context: &Context, stage: Stage, slow: &Pod) -> Option<Pod> {
+    let Context { snapshot, batch, .. } = *context;
+    let mut template = template(context, stage);
+    let free = |node: &Node| {
+        let held: f64 = snapshot.pods_for(node).map(|pod| pods::requested(pod, names::OFFLINE_SLOTS)).sum();
+        (nodes::allocatable(node, names::OFFLINE_SLOTS) - held) as u64
+    };
+    let others = snapshot.all.nodes.iter().filter(|node| node.metadata.name.as_deref() != pods::node(slow));
+    let node = others.filter(|node| free(node) > 0 && nodes::admits(node, &template.spec)).max_by_key(|it| free(it))?;
+    template.pin_to(&node.name_any());
+    template.annotate(INDEX_ANNOTATION, shard(slow));
+    Some(template.into_pod(child_metadata(batch, &format!("{}-backup-{}", batch.name_any(), shard(slow)))))
+}

@@ -1,0 +1,106 @@
+//! What an `OfflineInference` runs as.
+
+use gleaner_crds::{OfflineInference, names, quantity_value};
+use gleaner_policy::resources::{Wish, fit};
+use k8s_openapi::api::batch::v1::{Job, JobSpec};
+use kube::ResourceExt;
+
+use super::Context;
+use crate::{
+    cluster::nodes,
+    workload::{
+        Defaults, METRICS_PORT, Template,
+        jobs::completion_index,
+        port, quota,
+        server::{self, Purpose},
+        variable,
+    },
+    writer::child_metadata,
+};
+
+/// Kubernetes cannot tell a crash from an admission rejection, so the operator does the counting.
+const NO_LIMIT: i32 = 1_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Stage {
+    /// One pod checks the input and the output, and lists the files.
+    Plan,
+    Work {
+        shards: i32,
+    },
+}
+
+impl Stage {
+    pub fn job_name(self, batch: &OfflineInference) -> String {
+        format!("{}-{}", batch.name_any(), if self == Self::Plan { "plan" } else { "batch" })
+    }
+
+    pub fn parallelism(self, batch: &OfflineInference) -> i32 {
+        if self == Self::Plan { 1 } else { batch.spec.max_workers }
+    }
+
+    fn shards(self) -> i32 {
+        if let Self::Work { shards } = self { shards } else { 1 }
+    }
+}
+
+pub(super) fn job(context: &Context, stage: Stage) -> Job {
+    let spec = JobSpec {
+        completion_mode: Some("Indexed".into()),
+        completions: Some(stage.shards()),
+        parallelism: Some(stage.parallelism(context.batch)),
+        // With a failure policy, a pod on a lost node is never replaced. With a limit for each index, a failed
+        // pod keeps its finalizer until it is replaced, which a suspended Job or a deleted namespace never does.
+        backoff_limit: Some(NO_LIMIT),
+        template: template(context, stage).into(),
+        ..JobSpec::default()
+    };
+    Job { metadata: child_metadata(context.batch, &stage.job_name(context.batch)), spec: Some(spec), status: None }
+}
+
+/// The planner borrows too, so that a claim that binds to its first pod's node binds to one that lends.
+pub(super) fn template(context: &Context, stage: Stage) -> Template {
+    let Context { snapshot, defaults, batch, .. } = *context;
+    let mut template = worker(defaults, batch, stage);
+    let largest_node = snapshot.all.nodes.iter().map(|node| nodes::allocatable(node, "cpu")).fold(1.0, f64::max);
+    let wish = Wish {
+        request_millicpus: None,
+        peak_millicpus: (largest_node * 1e3) as u64,
+        memory_bytes: quantity_value(&batch.spec.memory).unwrap_or_default() as u64,
+        pods: stage.parallelism(batch) as u64,
+    };
+    template.default_resources(fit(wish, &quota::rules(snapshot, batch)));
+    template
+}
+
+fn worker(defaults: &Defaults, batch: &OfflineInference, stage: Stage) -> Template {
+    let spec = &batch.spec;
+    let mut template = match &spec.model {
+        Some(model) => {
+            let mut template = server::template(defaults, "batch", model);
+            template.flag("metrics-listen", format!("0.0.0.0:{METRICS_PORT}"));
+            template.main().ports = Some(vec![port("metrics", METRICS_PORT)]);
+            template.flag("column", &spec.input.column);
+            spec.output.keep_columns.iter().for_each(|column| template.flag("keep", column));
+            spec.output.rows_per_part.iter().for_each(|rows| template.flag("rows-per-part", rows));
+            template.flag("report", "/dev/termination-log");
+            template.main().args.get_or_insert_default().extend((stage == Stage::Plan).then(|| "--plan".into()));
+            template
+        }
+        None => spec.template.as_ref().map(Template::from).unwrap_or_default(),
+    };
+    let input = template.reach(Purpose::Input, &spec.input.uri, &spec.input.access);
+    let output = template.reach(Purpose::Output, &spec.output.uri, &spec.output.access);
+    template.default_variables(&[
+        variable("GLEANER_INPUT", input),
+        variable("GLEANER_OUTPUT", output),
+        variable("GLEANER_SHARDS", stage.shards()),
+        completion_index("GLEANER_SHARD"),
+    ]);
+    template.apply_options(&spec.pod);
+    template.label(names::OFFLINE_INFERENCE_LABEL, batch.name_any());
+    template.borrow(defaults, names::OFFLINE_SLOTS, 1, &spec.memory);
+    template.main().termination_message_policy.get_or_insert_with(|| "FallbackToLogsOnError".into());
+    template.spec.restart_policy = Some("Never".into());
+    template
+}

@@ -1,0 +1,161 @@
+//! `OfflineInference`: a Job that plans, and then an Indexed Job whose pods each borrow one offline slot.
+
+mod backups;
+mod job;
+#[cfg(test)]
+mod tests;
+mod workers;
+
+use gleaner_crds::{Mode, OfflineInference, OfflineInferenceStatus, conditions};
+use gleaner_policy::shards;
+use gleaner_telemetry::reports::ShardProgress;
+use k8s_openapi::{
+    api::{batch::v1::Job, core::v1::Pod},
+    apimachinery::pkg::apis::meta::v1::Time,
+};
+use kube::ResourceExt;
+
+use self::{job::Stage, workers::Workers};
+use crate::{
+    cluster::{Snapshot, live},
+    polls::Answers,
+    workload::{
+        Defaults,
+        jobs::{self, Progress},
+    },
+    writer::{self, Writer},
+};
+
+/// One job in one pass.
+struct Context<'a> {
+    snapshot: &'a Snapshot,
+    defaults: &'a Defaults,
+    batch: &'a OfflineInference,
+    reports: Option<&'a Answers<ShardProgress>>,
+}
+
+/// What to write.
+struct Decision<'a> {
+    status: OfflineInferenceStatus,
+    progress: Progress,
+    /// The present stage's Job, and whether it should run.
+    job: Option<&'a Job>,
+    stage: Stage,
+    runs: bool,
+    backup: Option<Pod>,
+    spent: Vec<&'a Pod>,
+}
+
+pub async fn reconcile(
+    writer: &Writer,
+    snapshot: &Snapshot,
+    defaults: &Defaults,
+    reports: Option<&Answers<ShardProgress>>,
+) -> usize {
+    let reconcile = |batch| (batch, reconcile_one(writer, Context { snapshot, defaults, batch, reports }));
+    writer::each(live(&snapshot.all.batches).map(reconcile)).await
+}
+
+async fn reconcile_one(writer: &Writer, context: Context<'_>) -> writer::Result {
+    let Context { snapshot, batch, .. } = context;
+    let mut decision = decide(&context);
+    let outcome = act(writer, &context, &decision).await;
+    if let (Err(error), false) = (&outcome, decision.progress.has_ended()) {
+        decision.progress = Progress::Blocked("CannotCreate", error.to_string());
+    }
+    let Decision { mut status, progress, .. } = decision;
+    status.conditions = conditions(progress.findings(), &status.conditions, status.observed_generation, snapshot.now);
+    writer.write_status(batch, batch.status.as_ref(), &status).await.and(outcome)
+}
+
+fn decide<'a>(context: &Context<'a>) -> Decision<'a> {
+    let Context { snapshot, batch, .. } = *context;
+    let mut status = batch.status.clone().unwrap_or_default();
+    status.observed_generation = batch.metadata.generation.unwrap_or(0);
+    let stage = stage(context, status.shards);
+    let job = snapshot.job_of(batch, &stage.job_name(batch));
+    let workers = Workers::of(context, job);
+    if let Stage::Work { shards } = stage {
+        status.shards = shards;
+        workers.count_into(&mut status, context);
+    }
+    status.start_time = status.start_time.or(Some(Time(snapshot.now))).filter(|_| !batch.spec.suspend);
+
+    let ran_for = status.start_time.as_ref().map(|start| snapshot.age(start).as_secs() as i64);
+    let planning = || Progress::Blocked("Planning", "listing the input".into());
+    let progress = match (jobs::progress(job, &status.conditions), suspension(context)) {
+        (Progress::Complete, _) if stage == Stage::Plan => planning(),
+        (ended, _) if ended.has_ended() => ended,
+        // Backups may have finished the shards whose first workers still run.
+        _ if stage != Stage::Plan && status.completed_shards == status.shards => Progress::Complete,
+        _ if let Some(why) = workers.failure(context, stage) => Progress::Failed("WorkerFailed", why),
+        _ if ran_for.zip(batch.spec.active_deadline_seconds).is_some_and(|(ran, limit)| ran >= limit) => {
+            Progress::Failed("DeadlineExceeded", "it ran for longer than activeDeadlineSeconds".into())
+        }
+        (_, Some(why)) => Progress::Blocked("Suspended", why.into()),
+        (Progress::Running, _) if workers.running() == 0 => workers.why_idle(),
+        (Progress::Running, _) if stage == Stage::Plan => planning(),
+        (progress, _) => progress,
+    };
+    let runs = !progress.has_ended() && suspension(context).is_none();
+    if !runs {
+        (status.rows_per_second, status.time_left) = (None, None);
+    }
+    let backup = runs.then(|| backups::wanted(context, stage, &workers)).flatten();
+    Decision { status, progress, job, stage, runs, backup, spent: workers.spent(runs) }
+}
+
+/// The output's markers are laid out by shard, so their number never changes.
+fn stage(context: &Context, stored_shards: i32) -> Stage {
+    let Context { snapshot, batch, .. } = *context;
+    let job = |stage: Stage| snapshot.job_of(batch, &stage.job_name(batch));
+    let count = |chunks| shards::count(batch.spec.max_workers as u32, chunks) as i32;
+    let planned = || match batch.spec.model {
+        Some(_) => Workers::of(context, job(Stage::Plan)).plan().map(|plan| Some(plan.chunks)).or_else(|| {
+            // The planner's pod, and its estimate, may have gone with its node.
+            let end = job(Stage::Plan)?.status.as_ref()?.completion_time.as_ref()?;
+            (snapshot.age(end).as_secs() > 30).then_some(None)
+        }),
+        None => Some(None),
+    };
+    let started = job(Stage::Work { shards: 0 }).and_then(|job| job.spec.as_ref()?.completions);
+    let known = started.or(Some(stored_shards).filter(|shards| *shards > 0));
+    let shards = known.or_else(|| planned().map(|chunks| batch.spec.shards.unwrap_or(count(chunks))));
+    shards.map_or(Stage::Plan, |shards| Stage::Work { shards })
+}
+
+fn suspension(context: &Context) -> Option<&'static str> {
+    let Context { snapshot, batch, .. } = *context;
+    if batch.spec.suspend {
+        return Some("spec.suspend is true");
+    }
+    if snapshot.config.mode != Mode::Enforce {
+        return Some("Gleaner is not lending: its mode is not Enforce, or it is being uninstalled");
+    }
+    let rule = snapshot.borrower_rule(&batch.namespace().unwrap_or_default());
+    rule.is_none().then_some("GleanerConfig's borrowers do not include this namespace")
+}
+
+async fn act(writer: &Writer, context: &Context<'_>, decision: &Decision<'_>) -> writer::Result {
+    let (parallelism, suspend) = (decision.stage.parallelism(context.batch), !decision.runs);
+    match decision.job {
+        None if decision.runs => writer.create(&job::job(context, decision.stage)).await?,
+        Some(job) if needs_patch(job, parallelism, suspend, decision.status.shards) => {
+            writer.patch_spec(job, serde_json::json!({"parallelism": parallelism, "suspend": suspend})).await?;
+        }
+        _ => {}
+    }
+    for pod in &decision.spent {
+        writer.delete(*pod).await?;
+    }
+    if let Some(pod) = &decision.backup {
+        writer.create(pod).await?;
+    }
+    Ok(())
+}
+
+/// A Job that has nothing left to run is left to finish by itself.
+fn needs_patch(job: &Job, parallelism: i32, suspend: bool, shards: i32) -> bool {
+    let has_work = job.status.as_ref().and_then(|status| status.succeeded).unwrap_or(0) < shards.max(1);
+    has_work && job.spec.as_ref().is_some_and(|it| (it.parallelism, it.suspend) != (Some(parallelism), Some(suspend)))
+}

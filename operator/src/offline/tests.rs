@@ -1,0 +1,163 @@
+use super::*;
+use crate::cluster::pods;
+
+const OURS: &str = "model: {uri: 'hf://a/b'}, maxWorkers: 2";
+const SLOTS: &str = "{kind: Node, metadata: {name: fast}, status: {allocatable: {gleaner.dev/offline-slots: 1}}}";
+
+fn batch(fields: &str, status: &str) -> String {
+    format!(
+        "{{kind: OfflineInference, metadata: {{name: b, namespace: a}}, status: {{{status}}},
+          spec: {{input: {{uri: 's3://in'}}, output: {{uri: 's3://out'}}, {fields}}}}}"
+    )
+}
+
+fn job(name: &str, shards: u32) -> String {
+    format!(
+        "{{kind: Job, metadata: {{name: {name}, namespace: a, ownerReferences: [{{uid: b, controller: true}}]}},
+          spec: {{completions: {shards}}}}}"
+    )
+}
+
+fn pod(name: &str, owner: &str, shard: u32, status: &str) -> String {
+    format!(
+        "{{kind: Pod, spec: {{nodeName: slow, containers: []}}, status: {{{status}}},
+          metadata: {{name: {name}, namespace: a, ownerReferences: [{{uid: {owner}, controller: true}}],
+            annotations: {{batch.kubernetes.io/job-completion-index: '{shard}'}}}}}}"
+    )
+}
+
+/// After running for a minute.
+fn exited(code: u32, message: &str) -> String {
+    format!(
+        "phase: {}, containerStatuses: [{{state: {{terminated: {{exitCode: {code}, message: '{message}',
+          startedAt: '2030-01-01T00:00:00Z', finishedAt: '2030-01-01T00:01:00Z'}}}}}}]",
+        if code == 0 { "Succeeded" } else { "Failed" }
+    )
+}
+
+fn running(minutes: u32) -> String {
+    format!(
+        "phase: Running, conditions: [{{type: Ready, status: 'True'}}],
+         containerStatuses: [{{state: {{running: {{startedAt: '2030-01-01T00:0{}:00Z'}}}}}}]",
+        10 - minutes
+    )
+}
+
+/// The pod named `live` reports that it is half done.
+fn check(documents: &[String], check: impl FnOnce(Decision)) {
+    let snapshot = Snapshot::from_yaml(&documents.join("\n---\n"));
+    let half = ShardProgress { rows: 500, rejected: 1, rows_per_second: 10.0, share: 0.5, is_whole: false };
+    let (reports, defaults) = (Answers::new([("live", half)]), Defaults::example());
+    check(decide(&Context {
+        snapshot: &snapshot,
+        defaults: &defaults,
+        batch: &snapshot.all.batches[0],
+        reports: Some(&reports),
+    }));
+}
+
+#[test]
+fn the_planner_decides_the_shards_or_fails_the_job_at_once() {
+    let planned = |status: String| [batch(OURS, ""), job("b-plan", 1), pod("p", "b-plan", 0, &status)];
+    check(&[batch(OURS, "")], |it| assert_eq!((it.stage, it.runs), (Stage::Plan, true)));
+    check(&planned(exited(0, r#"{"chunks": 900}"#)), |it| assert_eq!(it.stage, Stage::Work { shards: 16 }));
+    check(&planned(exited(1, "error: no such field")), |it| {
+        assert_eq!((it.progress, it.runs), (Progress::Failed("WorkerFailed", "p: error: no such field".into()), false));
+    });
+    check(&[batch("template: {}, shards: 5", "")], |it| assert_eq!(it.stage, Stage::Work { shards: 5 }));
+}
+
+#[test]
+fn a_missing_claim_fails_the_job_and_a_missing_slot_does_not() {
+    let refused = |why: &str| {
+        let status = format!(
+            "conditions: [{{type: PodScheduled, status: 'False', lastTransitionTime: '2030-01-01T00:00:00Z', message: '{why}'}}]"
+        );
+        [batch(OURS, ""), job("b-plan", 1), pod("p", "b-plan", 0, &status)]
+    };
+    check(&refused("persistentvolumeclaim \"typo\" not found"), |it| assert!(it.progress.has_ended()));
+    check(&refused("no slot"), |it| {
+        assert_eq!(it.progress, Progress::Blocked("Waiting", "no worker is running yet: no slot".into()));
+    });
+}
+
+#[test]
+fn only_real_crashes_of_one_shard_fail_a_job() {
+    let job_with = |status: &str, shard: fn(u32) -> u32| {
+        let pods = (0..9).map(|index| pod(&format!("p{index}"), "b-batch", shard(index), status));
+        [batch(OURS, ""), job("b-batch", 16)].into_iter().chain(pods).collect::<Vec<_>>()
+    };
+    let evicted = format!("{}, conditions: [{{type: DisruptionTarget, status: 'True'}}]", exited(1, "stopped"));
+    for status in [evicted.as_str(), "phase: Failed, reason: UnexpectedAdmissionError"] {
+        check(&job_with(status, |_| 0), |it| assert_eq!((it.runs, it.spent.len()), (true, 9)));
+    }
+    check(&job_with(&exited(1, "broken"), |index| index / 2), |it| assert_eq!((it.runs, it.spent.len()), (true, 0)));
+    check(&job_with(&exited(137, "killed"), |_| 0), |it| assert!(matches!(it.progress, Progress::Failed(..))));
+}
+
+#[test]
+fn status_adds_up_finished_and_running_shards() {
+    let done = pod("done", "b-batch", 0, &exited(0, r#"{"rows": 1000, "rejected": 9}"#));
+    check(&[batch(OURS, ""), job("b-batch", 3), done, pod("live", "b-batch", 1, &running(1))], |it| {
+        let OfflineInferenceStatus { rows_done, rows_rejected, rows_per_second, time_left, .. } = it.status;
+        assert_eq!((rows_done, rows_rejected, rows_per_second), (1490, 10, Some(10.0)));
+        assert_eq!(time_left.unwrap().to_string(), "3m");
+    });
+}
+
+#[test]
+fn the_deadline_does_not_run_while_the_job_is_suspended() {
+    let job = |fields: &str| [batch(&format!("{OURS}, {fields}"), "startTime: '2030-01-01T00:00:00Z'")];
+    check(&job("activeDeadlineSeconds: 601"), |it| assert!(it.runs));
+    check(&job("activeDeadlineSeconds: 600"), |it| {
+        assert!(matches!(it.progress, Progress::Failed("DeadlineExceeded", _)));
+    });
+    check(&job("activeDeadlineSeconds: 600, suspend: true"), |it| {
+        assert!(matches!(it.progress, Progress::Blocked("Suspended", _)) && !it.runs && it.status.start_time.is_none());
+    });
+}
+
+#[test]
+fn the_last_slow_shard_is_raced_on_another_node_and_either_may_win() {
+    let cluster = |fields: &str, shards, minutes, backup: Option<String>| {
+        let (done, slow) = (pod("done", "b-batch", 0, &exited(0, "")), pod("slow", "b-batch", 1, &running(minutes)));
+        let backup = backup.map(|status| pod("backup", "b", 1, &status));
+        [batch(fields, ""), job("b-batch", shards), SLOTS.into(), done, slow]
+            .into_iter()
+            .chain(backup)
+            .collect::<Vec<_>>()
+    };
+    check(&cluster(OURS, 2, 3, None), |it| {
+        let backup = it.backup.as_ref().unwrap();
+        assert_eq!((workers::shard(backup), pods::intended_node(backup)), (1, Some("fast")));
+    });
+    let own_worker = cluster("template: {}, maxWorkers: 2", 2, 3, None);
+    for documents in
+        [cluster(OURS, 2, 1, None), cluster(OURS, 3, 3, None), cluster(OURS, 2, 3, Some(running(1))), own_worker]
+    {
+        check(&documents, |it| assert!(it.backup.is_none() && it.runs));
+    }
+    check(&cluster(OURS, 2, 3, Some(exited(0, ""))), |it| {
+        assert_eq!((it.progress, it.runs), (Progress::Complete, false));
+    });
+}
+
+#[test]
+fn a_claim_is_mounted_once_and_users_text_stays_text() {
+    let snapshot = Snapshot::from_yaml(
+        "{kind: OfflineInference, metadata: {name: b, namespace: a}, spec: {model: {uri: 'pvc://models/minilm'},
+          input: {uri: 'pvc://data/in', column: '--$(HF_TOKEN)'}, output: {uri: 'pvc://data/out'}}}",
+    );
+    let context =
+        Context { snapshot: &snapshot, defaults: &Defaults::example(), batch: &snapshot.all.batches[0], reports: None };
+    let mut worker = job::template(&context, Stage::Work { shards: 1 });
+    let claims = worker.spec.volumes.iter().flatten().flat_map(|volume| &volume.persistent_volume_claim);
+    let claims: Vec<_> = claims.map(|claim| (claim.claim_name.as_str(), claim.read_only)).collect();
+    assert_eq!(claims, [("models", Some(true)), ("data", None)]);
+    let arguments = worker.main().args.clone().unwrap();
+    assert!(
+        ["--model=/mnt/gleaner/models/minilm", "--column=--$$(HF_TOKEN)"]
+            .iter()
+            .all(|it| arguments.contains(&it.to_string()))
+    );
+}

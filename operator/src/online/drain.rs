@@ -1,0 +1,32 @@
+//! A replica that is to go leaves the routers' list first, and is deleted once they have let go of it.
+
+use std::{collections::HashMap, time::Duration};
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+
+use super::Context;
+use crate::cluster::pods;
+
+/// Bounds the wait for an endless stream, or for a router that cannot be asked.
+const LONGEST_DRAIN: Duration = Duration::from_secs(60);
+
+/// When each replica's drain began, by its name.
+#[derive(Default)]
+pub(super) struct Drains(HashMap<String, Duration>);
+
+impl Drains {
+    pub fn drained<'a>(&mut self, context: &Context, leaving: &[&'a Pod]) -> Vec<&'a Pod> {
+        let began = |pod: &&Pod| (pod.name_any(), self.0.get(&pod.name_any()).copied().unwrap_or(context.now()));
+        self.0 = leaving.iter().map(began).collect();
+        let is_in_use = |pod: &Pod| {
+            let uses = |router| match context.loads.and_then(|loads| loads.of(router)) {
+                Some(load) => load.pods.contains(&pod.name_any()),
+                None => pods::is_ready(router),
+            };
+            let has_time = context.now().saturating_sub(self.0[&pod.name_any()]) < LONGEST_DRAIN;
+            has_time && pods::is_ready(pod) && context.routers().any(uses)
+        };
+        leaving.iter().copied().filter(|pod| !is_in_use(pod)).collect()
+    }
+}

@@ -1,0 +1,62 @@
+//! A service's part of the plan, in words.
+
+use std::collections::BTreeMap;
+
+use gleaner_crds::Finding;
+use gleaner_policy::energy::{Fleet, Service};
+
+use super::sites::Site;
+
+/// It has no figure that moves with the load, so that the status changes only when the plan does.
+pub(super) fn finding(fleet: &Fleet, service: &Service, plan: &[u32], sites: &[Site], is_held: bool) -> Finding {
+    let (mut types, mut uses_cores) = (BTreeMap::<_, (u32, f64)>::new(), false);
+    for (offer, count) in service.offers.iter().zip(plan) {
+        match sites.get(offer.pool) {
+            Some(site) => {
+                types
+                    .entry(site.product)
+                    .or_insert((0, offer.curve.watts(offer.curve.capacity()) / offer.curve.capacity()))
+                    .0 += count;
+            }
+            None => uses_cores |= *count > 0,
+        }
+    }
+    let used =
+        types.iter().filter(|(_, (count, _))| *count > 0).map(|(product, (count, _))| format!("{count} on {product}"));
+    let used: Vec<_> = used.chain(uses_cores.then(|| "lent cores".into())).collect();
+    let what = if used.is_empty() { "no GPU".into() } else { used.join(" and ") };
+
+    let (missing, replicas) = (service.shortfall(plan), service.replicas(plan));
+    let limit = match replicas >= service.most {
+        true => "gpu.maxReplicas allows no more",
+        false if fleet.services.iter().any(|other| other.priority > service.priority) => {
+            "no suitable GPU is left after other pods and services of higher priority"
+        }
+        false => "no suitable GPU is left",
+    };
+    let short =
+        |by: String| Finding::new("Planned", false, "Short", format!("{what}, which is short by {by}: {limit}"));
+    let costs: Vec<_> =
+        types.iter().map(|(product, (_, joules))| format!("{} J on {product}", rounded(*joules, 2))).collect();
+    match () {
+        () if replicas < service.fewest => {
+            short(format!("{} of {} replicas", service.fewest - replicas, service.fewest))
+        }
+        () if missing > 0.0 => short(format!("about {} requests a second", rounded(missing, 1))),
+        () if is_held => Finding::new(
+            "Planned",
+            None,
+            "Held",
+            format!("{what}, until the mode is Enforce and the load and a profile are known"),
+        ),
+        () => {
+            let message =
+                format!("{what}, for the least power over all services; a request takes {}", costs.join(", "));
+            Finding::new("Planned", true, "LeastPower", message.trim_end_matches("; a request takes "))
+        }
+    }
+}
+
+fn rounded(value: f64, digits: usize) -> f64 {
+    format!("{value:.*e}", digits - 1).parse().unwrap_or(value)
+}

@@ -1,0 +1,217 @@
+//! Gathers the cluster for the energy planner, and gives each service with a GPU template its next step.
+
+mod demand;
+mod explain;
+mod offers;
+mod sites;
+mod solver;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    rc::Rc,
+    time::Duration,
+};
+
+use gleaner_crds::{Finding, GpuServing, Mode};
+use gleaner_policy::{
+    energy::{Counts, Fleet, Pool, Service, next_counts},
+    peak::Peak,
+};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+
+use self::{demand::Demand, sites::Site, solver::Solver};
+use super::{
+    Context,
+    replica::{Revision, Role},
+};
+use crate::cluster::{Snapshot, controller, pods};
+
+/// How long a node's replicas may take to move, before that is thought over again.
+const LONGEST_EMPTYING: Duration = Duration::from_secs(900);
+/// The share of the least recent surplus that is counted on, since training may take some back.
+const SURPLUS_RELIED_ON: f64 = 0.8;
+
+/// Losing it in a restart holds every service where it is, until its load is known again.
+#[derive(Default)]
+pub struct Planner {
+    /// By each service's UID.
+    services: HashMap<Option<String>, (Demand, Past)>,
+    solver: Solver,
+    /// With when it began.
+    emptying: HashMap<String, Duration>,
+    /// Negated, so that its peak is the least.
+    surplus: Peak<i64>,
+    /// The sleeping nodes that the plan needs.
+    pub nodes_to_wake: HashSet<String>,
+}
+
+/// One service's next step.
+#[derive(Clone, Debug)]
+pub(super) struct Assignment {
+    /// The replicas to have among each group of nodes.
+    pub gpus: Vec<(Rc<BTreeSet<String>>, u32)>,
+    /// The nodes that replicas are to leave.
+    pub emptying: HashSet<String>,
+    /// It is short, and one pod should wait for any node, so that an autoscaler adds one.
+    pub summons_node: bool,
+    /// `None` while it is not known whether they are any use.
+    pub cores: Option<u32>,
+    pub rate: Option<f64>,
+    pub finding: Finding,
+}
+
+struct Planned<'a> {
+    context: Context<'a>,
+    gpu: &'a GpuServing,
+    revision: Revision,
+    /// The same for services that fit the same nodes.
+    fit: String,
+    rate: Option<f64>,
+    core_seconds: Option<f64>,
+    past: Past,
+}
+
+/// What a service was last given.
+#[derive(Clone, Default)]
+struct Past {
+    /// By each site's name.
+    replicas: HashMap<String, u32>,
+    cores: u32,
+    /// Since when it has had fewer cores ready than that.
+    cores_missing_since: Option<Duration>,
+    /// Until when no more cores are counted on than are ready.
+    cores_doubted_until: Duration,
+}
+
+impl Past {
+    fn remember(&mut self, snapshot: &Snapshot, sites: &[Site], service: &Service, counts: &[u32]) {
+        let (now, groups) = (snapshot.uptime, || service.offers.iter().zip(counts.iter().copied()));
+        self.replicas = groups().filter_map(|(offer, count)| Some((sites.get(offer.pool)?.name(), count))).collect();
+        let (ready, cores) =
+            groups().find(|(offer, _)| offer.is_core).map_or((0, 0), |(offer, count)| (offer.ready, count));
+        (self.cores, self.cores_missing_since) =
+            (cores, (ready < cores).then(|| self.cores_missing_since.unwrap_or(now)));
+        if self.cores_missing_since.is_some_and(|since| now.saturating_sub(since) > snapshot.config.energy.lead_time.0)
+        {
+            self.cores_doubted_until = now + snapshot.config.energy.lead_time.0 * 4;
+        }
+    }
+}
+
+/// Tells whether a pod is a replica of one of these.
+fn owned_by(services: &[Planned]) -> impl Fn(&Pod) -> bool {
+    let uids: HashSet<_> = services.iter().filter_map(|it| it.context.service.metadata.uid.as_deref()).collect();
+    move |pod| controller(pod).is_some_and(|uid| uids.contains(uid))
+}
+
+impl Planner {
+    /// By each service's UID.
+    pub(super) async fn assign(
+        &mut self,
+        snapshot: &Snapshot,
+        contexts: &[Context<'_>],
+    ) -> HashMap<Option<String>, Assignment> {
+        let (now, services) = (snapshot.uptime, self.follow(contexts));
+        let sites = sites::sites(snapshot, &services);
+        let has_replicas = |name: &str| {
+            snapshot.node(name).is_some_and(|node| snapshot.pods_for(node).any(|pod| Role::of(pod) == Some(Role::Gpu)))
+        };
+        self.emptying.retain(|name, since| now.saturating_sub(*since) < LONGEST_EMPTYING && has_replicas(name));
+        let emptying: HashSet<_> = self.emptying.keys().cloned().collect();
+        let is_leaving = |pod: &Pod| pods::intended_node(pod).is_some_and(|node| emptying.contains(node));
+
+        let settings = &snapshot.config.energy;
+        let offered: Vec<_> = services.iter().map(|planned| offers::service(planned, &sites, is_leaving)).collect();
+        // Cores that no service could use would only have the plan solved again whenever they change.
+        let usable =
+            offered.iter().flat_map(|it| &it.offers).filter(|offer| offer.is_core).map(|offer| offer.most).sum();
+        let cores = Pool { spare_devices: self.lent_cores(snapshot, &services).min(usable), ..Pool::default() };
+        let fleet = Fleet {
+            pools: sites.iter().map(|site| site.pool(settings.host_watts)).chain([cores]).collect(),
+            services: offered,
+            start_cost: settings.lead_time.0 + settings.hold.0,
+        };
+        let plan = self.solver.plan(now, &fleet).await;
+        let counts = next_counts(&fleet, &plan);
+        self.follow_sites(snapshot, &fleet, &sites, [&plan, &counts], &emptying);
+
+        let assignments = services.iter().zip(&fleet.services).zip(plan.iter().zip(&counts)).map(
+            |((planned, service), (plan, counts))| {
+                let groups = || service.offers.iter().zip(counts);
+                let (_, past) = self.services.entry(planned.context.service.uid()).or_default();
+                past.remember(snapshot, &sites, service, counts);
+                let is_held = planned.rate.is_none_or(|rate| rate != service.rate);
+                let finding = explain::finding(&fleet, service, plan, &sites, is_held);
+                let is_unplanned = is_held || planned.core_seconds.is_none();
+                let assignment = Assignment {
+                    gpus: groups()
+                        .filter_map(|(offer, count)| Some((sites.get(offer.pool)?.node_names.clone(), *count)))
+                        .collect(),
+                    emptying: emptying.clone(),
+                    summons_node: finding.holds == Some(false) && service.replicas(plan) < service.most,
+                    cores: (!is_unplanned).then_some(past.cores),
+                    rate: planned.rate,
+                    finding,
+                };
+
+                (planned.context.service.uid(), assignment)
+            },
+        );
+        assignments.collect()
+    }
+
+    fn follow<'a>(&mut self, contexts: &[Context<'a>]) -> Vec<Planned<'a>> {
+        let mut before = std::mem::take(&mut self.services);
+        let planned = contexts.iter().filter_map(|context| {
+            let (gpu, revision) = (context.service.spec.gpu.as_ref()?, Revision::new(context, Role::Gpu)?);
+            let (mut demand, past) = before.remove(&context.service.uid()).unwrap_or_default();
+            let (rate, core_seconds) = (demand.rate(context), demand.core_seconds);
+            self.services.insert(context.service.uid(), (demand, past.clone()));
+            let fit = sites::fit(gpu, &revision.template.spec);
+            Some(Planned { context: *context, gpu, revision, fit, rate, core_seconds, past })
+        });
+        planned.collect()
+    }
+
+    /// Those that borrowers with no GPU to go to leave.
+    fn lent_cores(&mut self, snapshot: &Snapshot, services: &[Planned]) -> u32 {
+        let is_planned = owned_by(services);
+        let rooms = snapshot.all.nodes.iter().filter_map(|node| snapshot.room_beside(node, |pod| !is_planned(pod)));
+        let least =
+            -self.surplus.observe(snapshot.uptime, -i64::from(rooms.sum::<u32>()), snapshot.config.energy.hold.0);
+        (least as f64 * SURPLUS_RELIED_ON).round() as u32
+    }
+
+    /// Picks the nodes to wake, and in each site that is at rest, one to empty.
+    fn follow_sites(
+        &mut self,
+        snapshot: &Snapshot,
+        fleet: &Fleet,
+        sites: &[Site],
+        [plan, next]: [&Counts; 2],
+        emptying: &HashSet<String>,
+    ) {
+        self.nodes_to_wake.clear();
+        for (pool, site) in sites.iter().enumerate() {
+            let offers = fleet
+                .services
+                .iter()
+                .flat_map(|service| &service.offers)
+                .zip(plan.iter().flatten().zip(next.iter().flatten()));
+            let here: Vec<_> = offers.filter(|(offer, _)| offer.pool == pool).collect();
+            let replicas = here.iter().flat_map(|(offer, (_, next))| {
+                std::iter::repeat_n(offer.devices, next.saturating_sub(offer.running) as usize)
+            });
+            self.nodes_to_wake.extend(site.to_wake(&replicas.collect::<Vec<_>>()));
+            let is_at_rest = here.iter().all(|(it, (planned, _))| {
+                it.ready == **planned && it.running == it.ready && (it.running == 0 || it.most > it.running)
+            });
+            if is_at_rest && !site.is_emptying(emptying) && snapshot.config.mode == Mode::Enforce {
+                self.emptying.extend(site.to_empty().map(|node| (node, snapshot.uptime)));
+            }
+        }
+    }
+}

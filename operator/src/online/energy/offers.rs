@@ -1,0 +1,95 @@
+//! One service, as the planner sees it.
+
+use gleaner_crds::{Mode, names};
+use gleaner_policy::{
+    energy::{Curve, Offer, Service},
+    scaling::{self, Load},
+};
+use k8s_openapi::api::core::v1::Pod;
+
+use super::{Planned, sites::Site};
+use crate::{
+    cluster::pods,
+    online::{pools, replica::Role, sizing},
+};
+
+/// The most of a replica's capacity that is planned, so that a surge has room while another starts.
+const UTILISATION: f64 = 0.8;
+
+/// `emptying` tells whose node is to be left.
+pub(super) fn service(planned: &Planned, sites: &[Site], emptying: impl Fn(&Pod) -> bool) -> Service {
+    let Planned { context, revision, gpu, .. } = planned;
+    let devices = pods::requested_by(&revision.template.spec, names::NVIDIA_GPU) as u32;
+    let (targets, snapshot) = (gleaner_crds::targets(&context.service.spec.slo), context.snapshot);
+    let profiles: Vec<_> = sites
+        .iter()
+        .map(|site| Some(snapshot.gpu_profile(context.service, site.members[0].node)?.to_policy()))
+        .collect();
+    let curves: Vec<_> = profiles
+        .iter()
+        .map(|profile| {
+            let profile = profile.as_ref()?;
+            let full = profile.points.iter().map(|point| point.capacity).fold(0.0, f64::max);
+            let capacity = profile.highest_rate(&targets)?.min(full * UTILISATION);
+            Curve::new(capacity, |rate| f64::from(devices) * profile.watts(&targets, rate).unwrap_or(f64::NAN))
+        })
+        .collect();
+    let is_known = curves.iter().any(Option::is_some);
+    let is_enforced = context.mode() == Mode::Enforce;
+    let rate = planned.rate.filter(|_| is_known && is_enforced);
+
+    let replicas = context
+        .replicas()
+        .filter(|pod| Role::of(pod) == Some(Role::Gpu) && !pods::is_terminating(pod) && !pods::has_finished(pod));
+    let replicas: Vec<_> = replicas.collect();
+    let offer = |(pool, site): (usize, &Site)| {
+        let is_here = |pod: &&&Pod| pods::intended_node(pod).is_some_and(|node| site.node_names.contains(node));
+        let here: Vec<_> = replicas.iter().filter(is_here).collect();
+        // A replica and its successor count once, even between the end of one and the start of the other.
+        let staying = here.iter().filter(|pod| revision.slot_of(pod).is_some() && !emptying(pod)).count();
+        let given = planned.past.replicas.get(&site.name()).filter(|_| staying < here.len());
+        let running = (staying.max(here.len() - staying) as u32).max(given.copied().unwrap_or(0));
+        let misses_target = is_known && profiles[pool].is_some() && curves[pool].is_none();
+        let room = site.members.iter().map(|member| member.usable_gpus / devices.max(1)).sum();
+        let most = if site.fits.contains(&planned.fit) && !misses_target { room } else { running };
+        let ready = running.min(here.iter().filter(|pod| pods::is_ready(pod)).count() as u32);
+        let curve = curves[pool].clone().unwrap_or_else(|| guess(&curves));
+        (most > 0 || running > 0).then_some(Offer { pool, devices, curve, is_core: false, running, ready, most })
+    };
+    let mut offers: Vec<_> = sites.iter().enumerate().filter_map(offer).collect();
+    let (running, most) = (offers.iter().map(|offer| offer.running).sum::<u32>(), gpu.max_replicas as u32);
+    // With no rate, or nothing to set it against, the replicas are held where they are.
+    let is_in_doubt = planned.rate.is_some_and(|rate| rate > 0.0) && !is_known;
+    let held = if rate.is_some() { 0 } else { running.max((is_in_doubt || !is_enforced).into()) };
+    let fewest = context.fewest_gpu_replicas().max(held).min(most);
+    if rate.is_none() && running >= fewest {
+        offers.iter_mut().for_each(|offer| offer.most = offer.running);
+    }
+    offers.extend(rate.and_then(|rate| on_cores(planned, rate, sites.len())));
+    Service { rate: rate.unwrap_or(0.0), priority: context.priority(), fewest, most, offers }
+}
+
+/// For a GPU type that has not been measured: worse than any that has, so that it is the last resort.
+fn guess(curves: &[Option<Curve>]) -> Curve {
+    let known = || curves.iter().flatten();
+    let capacity = known().map(Curve::capacity).reduce(f64::min).unwrap_or(1.0);
+    let watts = known().map(|curve| curve.watts(curve.capacity())).fold(100.0, f64::max);
+    Curve::new(capacity, |_| watts * 1.5).expect("it is made from sound curves")
+}
+
+fn on_cores(Planned { context, core_seconds, past, .. }: &Planned, rate: f64, pool: usize) -> Option<Offer> {
+    let (spec, cost) = (&context.service.spec, (*core_seconds)?);
+    let cpu =
+        spec.cpu.as_ref().filter(|_| spec.tightest_latency().is_some_and(|target| cost < target.0.as_secs_f64()))?;
+    let load = Load { requests_per_second: rate.max(0.01 / cost), core_seconds: Some(cost) };
+    let capacity = load.requests_per_second / f64::from(scaling::cores_for(load, &sizing::goals(context)));
+    let curve = Curve::new(capacity, |rate| rate * cost * context.snapshot.config.energy.core_watts)?;
+
+    let replicas = pools::allowance(context, cpu.max_replicas as usize).0.min(cpu.max_replicas as usize) as u32;
+    let most = replicas * cpu.cores_per_replica.max as u32;
+    let most = most.min(sizing::rooms(context, cpu, most).into_iter().sum());
+    let granted = context.replicas().filter(|pod| pods::is_ready(pod)).filter_map(|pod| context.snapshot.grant(pod));
+    let ready: u32 = granted.map(|grant| grant.dedicated_cores as u32).sum();
+    let most = if context.now() < past.cores_doubted_until { most.min(ready) } else { most };
+    Some(Offer { pool, devices: 1, curve, is_core: true, running: ready.max(most.min(past.cores)), ready, most })
+}

@@ -1,0 +1,264 @@
+//! `OnlineInference`: replica pods on planned nodes, behind routers.
+
+mod clocks;
+mod drain;
+mod energy;
+mod learned;
+mod placement;
+mod pools;
+mod replica;
+mod router;
+mod sizing;
+mod standbys;
+mod status;
+#[cfg(test)]
+mod tests;
+
+use std::{cell::RefCell, cmp::Reverse, collections::HashMap, time::Duration};
+
+use gleaner_crds::{GpuServer, GpuServing, Mode, OnlineInference, names};
+use gleaner_policy::{backoff, scaling::ActiveReplicas};
+use gleaner_telemetry::{
+    presets::{self, Preset},
+    reports::RouterLoad,
+};
+use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::LabelSelector};
+use kube::{Resource, ResourceExt};
+
+pub use self::replica::Role;
+use self::{
+    drain::Drains,
+    energy::{Assignment, Planner},
+    placement::Placer,
+    pools::Actions,
+    sizing::{Size, Sizer},
+};
+use crate::{
+    cluster::{Snapshot, live, pods},
+    polls::Answers,
+    workload::Defaults,
+    writer::{self, Writer},
+};
+
+pub const ROUTER_ROLE: &str = "router";
+
+#[derive(Default)]
+pub struct Memory {
+    /// By each service's UID. Losing it in a restart only shortens a backoff, or lengthens a wait to shrink.
+    services: HashMap<Option<String>, Recent>,
+    pub planner: Planner,
+}
+
+#[derive(Default)]
+struct Recent {
+    failures: Vec<Failure>,
+    sizer: Sizer,
+    drains: Drains,
+    active: ActiveReplicas,
+}
+
+#[derive(Clone, Debug)]
+struct Failure {
+    at: Duration,
+    /// The generation of the service that failed. An edit is tried at once.
+    generation: Option<i64>,
+    role: Role,
+    /// `None` if the pod could not even be created.
+    pod_uid: Option<String>,
+    node: Option<String>,
+    message: String,
+}
+
+/// One service in one pass.
+#[derive(Clone, Copy)]
+struct Context<'a> {
+    snapshot: &'a Snapshot,
+    defaults: &'a Defaults,
+    service: &'a OnlineInference,
+    loads: Option<&'a Answers<RouterLoad>>,
+}
+
+pub async fn reconcile(
+    writer: &Writer,
+    snapshot: &Snapshot,
+    defaults: &Defaults,
+    loads: Option<&Answers<RouterLoad>>,
+    memory: &mut Memory,
+) -> usize {
+    let mut contexts: Vec<_> =
+        live(&snapshot.all.services).map(|service| Context { snapshot, defaults, service, loads }).collect();
+    contexts.sort_by_cached_key(|context| Reverse(context.priority()));
+    let assignments = memory.planner.assign(snapshot, &contexts).await;
+    // A pass over a large cluster takes a while, and a service that has lost its cores cannot wait.
+    contexts.sort_by_cached_key(|it| Reverse((it.priority(), it.replicas().any(|pod| it.is_displaced(pod)))));
+    let mut remembered = std::mem::take(&mut memory.services);
+    let mut recents: Vec<_> =
+        contexts.iter().map(|it| remembered.remove(&it.service.uid()).unwrap_or_default()).collect();
+    let placer = RefCell::default();
+    let work = contexts.iter().zip(&mut recents).map(|(context, recent)| {
+        let service = context.service;
+        recent
+            .failures
+            .retain(|it| it.generation == service.metadata.generation && context.now() - it.at < backoff::MEMORY);
+        (service, reconcile_one(writer, context, assignments.get(&service.uid()), &placer, recent))
+    });
+    let failed = writer::each(work).await;
+    memory.services = contexts.iter().map(|context| context.service.uid()).zip(recents).collect();
+    failed
+}
+
+async fn reconcile_one(
+    writer: &Writer,
+    context: &Context<'_>,
+    assignment: Option<&Assignment>,
+    placer: &RefCell<Placer>,
+    Recent { failures, sizer, drains, active }: &mut Recent,
+) -> writer::Result {
+    let (service, size) = (context.service, sizer.size(context, assignment));
+    let Actions { create, delete, mut shortfall } =
+        pools::actions(context, size.replicas as usize, assignment, &mut placer.borrow_mut(), failures);
+    let standbys = standbys::choose(context, &delete, active);
+    let status =
+        |shortfall| status::status(context, size, &standbys, assignment.map(|it| it.finding.clone()), shortfall);
+    // The next leader starts from the size in the status, and would remove a replica that was made ahead of it.
+    let resized = (Size::stored(service) != Some(size)).then(|| status(shortfall.clone()));
+    if let Some(resized) = &resized {
+        writer.write_status(service, None, resized).await?;
+    }
+    let backends = router::backends(context, &delete, |pod| standbys::tier(pod, &standbys, assignment));
+    let routed = router::reconcile(writer, context, &backends).await;
+    if let Err(error) = &routed {
+        shortfall = Some(("CannotCreate", error.to_string()));
+    }
+    for (role, pod) in create {
+        if let Err(error) = writer.create(&pod).await {
+            tracing::warn!(%error, "cannot create the replica {}", pod.name_any());
+            failures.push(context.failure(role, None, error.to_string()));
+            shortfall = Some(("ReplicaFailed", error.to_string()));
+            break;
+        }
+    }
+    for pod in drains.drained(context, &delete) {
+        writer.delete(pod).await?;
+    }
+    writer.write_status(service, resized.as_ref().or(service.status.as_ref()), &status(shortfall)).await?;
+    if let Some(assignment) = assignment {
+        announce_if_new(writer, service, assignment).await;
+    }
+    if let Some(profile) = learned::update(context) {
+        writer.apply(&profile).await?;
+    }
+    routed
+}
+
+async fn announce_if_new(writer: &Writer, service: &OnlineInference, Assignment { finding, rate, .. }: &Assignment) {
+    let mut told = service.status.iter().flat_map(|status| &status.conditions);
+    if told.all(|condition| condition.message != finding.message) {
+        let load = rate.map(|rate| format!("For {rate:.1} requests a second: ")).unwrap_or_default();
+        writer
+            .announce(&service.object_ref(&()), finding.holds == Some(false), &finding.reason, load + &finding.message)
+            .await;
+    }
+}
+
+/// The unfinished pods whose GPUs this service wants governed.
+pub fn gpu_pods<'a>(snapshot: &'a Snapshot, service: &'a OnlineInference) -> impl Iterator<Item = &'a Pod> {
+    let pods = match service.spec.gpu.as_ref().and_then(|gpu| gpu.selector.as_ref()) {
+        Some(selector) => snapshot.pods_selected(service, selector),
+        None => snapshot.pods_of(service).filter(|pod| Role::of(pod) == Some(Role::Gpu)).collect(),
+    };
+    pods.into_iter().filter(|pod| pods::is_placed(pod))
+}
+
+pub fn preset(server: GpuServer) -> Option<Preset> {
+    match server {
+        GpuServer::Triton => Some(presets::TRITON),
+        GpuServer::Vllm => Some(presets::VLLM),
+        GpuServer::Custom => None,
+    }
+}
+
+pub fn metrics_port(gpu: &GpuServing) -> Option<i32> {
+    gpu.metrics.as_ref().and_then(|metrics| metrics.port).or(preset(gpu.server).map(|it| it.metrics_port.into()))
+}
+
+impl<'a> Context<'a> {
+    fn mode(&self) -> Mode {
+        self.service.spec.mode.min(self.snapshot.config.mode)
+    }
+
+    /// No more than `GleanerConfig` allows its namespace.
+    fn priority(&self) -> i32 {
+        let rule = self.snapshot.borrower_rule(&self.service.namespace().unwrap_or_default());
+        self.service.spec.priority.min(rule.map_or(0, |rule| rule.max_priority.unwrap_or(i32::MAX)))
+    }
+
+    fn now(&self) -> Duration {
+        self.snapshot.uptime
+    }
+
+    fn only_governs_clocks(&self) -> bool {
+        self.service.spec.gpu.as_ref().is_some_and(|gpu| gpu.selector.is_some())
+    }
+
+    fn replicas(&self) -> impl Iterator<Item = &'a Pod> + use<'a> {
+        self.snapshot.pods_of(self.service)
+    }
+
+    fn routers(&self) -> impl Iterator<Item = &'a Pod> {
+        self.snapshot.pods_selected(self.service, &self.router_selector()).into_iter()
+    }
+
+    fn router_selector(&self) -> LabelSelector {
+        LabelSelector { match_labels: Some(self.labels(ROUTER_ROLE).into()), match_expressions: None }
+    }
+
+    fn load_of(&self, router: &Pod) -> Option<&'a RouterLoad> {
+        self.loads?.of(router).filter(|load| load.makes_sense())
+    }
+
+    /// `None` unless every ready router has told its part.
+    fn router_loads(&self) -> Option<Vec<&'a RouterLoad>> {
+        let reports = self.routers().filter(|router| pods::is_ready(router)).map(|router| self.load_of(router));
+        reports.collect::<Option<Vec<_>>>().filter(|reports| !reports.is_empty())
+    }
+
+    /// Or is about to be. It gets no traffic, which would spoil the sweep and be slowed by it.
+    fn is_being_swept(&self, pod: &Pod) -> bool {
+        pods::sweep(pod)
+            .and_then(|sweep| sweep.to_policy())
+            .is_some_and(|sweep| self.snapshot.unix_time() < sweep.end())
+    }
+
+    /// A GPU replica can take longer to start than a request can wait, so a service with no CPU side keeps one.
+    fn fewest_gpu_replicas(&self) -> u32 {
+        let spec = &self.service.spec;
+        let gpu = spec.gpu.as_ref().filter(|gpu| gpu.template.is_some());
+        gpu.map_or(0, |gpu| gpu.min_replicas.max(spec.cpu.is_none().into()) as u32)
+    }
+
+    /// A running borrower whose agent says that training has taken its dedicated cores.
+    fn is_displaced(&self, pod: &Pod) -> bool {
+        pods::running_since(pod).is_some() && self.snapshot.grant(pod).is_some_and(|grant| grant.dedicated_cores == 0)
+    }
+
+    /// A displaced replica can, as long as it has the offline zone.
+    fn can_serve(&self, pod: &Pod) -> bool {
+        pods::is_ready(pod) && self.snapshot.grant(pod).is_none_or(|grant| !grant.cpus.is_empty())
+    }
+
+    fn failure(&self, role: Role, pod: Option<&Pod>, message: String) -> Failure {
+        Failure {
+            at: self.now(),
+            generation: self.service.metadata.generation,
+            role,
+            pod_uid: pod.and_then(ResourceExt::uid),
+            node: pod.and_then(pods::intended_node).map(Into::into),
+            message,
+        }
+    }
+
+    fn labels(&self, role: &str) -> [(String, String); 2] {
+        [(names::ONLINE_INFERENCE_LABEL.into(), self.service.name_any()), (names::ROLE_LABEL.into(), role.into())]
+    }
+}

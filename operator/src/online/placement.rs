@@ -1,0 +1,99 @@
+//! Gathers what the placement policy needs to know of each node.
+
+use std::collections::HashMap;
+
+use gleaner_crds::names;
+use gleaner_policy::placement::{self, Candidate};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::ResourceExt;
+
+use super::{
+    Context, Failure,
+    replica::{Revision, Role},
+};
+use crate::{
+    cluster::{Snapshot, nodes, pods},
+    power::{self, Tie},
+};
+
+/// Remembers the pods placed in this pass, which the snapshot does not have yet.
+#[derive(Default)]
+pub(super) struct Placer {
+    /// By resource, each node of the snapshot as it is for any service. Made when first needed.
+    candidates: HashMap<&'static str, Vec<Candidate>>,
+    /// By a service's UID, the nodes of its new pods.
+    placed: HashMap<Option<String>, Vec<String>>,
+}
+
+impl Placer {
+    pub fn best_node(
+        &mut self,
+        context: &Context,
+        revision: &Revision,
+        failures: &[Failure],
+        is_open: &dyn Fn(&str) -> bool,
+    ) -> Option<String> {
+        let (resource, amount) = need(revision);
+        let mut siblings = HashMap::<String, usize>::new();
+        let own = context.replicas().filter(|pod| !pods::has_finished(pod)).filter_map(pods::intended_node);
+        for node in own.chain(self.placed.get(&context.service.metadata.uid).into_iter().flatten().map(String::as_str))
+        {
+            *siblings.entry(node.into()).or_default() += 1;
+        }
+        let all = context.snapshot.all.nodes.iter().zip(self.candidates(context.snapshot, resource).iter());
+        let allowed = all.filter(|(node, it)| {
+            it.free >= amount && is_open(nodes::name(node)) && nodes::admits(node, &revision.template.spec)
+        });
+        let (allowed, candidates): (Vec<_>, Vec<_>) = allowed
+            .map(|(node, candidate)| {
+                let siblings = siblings.get(nodes::name(node)).copied().unwrap_or(0);
+                let failed_recently = failures.iter().any(|failure| failure.node == node.metadata.name);
+                (node, Candidate { siblings, failed_recently, ..*candidate })
+            })
+            .unzip();
+        let choose = if revision.role == Role::Gpu { placement::for_gpus } else { placement::for_cores };
+        choose(&candidates, amount).map(|index| allowed[index].name_any())
+    }
+
+    pub fn fits_in_place_of(&mut self, context: &Context, revision: &Revision, old: &Pod) -> bool {
+        let ((resource, amount), snapshot) = (need(revision), context.snapshot);
+        let free = pods::node(old).and_then(|node| self.candidate(snapshot, resource, node)).map(|it| it.free);
+        snapshot.node_of(old).zip(free).is_some_and(|(node, free)| {
+            nodes::admits(node, &revision.template.spec) && free + pods::requested(old, resource) as u64 >= amount
+        })
+    }
+
+    pub fn take(&mut self, context: &Context, revision: &Revision, node: &str) {
+        let (resource, amount) = need(revision);
+        if let Some(candidate) = self.candidate(context.snapshot, resource, node) {
+            (candidate.free, candidate.is_empty) = (candidate.free.saturating_sub(amount), false);
+        }
+        self.placed.entry(context.service.uid()).or_default().push(node.into());
+    }
+
+    fn candidate(&mut self, snapshot: &Snapshot, resource: &'static str, node: &str) -> Option<&mut Candidate> {
+        let place = snapshot.all.nodes.binary_search_by_key(&node, |it| nodes::name(it)).ok()?;
+        self.candidates(snapshot, resource).get_mut(place)
+    }
+
+    fn candidates(&mut self, snapshot: &Snapshot, resource: &'static str) -> &mut Vec<Candidate> {
+        let all = || snapshot.all.nodes.iter().map(|node| candidate(snapshot, node, resource)).collect();
+        self.candidates.entry(resource).or_insert_with(all)
+    }
+}
+
+fn candidate(snapshot: &Snapshot, node: &Node, resource: &str) -> Candidate {
+    let held: f64 = snapshot.pods_for(node).map(|pod| pods::requested(pod, resource)).sum();
+    let mut offered = nodes::allocatable(node, resource);
+    if resource == names::SURPLUS_CORES {
+        // The agent's figure is seconds fresher than the kubelet's.
+        offered = offered.min(snapshot.surplus_cores(nodes::name(node)).unwrap_or(0).into());
+    }
+    let is_empty = snapshot.pods_for(node).all(|pod| power::tie(snapshot, pod) != Tie::Work);
+    Candidate { free: (offered - held) as u64, is_empty, ..Candidate::default() }
+}
+
+fn need(revision: &Revision) -> (&'static str, u64) {
+    let resource = if revision.role == Role::Gpu { names::NVIDIA_GPU } else { names::SURPLUS_CORES };
+    (resource, pods::requested_by(&revision.template.spec, resource) as u64)
+}

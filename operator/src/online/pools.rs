@@ -1,0 +1,242 @@
+//! Which of a service's pods to create and delete.
+
+use std::time::Duration;
+
+use gleaner_crds::{Fallback, Mode, names};
+use gleaner_policy::{
+    backoff,
+    replicas::{self, Health, Replica},
+};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+
+use super::{
+    Context, Failure,
+    energy::Assignment,
+    placement::Placer,
+    replica::{Revision, Role},
+};
+use crate::cluster::{beside, pods};
+
+/// How long the scheduler may refuse a replica's planned node before another is tried.
+const UNSCHEDULABLE_FOR: Duration = Duration::from_secs(30);
+/// Long enough for a kubelet to restart.
+const NODE_DOWN_FOR: Duration = Duration::from_secs(60);
+
+/// Why the service has fewer replicas than it should: a reason and a message.
+pub(super) type Shortfall = (&'static str, String);
+
+#[derive(Default)]
+pub(super) struct Actions<'a> {
+    pub create: Vec<(Role, Pod)>,
+    pub delete: Vec<&'a Pod>,
+    pub shortfall: Option<Shortfall>,
+}
+
+pub(super) fn actions<'a>(
+    context: &Context<'a>,
+    on_cpus: usize,
+    assignment: Option<&Assignment>,
+    placer: &mut Placer,
+    failures: &mut Vec<Failure>,
+) -> Actions<'a> {
+    let (allowed, refusal) = allowance(context, on_cpus);
+
+    let mut pools = Pools { context, placer, failures, actions: Actions { shortfall: refusal, ..Actions::default() } };
+    pools.fill_gpus(assignment);
+    let is_stuck = pools.fill(Group { allowed, ..pools.group(Role::Surplus, on_cpus.min(allowed)) });
+    let falls_back = context.service.spec.cpu.as_ref().is_some_and(|cpu| cpu.fallback == Fallback::Reserved);
+    // A reserved replica of the new revision lets the last old one make way.
+    let reserved = if falls_back { pools.fallbacks_needed(on_cpus).max(is_stuck.into()) } else { 0 };
+    pools.fill(Group { is_open: None, ..pools.group(Role::Reserved, reserved) });
+    pools.actions
+}
+
+/// How many replicas may borrow, and why, if that is fewer than are wanted.
+pub(super) fn allowance(context: &Context, wanted: usize) -> (usize, Option<Shortfall>) {
+    let Context { snapshot, service, .. } = *context;
+    let limited = |count: usize, reason, message: &str| (count, (count < wanted).then(|| (reason, message.to_owned())));
+    if context.mode() != Mode::Enforce {
+        return limited(0, "NotEnforcing", "cores are borrowed only in mode Enforce");
+    }
+    let Some(rule) = snapshot.borrower_rule(&service.namespace().unwrap_or_default()) else {
+        return limited(0, "NotAllowed", "GleanerConfig's borrowers do not include this namespace");
+    };
+    let Some((max_cores, cpu)) = rule.max_cores.zip(service.spec.cpu.as_ref()) else { return (usize::MAX, None) };
+    // Older borrowers come first, so that two services do not each wait for the other.
+    let oldest = context.replicas().map(|own| &own.metadata.creation_timestamp).min();
+    let older = beside(&snapshot.all.pods, service)
+        .filter(|pod| pods::is_placed(pod) && oldest.is_none_or(|oldest| pod.metadata.creation_timestamp < *oldest));
+    let left = f64::from(max_cores) - older.map(|pod| pods::requested(pod, names::SURPLUS_CORES)).sum::<f64>();
+    limited(
+        (left / f64::from(cpu.cores_per_replica.min)) as usize,
+        "NotAllowed",
+        "this namespace holds all the cores that GleanerConfig allows it",
+    )
+}
+
+/// Replicas of one role that are counted together.
+struct Group<'a, 'b> {
+    role: Role,
+    /// The last are the first to go.
+    members: Vec<&'a Pod>,
+    wanted: usize,
+    /// Bounds the pods that exist at once, old ones included.
+    allowed: usize,
+    /// The nodes that they may be on. With none, the scheduler alone places them.
+    is_open: Option<&'b dyn Fn(&str) -> bool>,
+}
+
+struct Pools<'a, 'b> {
+    context: &'b Context<'a>,
+    placer: &'b mut Placer,
+    failures: &'b mut Vec<Failure>,
+    actions: Actions<'a>,
+}
+
+impl<'a> Pools<'a, '_> {
+    fn members(&self, role: Role) -> Vec<&'a Pod> {
+        self.context.replicas().filter(|pod| Role::of(pod) == Some(role)).collect()
+    }
+
+    fn group(&self, role: Role, wanted: usize) -> Group<'a, 'static> {
+        let mut members = self.members(role);
+        // A longer name has a higher slot.
+        members.sort_by_key(|pod| pod.name_any().len());
+        Group { role, members, wanted, allowed: usize::MAX, is_open: Some(&|_| true) }
+    }
+
+    fn fill_gpus(&mut self, assignment: Option<&Assignment>) {
+        let (snapshot, mut rest) = (self.context.snapshot, self.group(Role::Gpu, 0).members);
+        let neighbours = |pod: &Pod| {
+            snapshot.node_of(pod).map(|node| {
+                snapshot.pods_for(node).map(|pod| pods::requested(pod, names::NVIDIA_GPU) as u32).sum::<u32>()
+            })
+        };
+        rest.sort_by_cached_key(|pod| std::cmp::Reverse(neighbours(pod)));
+        for (nodes, count) in assignment.iter().flat_map(|it| &it.gpus) {
+            let members = rest.extract_if(.., |pod| pods::intended_node(pod).is_some_and(|node| nodes.contains(node)));
+            let is_open = |node: &str| nodes.contains(node) && assignment.is_some_and(|it| !it.emptying.contains(node));
+            self.fill(Group {
+                members: members.collect(),
+                is_open: Some(&is_open),
+                ..self.group(Role::Gpu, *count as usize)
+            });
+        }
+        let summons = assignment.is_some_and(|it| it.summons_node);
+        self.fill(Group { members: rest, is_open: None, ..self.group(Role::Gpu, summons.into()) });
+        if let Some(short) = assignment.filter(|it| it.finding.holds == Some(false)) {
+            self.actions.shortfall.get_or_insert(("NoGpu", short.finding.message.clone()));
+        }
+    }
+
+    /// True if a rollout waits for room.
+    fn fill(&mut self, Group { role, members, wanted, allowed, is_open }: Group<'a, '_>) -> bool {
+        let context = self.context;
+        if members.is_empty() && wanted == 0 {
+            return false;
+        }
+        let Some(revision) = Revision::new(context, role) else {
+            self.actions.delete.extend(members.into_iter().filter(|pod| !pods::is_terminating(pod)));
+            return false;
+        };
+        let state = |(place, pod): (usize, &&Pod)| {
+            let must_move = is_open.zip(pods::intended_node(pod)).is_some_and(|(is_open, node)| !is_open(node));
+            let health = self.health(role, pod);
+            let health = if must_move && health == Health::Ready { Health::Displaced } else { health };
+            Replica { slot: revision.slot_of(pod).map(|_| place), health }
+        };
+        let states: Vec<_> = members.iter().enumerate().map(state).collect();
+        let outdated: Vec<_> = members.iter().filter(|pod| revision.slot_of(pod).is_none()).collect();
+        let may_add = allowed.saturating_sub(states.iter().filter(|it| it.health != Health::Stranded).count());
+        // An edit that would not fit even then must not cost the service its old replicas.
+        let must_break_first = !outdated.is_empty()
+            && is_open.is_some_and(|is_open| match self.placer.best_node(context, &revision, self.failures, is_open) {
+                Some(_) => may_add == 0,
+                None => outdated.iter().all(|pod| self.placer.fits_in_place_of(context, &revision, pod)),
+            });
+        let is_last = must_break_first && context.replicas().filter(|pod| context.can_serve(pod)).count() <= 1;
+        let steps = replicas::steps(wanted, &states, !must_break_first || is_last);
+        let is_stuck = is_last
+            && states.iter().all(|it| it.health != Health::Starting)
+            && steps.create > 0
+            && outdated.iter().any(|pod| context.can_serve(pod));
+        self.actions.delete.extend(steps.delete.iter().map(|index| members[*index]));
+        self.create(&revision, steps.create.min(may_add), is_open);
+        if is_stuck {
+            let why = "the edit has no room beside the last replica, which still serves; free some, or delete";
+            self.actions.shortfall = Some(("RolloutBlocked", format!("{why} {}", outdated[0].name_any())));
+        }
+        is_stuck
+    }
+
+    fn create(&mut self, revision: &Revision, count: usize, is_open: Option<&dyn Fn(&str) -> bool>) {
+        let (context, role) = (self.context, revision.role);
+        let failures = || self.failures.iter().filter(|failure| failure.role == role);
+        if count > 0 && !backoff::may_retry(context.now(), failures().map(|failure| failure.at)) {
+            self.actions.shortfall = failures().next_back().map(|failure| ("ReplicaFailed", failure.message.clone()));
+            return;
+        }
+        let pods = self.members(role).into_iter().chain(self.actions.create.iter().map(|(_, pod)| pod));
+        let taken: Vec<_> = pods.filter_map(|pod| revision.slot_of(pod)).collect();
+        for slot in (0..).filter(|slot| !taken.contains(slot)).take(count) {
+            let node = is_open.map(|is_open| self.placer.best_node(context, revision, self.failures, is_open));
+            if node == Some(None) {
+                self.actions.shortfall = Some(match role {
+                    Role::Gpu => ("NoGpu", "the planned GPUs are not free yet, or their node is waking".into()),
+                    _ => ("NoSurplus", "no node that the replica may run on has enough surplus cores".into()),
+                });
+                return;
+            }
+            let node = node.flatten();
+            node.iter().for_each(|node| self.placer.take(context, revision, node));
+            self.actions.create.push((role, revision.pod(context, slot, node.as_deref(), count)));
+        }
+    }
+
+    /// Records a lost replica as a failure, once.
+    fn health(&mut self, role: Role, pod: &Pod) -> Health {
+        if pods::is_terminating(pod) {
+            return if self.context.snapshot.is_stranded(pod) { Health::Stranded } else { Health::Terminating };
+        }
+        let Some(why) = why_lost(self.context, pod) else {
+            return match () {
+                () if self.context.is_displaced(pod) => Health::Displaced,
+                () if pods::is_ready(pod) => Health::Ready,
+                () => Health::Starting,
+            };
+        };
+        if self.failures.iter().all(|failure| failure.pod_uid != pod.metadata.uid) {
+            self.failures.push(self.context.failure(role, Some(pod), format!("{}: {why}", pod.name_any())));
+        }
+        Health::Lost
+    }
+
+    fn fallbacks_needed(&self, wanted: usize) -> usize {
+        let staying = |role| {
+            let is_leaving = |pod: &Pod| {
+                pods::is_terminating(pod) || self.actions.delete.iter().any(|deleted| deleted.uid() == pod.uid())
+            };
+            self.members(role).into_iter().filter(|pod| !is_leaving(pod)).collect::<Vec<_>>()
+        };
+        let surplus = staying(Role::Surplus);
+        let just_created = self.actions.create.iter().filter(|(role, _)| *role == Role::Surplus).count();
+        let with_cores = surplus.iter().filter(|pod| !self.context.is_displaced(pod)).count() + just_created;
+        let serving = surplus.iter().filter(|pod| pods::is_ready(pod) && !self.context.is_displaced(pod)).count();
+        replicas::fallback_count(wanted, with_cores, serving, staying(Role::Reserved).len())
+    }
+}
+
+fn why_lost(context: &Context, pod: &Pod) -> Option<String> {
+    if pods::has_finished(pod) {
+        return Some(
+            pod.status.as_ref().and_then(|status| status.message.clone()).unwrap_or_else(|| "it stopped".into()),
+        );
+    }
+    if context.snapshot.node_down_for(pod).is_some_and(|time| time >= NODE_DOWN_FOR) {
+        return Some("its node is not ready".into());
+    }
+    // A replica that has no planned node may summon one by staying pending.
+    let (since, why) = pods::unschedulable(pod).filter(|_| pods::intended_node(pod).is_some())?;
+    (context.snapshot.age(since) >= UNSCHEDULABLE_FOR).then(|| why.into())
+}

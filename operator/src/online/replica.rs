@@ -1,0 +1,175 @@
+//! A replica's pod.
+
+use gleaner_crds::{CpuServing, DEFAULT_PORT, GpuServing, names, quantity_value};
+use gleaner_policy::resources::{Wish, fit};
+use k8s_openapi::{
+    api::core::v1::{ContainerPort, HTTPGetAction, Pod, Probe, TCPSocketAction},
+    apimachinery::pkg::util::intstr::IntOrString,
+};
+use kube::ResourceExt;
+
+use super::Context;
+use crate::{
+    cluster::{nodes, pods},
+    power::Record,
+    workload::{Template, port, quota, server},
+    writer::{child_metadata, digest},
+};
+
+/// Assumed where no agent has reported a node's topology.
+const THREADS_PER_CORE: u64 = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    /// On lent cores.
+    Surplus,
+    /// On ordinary CPU requests, while there is no surplus.
+    Reserved,
+    Gpu,
+}
+
+impl Role {
+    const ALL: [Self; 3] = [Self::Surplus, Self::Reserved, Self::Gpu];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Surplus => "surplus",
+            Self::Reserved => "reserved",
+            Self::Gpu => "gpu",
+        }
+    }
+
+    pub fn of(pod: &Pod) -> Option<Self> {
+        let label = pod.labels().get(names::ROLE_LABEL)?;
+        Self::ALL.into_iter().find(|role| role.name() == label)
+    }
+}
+
+/// What all the replicas of one role have in common.
+pub(super) struct Revision {
+    pub role: Role,
+    pub template: Template,
+    /// Their names, up to the slot. It changes whenever they must be replaced.
+    prefix: String,
+}
+
+impl Revision {
+    /// `None` if the service has no such replicas.
+    pub fn new(context: &Context, role: Role) -> Option<Self> {
+        let spec = &context.service.spec;
+        let mut template = match role {
+            Role::Surplus | Role::Reserved => cpu_template(context, spec.cpu.as_ref()?)?,
+            Role::Gpu => gpu_template(spec.gpu.as_ref()?)?,
+        };
+        // With no probe, a pod is ready, and gets requests, before it listens.
+        let port = IntOrString::Int(gleaner_crds::request_port(&template.spec).unwrap_or(DEFAULT_PORT));
+        let listening = Probe {
+            tcp_socket: Some(TCPSocketAction { port, host: None }),
+            period_seconds: Some(2),
+            ..Probe::default()
+        };
+        template.main().readiness_probe.get_or_insert(listening);
+        template.main().termination_message_policy.get_or_insert_with(|| "FallbackToLogsOnError".into());
+        template.apply_options(&spec.pod);
+        if let Some(cpu) = spec.cpu.as_ref().filter(|_| role == Role::Surplus) {
+            template.borrow(context.defaults, names::SURPLUS_CORES, cpu.cores_per_replica.min, &cpu.memory);
+            template.annotate(names::MAX_CORES_ANNOTATION, cpu.cores_per_replica.max);
+            template.annotate(names::PRIORITY_ANNOTATION, spec.priority);
+        }
+        let sizes =
+            spec.cpu.as_ref().filter(|_| role == Role::Reserved).map(|cpu| (cpu.cores_per_replica.min, &cpu.memory));
+        let revision = digest(&(&template, sizes, context.service.uid()));
+        template.metadata.labels.get_or_insert_default().extend(context.labels(role.name()));
+        template.label(names::REVISION_LABEL, &revision);
+        Some(Self { role, template, prefix: format!("{}-{}-{revision}-", context.service.name_any(), role.name()) })
+    }
+
+    pub fn slot_of(&self, pod: &Pod) -> Option<usize> {
+        pod.name_any().strip_prefix(&self.prefix)?.parse().ok()
+    }
+
+    /// `siblings` is the number of pods being made together, which share what the quota has left.
+    pub fn pod(&self, context: &Context, slot: usize, node: Option<&str>, siblings: usize) -> Pod {
+        let mut template = self.template.clone();
+        if let Some(cpu) = context.service.spec.cpu.as_ref().filter(|_| self.role != Role::Gpu) {
+            let topology = node.and_then(|node| Some(&context.snapshot.plan(node)?.cores_status()?.topology));
+            let (node_cores, node_cpus) =
+                topology.map_or((0, 0), |topology| (topology.cores as u64, topology.cpus as u64));
+            let millicpus =
+                |cores: i32| 1000 * cores as u64 * node_cpus.checked_div(node_cores).unwrap_or(THREADS_PER_CORE);
+            let range = &cpu.cores_per_replica;
+            let wish = Wish {
+                request_millicpus: (self.role == Role::Reserved).then(|| millicpus(range.min)),
+                peak_millicpus: millicpus(if self.role == Role::Reserved { range.min } else { range.max }),
+                memory_bytes: quantity_value(&cpu.memory).unwrap_or_default() as u64,
+                pods: siblings as u64,
+            };
+            template.default_resources(fit(wish, &quota::rules(context.snapshot, context.service)));
+        }
+        match node {
+            Some(node) => template.pin_to(node),
+            // It is to summon a new node. The plan has refused it every GPU that there is.
+            None if self.role == Role::Gpu => {
+                let with_gpus =
+                    context.snapshot.all.nodes.iter().filter(|node| nodes::gpus(node, &Record::of(node)) > 0);
+                template.keep_off(with_gpus.map(AsRef::as_ref));
+            }
+            None => {}
+        }
+        template.into_pod(child_metadata(context.service, &format!("{}{slot}", self.prefix)))
+    }
+}
+
+fn cpu_template(context: &Context, cpu: &CpuServing) -> Option<Template> {
+    if let Some(template) = &cpu.template {
+        return Some(template.into());
+    }
+    let spec = &context.service.spec;
+    let mut template = server::template(context.defaults, "serve", spec.model.as_ref()?);
+    template.flag("name", context.service.name_any());
+    template.flag("listen", format!("0.0.0.0:{DEFAULT_PORT}"));
+    spec.tightest_latency().iter().for_each(|target| template.flag("latency", target));
+    template.main().ports = Some(vec![port("http", DEFAULT_PORT)]);
+    template.main().readiness_probe = Some(http_probe("/readyz", "http"));
+    Some(template)
+}
+
+fn gpu_template(gpu: &GpuServing) -> Option<Template> {
+    let mut template = Template::from(gpu.template.as_ref()?);
+    if pods::requested_by(&template.spec, names::NVIDIA_GPU) == 0.0 {
+        template.request(names::NVIDIA_GPU, 1);
+    }
+    if let Some(preset) = super::preset(gpu.server).filter(|_| gleaner_crds::request_port(&template.spec).is_none()) {
+        let grpc = preset.grpc_port.map(|number| port("grpc", number.into()));
+        template.main().ports = Some([port("http", preset.request_port.into())].into_iter().chain(grpc).collect());
+    }
+    if let Some(number) = super::metrics_port(gpu).filter(|number| !pods::declares_port(&template.spec, *number)) {
+        // Never the first, to which requests would go.
+        template
+            .main()
+            .ports
+            .iter_mut()
+            .for_each(|ports| ports.push(ContainerPort { container_port: number, ..ContainerPort::default() }));
+    }
+    let main = template.main();
+    let words = || main.command.iter().chain(&main.args).flatten();
+    let runs_triton = words().next().is_some_and(|program| program.rsplit('/').next() == Some("tritonserver"));
+    if runs_triton && words().all(|word| !word.contains("summary_latencies")) {
+        // Without percentiles, the agent can only infer lateness from means.
+        main.args.get_or_insert_default().extend(["--metrics-config", "summary_latencies=true"].map(Into::into));
+    }
+    Some(template)
+}
+
+pub(super) fn http_probe(path: &str, port: &str) -> Probe {
+    Probe {
+        http_get: Some(HTTPGetAction {
+            path: Some(path.into()),
+            port: IntOrString::String(port.into()),
+            ..HTTPGetAction::default()
+        }),
+        period_seconds: Some(3),
+        timeout_seconds: Some(5),
+        ..Probe::default()
+    }
+}

@@ -1,0 +1,156 @@
+//! A service's front door: routers, their list of backends, and the Service before them.
+
+use std::net::SocketAddr;
+
+use gleaner_crds::{Backend, Backends, DEFAULT_PORT};
+use gleaner_policy::resources::{Wish, fit};
+use k8s_openapi::{
+    api::{
+        apps::v1::{Deployment, DeploymentSpec},
+        core::v1::{
+            ConfigMap, ConfigMapVolumeSource, Pod, Service, ServiceAccount, ServicePort, ServiceSpec,
+            TopologySpreadConstraint, Volume,
+        },
+        rbac::v1::{PolicyRule, Role, RoleBinding, RoleRef, Subject},
+    },
+    apimachinery::pkg::{apis::meta::v1::ObjectMeta, util::intstr::IntOrString},
+};
+use kube::ResourceExt;
+
+use super::{
+    Context, ROUTER_ROLE as ROLE,
+    replica::{self, http_probe},
+};
+use crate::{
+    cluster::pods,
+    workload::{METRICS_PORT, Template, port, quota},
+    writer::{self, Namespaced, Writer, child_metadata},
+};
+
+const LIST_FOLDER: &str = "/etc/gleaner";
+
+pub(super) async fn reconcile(writer: &Writer, context: &Context<'_>, backends: &Backends) -> writer::Result {
+    async fn sync(writer: &Writer, is_wanted: bool, child: impl Namespaced) -> writer::Result {
+        if is_wanted { writer.ensure(child).await } else { writer.ensure_absent(child).await }
+    }
+    let is_wanted = !context.only_governs_clocks();
+    let metadata = child_metadata(context.service, &name(context));
+    sync(writer, is_wanted, config_map(&metadata, backends)).await?;
+    sync(writer, is_wanted, ServiceAccount { metadata: metadata.clone(), ..ServiceAccount::default() }).await?;
+    sync(writer, is_wanted, role(context, &metadata)).await?;
+    sync(writer, is_wanted, role_binding(context, &metadata)).await?;
+    sync(writer, is_wanted, deployment(context, &metadata)).await?;
+    sync(writer, is_wanted, service(context)).await
+}
+
+fn name(context: &Context) -> String {
+    format!("{}-{ROLE}", context.service.name_any())
+}
+
+pub(super) fn backends(context: &Context, leaving: &[&Pod], tier: impl Fn(&Pod) -> u32) -> Backends {
+    let spec = &context.service.spec;
+    let backend = |pod: &Pod| {
+        let port = gleaner_crds::request_port(pod.spec.as_ref()?).unwrap_or(DEFAULT_PORT);
+        Some(Backend {
+            pod: pod.name_any(),
+            address: SocketAddr::new(pods::address(pod, port)?.parse().ok()?, port.try_into().ok()?),
+            grpc_port: pods::named_port(pod, "grpc"),
+            cores: spec.cpu.as_ref().filter(|_| replica::Role::of(pod) != Some(replica::Role::Gpu)).map(|cpu| {
+                let granted = context.snapshot.grant(pod).map(|grant| grant.dedicated_cores);
+                granted.unwrap_or(cpu.cores_per_replica.min).max(1) as u32
+            }),
+            tier: tier(pod),
+        })
+    };
+    let serving =
+        context.replicas().filter(|pod| context.can_serve(pod) && leaving.iter().all(|gone| gone.uid() != pod.uid()));
+    let (swept, others): (Vec<_>, Vec<_>) = serving.partition(|pod| context.is_being_swept(pod));
+    let serving = if others.is_empty() { swept } else { others }.into_iter();
+    Backends {
+        version: Backends::VERSION,
+        backends: serving.filter_map(backend).collect(),
+        target: spec.tightest_latency(),
+        hold_for: spec.scaling.hold_for,
+    }
+}
+
+fn config_map(metadata: &ObjectMeta, backends: &Backends) -> ConfigMap {
+    let data = [(Backends::KEY.to_owned(), serde_json::json!(backends).to_string())];
+    ConfigMap { metadata: metadata.clone(), data: Some(data.into()), ..ConfigMap::default() }
+}
+
+/// A router may read its own list, and nothing else.
+fn role(context: &Context, metadata: &ObjectMeta) -> Role {
+    let rule = PolicyRule {
+        api_groups: Some(vec![String::new()]),
+        resources: Some(vec!["configmaps".into()]),
+        resource_names: Some(vec![name(context)]),
+        verbs: ["get", "list", "watch"].map(Into::into).into(),
+        non_resource_urls: None,
+    };
+    Role { metadata: metadata.clone(), rules: Some(vec![rule]) }
+}
+
+fn role_binding(context: &Context, metadata: &ObjectMeta) -> RoleBinding {
+    RoleBinding {
+        metadata: metadata.clone(),
+        role_ref: RoleRef { api_group: "rbac.authorization.k8s.io".into(), kind: "Role".into(), name: name(context) },
+        subjects: Some(vec![Subject { kind: "ServiceAccount".into(), name: name(context), ..Subject::default() }]),
+    }
+}
+
+fn deployment(context: &Context, metadata: &ObjectMeta) -> Deployment {
+    let selector = context.router_selector();
+    let mut template = Template::of_program(context.defaults, ROLE, "gleaner-router");
+    template.flag("backends", name(context));
+    // The kubelet's copy lets a router restart while the API server is away.
+    template.flag("backends-file", format!("{LIST_FOLDER}/{}", Backends::KEY));
+    let config_map = Some(ConfigMapVolumeSource { name: name(context), ..ConfigMapVolumeSource::default() });
+    template.mount(LIST_FOLDER, Volume { name: "backends".into(), config_map, ..Volume::default() });
+    template.apply_placement(&context.service.spec.pod);
+    template.metadata.labels.get_or_insert_default().extend(context.labels(ROLE));
+    template.spec.service_account_name = Some(name(context));
+    template.spec.topology_spread_constraints = Some(vec![TopologySpreadConstraint {
+        label_selector: Some(selector.clone()),
+        max_skew: 1,
+        topology_key: "kubernetes.io/hostname".into(),
+        when_unsatisfiable: "ScheduleAnyway".into(),
+        ..TopologySpreadConstraint::default()
+    }]);
+    let container = template.main();
+    container.ports = Some(vec![port("http", DEFAULT_PORT), port("metrics", METRICS_PORT)]);
+    container.readiness_probe = Some(http_probe("/readyz", "metrics"));
+
+    // What a quota has left changes, and must not roll the routers when it does.
+    let mut rules = quota::rules(context.snapshot, context.service);
+    rules.spare_limit_millicpus = None;
+    let wish = Wish { request_millicpus: Some(50), peak_millicpus: 1000, memory_bytes: 256 << 20, pods: 1 };
+    template.default_resources(fit(wish, &rules));
+
+    let spec = DeploymentSpec {
+        replicas: Some(context.defaults.router_replicas),
+        revision_history_limit: Some(1),
+        selector,
+        template: template.into(),
+        ..DeploymentSpec::default()
+    };
+    Deployment { metadata: metadata.clone(), spec: Some(spec), status: None }
+}
+
+/// Its labels and its port `metrics` are what the chart's ServiceMonitor selects.
+fn service(context: &Context) -> Service {
+    let port = |name: &str, port| ServicePort {
+        name: Some(name.into()),
+        port,
+        target_port: Some(IntOrString::String(name.into())),
+        ..ServicePort::default()
+    };
+    let spec = ServiceSpec {
+        selector: Some(context.labels(ROLE).into()),
+        ports: Some(vec![port("http", 80), port("metrics", METRICS_PORT)]),
+        ..ServiceSpec::default()
+    };
+    let mut metadata = child_metadata(context.service, &context.service.name_any());
+    metadata.labels.get_or_insert_default().extend(context.labels(ROLE));
+    Service { metadata, spec: Some(spec), status: None }
+}

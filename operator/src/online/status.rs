@@ -1,0 +1,88 @@
+use std::{collections::BTreeSet, time::Duration};
+
+use gleaner_crds::{Finding, OnlineInferenceStatus, conditions};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+
+use super::{Context, clocks, gpu_pods, pools::Shortfall, sizing::Size};
+use crate::cluster::{nodes, pods};
+
+const FIRST_REPORT_WITHIN: Duration = Duration::from_secs(15);
+
+pub(super) fn status(
+    context: &Context,
+    size: Size,
+    standbys: &[&Pod],
+    planned: Option<Finding>,
+    shortfall: Option<Shortfall>,
+) -> OnlineInferenceStatus {
+    let Context { snapshot, service, .. } = *context;
+    let on_gpus: Vec<_> = gpu_pods(snapshot, service).collect();
+    let replicas = if context.only_governs_clocks() { on_gpus.clone() } else { context.replicas().collect() };
+    let ready = replicas.iter().filter(|pod| context.can_serve(pod)).count();
+    let products: BTreeSet<_> = on_gpus.iter().filter_map(|pod| nodes::gpu_product(snapshot.node_of(pod)?)).collect();
+
+    let is_asleep =
+        service.spec.cpu.is_some() && size.replicas == 0 && context.fewest_gpu_replicas() == 0 && on_gpus.is_empty();
+    let mut findings = vec![readiness(context, &replicas, ready, is_asleep, shortfall)];
+    findings.extend(service.spec.gpu.as_ref().map(|_| clocks::governed(context, &on_gpus)));
+    findings.extend(planned);
+    findings.extend(clocks::autoscaler_conflict(context, &on_gpus));
+    findings.extend(held(context));
+    let ready_on_gpus = on_gpus.iter().filter(|pod| pods::is_ready(pod)).count();
+    let generation = service.metadata.generation.unwrap_or(0);
+    let previous = service.status.as_ref().map_or(&[][..], |status| &status.conditions);
+    OnlineInferenceStatus {
+        observed_generation: generation,
+        url: (!context.only_governs_clocks())
+            .then(|| format!("http://{}.{}.svc", service.name_any(), service.namespace().unwrap_or_default())),
+        ready_replicas: ready as i32,
+        wanted_replicas: size.replicas as i32,
+        wanted_cores: size.cores as i32,
+        gpu_product: (!products.is_empty()).then(|| Vec::from_iter(products).join(",")),
+        active_gpu_replicas: service.spec.gpu.as_ref().map(|_| ready_on_gpus.saturating_sub(standbys.len()) as i32),
+        conditions: conditions(findings, previous, generation, snapshot.now),
+    }
+}
+
+/// Ready means that requests are answered. The reason still tells of any replica that is missing.
+fn readiness(
+    context: &Context,
+    replicas: &[&Pod],
+    ready: usize,
+    is_asleep: bool,
+    shortfall: Option<Shortfall>,
+) -> Finding {
+    let has_router = context.only_governs_clocks() || context.routers().any(pods::is_ready);
+    let trouble =
+        replicas.iter().filter(|pod| !pods::is_terminating(pod)).find_map(|pod| trouble(context, pod)).or(shortfall);
+    let (reason, message) = trouble.unwrap_or_else(|| match (ready, has_router) {
+        (0, _) if replicas.is_empty() && context.only_governs_clocks() => {
+            ("NoPods", "gpu.selector matches no pod".into())
+        }
+        (_, true) if is_asleep => ("Asleep", "there is no load; the next request wakes a replica".into()),
+        (0, _) => ("Starting", "no replica is ready yet".into()),
+        (_, false) => ("NoRouter", "no router is ready yet".into()),
+        _ => ("Serving", "requests are being answered".into()),
+    });
+    Finding::new("Ready", (ready > 0 || is_asleep) && has_router, reason, message)
+}
+
+/// While a router's load is not known, the service neither grows nor shrinks.
+fn held(context: &Context) -> Option<Finding> {
+    let has_been_asked = |router: &&Pod| {
+        let ready_since = pods::condition(router, "Ready").and_then(|it| it.last_transition_time.as_ref());
+        pods::is_ready(router) && ready_since.is_some_and(|since| context.snapshot.age(since) > FIRST_REPORT_WITHIN)
+    };
+    let silent =
+        context.loads.and(context.routers().filter(has_been_asked).find(|it| context.load_of(it).is_none()))?;
+    let message = format!("{} gives no sound report of its load, so the replicas stay as they are", silent.name_any());
+    Some(Finding::new("Held", true, "LoadUnknown", message))
+}
+
+fn trouble(context: &Context, pod: &Pod) -> Option<Shortfall> {
+    if context.is_displaced(pod) {
+        return Some(("Reclaimed", format!("training has taken the cores of {}", pod.name_any())));
+    }
+    pods::trouble(pod).map(|why| ("ReplicaFailed", why))
+}

@@ -1,0 +1,123 @@
+//! Polls agents, routers and workers for what moves too fast for a status. The operator only ever
+//! calls out, so nobody needs credentials to reach it.
+
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures::StreamExt;
+use gleaner_crds::{GUARD_SAMPLES_PATH, GuardSamples, JobSamples, names};
+use gleaner_telemetry::{
+    reports::{RouterLoad, ShardProgress},
+    scrape::Scraper,
+};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use serde::de::DeserializeOwned;
+use tokio::sync::watch;
+
+use crate::cluster::{Cluster, Snapshot, pods};
+
+const TIMEOUT: Duration = Duration::from_secs(3);
+const CONCURRENT_POLLS: usize = 64;
+/// How long an answer stands in for a pod that has stopped answering.
+const KEPT_FOR: Duration = Duration::from_secs(30);
+
+/// Each pod's last answer, by its UID.
+pub struct Answers<T>(HashMap<String, (Instant, Arc<T>)>);
+
+/// Each is `None` until its pods have all been asked once.
+#[derive(Clone, Default)]
+pub struct Polled {
+    pub agents: Option<Arc<Answers<GuardSamples>>>,
+    pub routers: Option<Arc<Answers<RouterLoad>>>,
+    pub workers: Option<Arc<Answers<ShardProgress>>>,
+}
+
+impl<T> Answers<T> {
+    pub fn of(&self, pod: &Pod) -> Option<&T> {
+        self.0.get(pod.metadata.uid.as_ref()?).map(|(_, answer)| answer.as_ref())
+    }
+
+    #[cfg(test)]
+    pub fn new(answers: impl IntoIterator<Item = (&'static str, T)>) -> Self {
+        Self(answers.into_iter().map(|(uid, answer)| (uid.into(), (Instant::now(), answer.into()))).collect())
+    }
+}
+
+impl Answers<GuardSamples> {
+    /// By each job's UID, one for each node that reports on it.
+    pub fn by_job(&self) -> HashMap<&str, Vec<&JobSamples>> {
+        let mut by_job = HashMap::<_, Vec<_>>::new();
+        for (uid, samples) in self.0.values().flat_map(|(_, samples)| &samples.jobs) {
+            by_job.entry(uid.as_str()).or_default().push(samples);
+        }
+        by_job
+    }
+}
+
+pub async fn run(cluster: &Cluster, own_namespace: &str, latest: watch::Sender<Polled>) {
+    let is_agent = |snapshot: &Snapshot, pod: &Pod| {
+        pods::is_agent(pod, names::CORES_AGENT, own_namespace) && has_guard(snapshot, pod)
+    };
+    let is_router = |_: &Snapshot, pod: &Pod| pods::has_label(pod, (names::ROLE_LABEL, crate::online::ROUTER_ROLE));
+    let is_worker = |_: &Snapshot, pod: &Pod| pod.labels().contains_key(names::OFFLINE_INFERENCE_LABEL);
+    // Each round of answers is a write for each batch job that runs.
+    let between_writes = |snapshot: &Snapshot| {
+        let running = snapshot.all.batches.iter().flat_map(|batch| &batch.status).filter(|status| status.workers > 0);
+        (running.count() as u64 * 4).max(10)
+    };
+    tokio::join!(
+        poll(cluster, is_agent, GUARD_SAMPLES_PATH, |_| 2, |it| latest.send_modify(|all| all.agents = Some(it))),
+        poll(cluster, is_router, RouterLoad::PATH, |_| 1, |it| latest.send_modify(|all| all.routers = Some(it))),
+        poll(cluster, is_worker, ShardProgress::PATH, between_writes, |it| latest
+            .send_modify(|all| all.workers = Some(it))),
+    );
+}
+
+async fn poll<T: DeserializeOwned>(
+    cluster: &Cluster,
+    is_asked: impl Fn(&Snapshot, &Pod) -> bool,
+    path: &str,
+    period_seconds: impl Fn(&Snapshot) -> u64,
+    publish: impl Fn(Arc<Answers<T>>),
+) {
+    let (scraper, mut kept) = (Scraper::new(TIMEOUT), HashMap::new());
+    loop {
+        let snapshot = cluster.snapshot();
+        let asked = snapshot.all.pods.iter().filter(|pod| pods::is_placed(pod) && is_asked(&snapshot, pod));
+        let asked: HashMap<_, _> = asked.filter_map(|pod| Some((pod.uid()?, address(pod)?))).collect();
+        let period = Duration::from_secs(period_seconds(&snapshot));
+        drop(snapshot);
+        let polls = asked.iter().map(async |(uid, address)| (uid, address, fetch(&scraper, *address, path).await));
+        let answers = futures::stream::iter(polls).buffer_unordered(CONCURRENT_POLLS).collect::<Vec<_>>().await;
+        for (uid, address, answer) in answers {
+            match answer {
+                Ok(answer) => _ = kept.insert(uid.clone(), (Instant::now(), Arc::new(answer))),
+                Err(error) => tracing::debug!(%address, path, %error, "no answer to a poll"),
+            }
+        }
+        kept.retain(|uid, (at, _)| asked.contains_key(uid) && at.elapsed() < KEPT_FOR);
+        publish(Arc::new(Answers(kept.clone())));
+        tokio::time::sleep(period).await;
+    }
+}
+
+/// Whether some job's progress is measured on its node.
+fn has_guard(snapshot: &Snapshot, pod: &Pod) -> bool {
+    let mut jobs = pods::node(pod).and_then(|node| snapshot.plan(node)).into_iter().flat_map(|it| &it.spec.cores.jobs);
+    jobs.any(|job| job.counter.is_some() || job.gpu_pod.is_some())
+}
+
+fn address(pod: &Pod) -> Option<SocketAddr> {
+    pods::running_since(pod)?;
+    let port = pods::named_port(pod, "metrics")?;
+    Some(SocketAddr::new(pods::address(pod, port.into())?.parse().ok()?, port))
+}
+
+async fn fetch<T: DeserializeOwned>(scraper: &Scraper, address: SocketAddr, path: &str) -> anyhow::Result<T> {
+    Ok(serde_json::from_str(&scraper.scrape(address, path).await?.0)?)
+}

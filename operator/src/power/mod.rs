@@ -1,0 +1,204 @@
+//! Powers the nodes of `GleanerConfig`'s `nodePower` off while nothing needs them, and on when something does.
+
+mod record;
+mod redfish;
+#[cfg(test)]
+mod tests;
+mod work;
+
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
+
+use futures::StreamExt;
+use gleaner_crds::{Mode, NodePower, PoweredNode, names};
+use gleaner_policy::energy::power::{Facts, Phase, Step, next_step};
+use k8s_openapi::api::core::v1::{Node, Secret};
+use kube::{Api, Resource, ResourceExt};
+use serde_json::json;
+
+use self::redfish::System;
+pub use self::{
+    record::Record,
+    work::{Tie, tie},
+};
+use crate::{
+    cluster::{Snapshot, live, nodes},
+    writer::Writer,
+};
+
+const CONCURRENT_CALLS: usize = 16;
+/// The least time between calls to one BMC, and between repeats of a command or after a failure.
+const LOOK_PAUSE: Duration = Duration::from_secs(3);
+const RETRY_PAUSE: Duration = Duration::from_secs(30);
+
+/// Losing it in a restart only delays a node's going off.
+pub struct Power {
+    secrets: Api<Secret>,
+    unneeded_since: HashMap<String, Duration>,
+    next_look: HashMap<String, Duration>,
+}
+
+/// One node in one pass.
+struct Case<'a> {
+    node: &'a Node,
+    listed: &'a PoweredNode,
+    record: Record,
+    facts: Facts,
+}
+
+/// How soon a node in this phase can take pods, the soonest first.
+pub fn readiness(phase: Phase) -> usize {
+    [Phase::On, Phase::Draining, Phase::Waking, Phase::Off, Phase::Stopping]
+        .into_iter()
+        .position(|it| it == phase)
+        .unwrap_or(5)
+}
+
+impl Power {
+    pub fn new(secrets: Api<Secret>) -> Self {
+        Self { secrets, unneeded_since: HashMap::new(), next_look: HashMap::new() }
+    }
+
+    /// `planned` has the nodes that the energy plan needs.
+    pub async fn reconcile(&mut self, writer: &Writer, snapshot: &Snapshot, planned: &HashSet<String>) -> usize {
+        let (now, settings) = (snapshot.unix_time(), snapshot.config.node_power.as_ref());
+        // Which nodes are managed is then not known, and none must be forgotten while it is off.
+        if snapshot.all.has_undecodable_config() {
+            return 0;
+        }
+        let mut failures = 0;
+        for node in live(&snapshot.all.nodes).filter(|node| Record::of(node).phase != Phase::On) {
+            if settings.is_none_or(|it| it.nodes.iter().all(|listed| listed.name != node.name_any())) {
+                let why = "it is no longer managed; if it is off, it must be powered on by hand";
+                failures += usize::from(enter(writer, node, Phase::On, why, now).await.is_err());
+            }
+        }
+        let Some(settings) = settings else { return failures };
+        self.next_look.retain(|_, at| *at > snapshot.uptime);
+        let mut cases = cases(snapshot, settings, planned, &mut self.unneeded_since);
+        cases.retain(|case| !self.next_look.contains_key(&case.listed.name));
+        let secrets = &self.secrets;
+        let turns = cases.iter().map(async |case| (case, take_turn(writer, secrets, snapshot, settings, case).await));
+        for (case, outcome) in futures::stream::iter(turns).buffer_unordered(CONCURRENT_CALLS).collect::<Vec<_>>().await
+        {
+            if let Err(error) = &outcome {
+                tracing::warn!(node = case.listed.name, "cannot manage the node's power: {error:#}");
+                writer.announce(&case.node.object_ref(&()), true, "PowerFailed", format!("{error:#}")).await;
+                failures += 1;
+            }
+            self.next_look.insert(case.listed.name.clone(), snapshot.uptime + outcome.unwrap_or(RETRY_PAUSE));
+        }
+        failures
+    }
+}
+
+/// The nodes about which something may have to be done.
+fn cases<'a>(
+    snapshot: &'a Snapshot,
+    settings: &'a NodePower,
+    planned: &HashSet<String>,
+    unneeded_since: &mut HashMap<String, Duration>,
+) -> Vec<Case<'a>> {
+    let (now, before) = (snapshot.unix_time(), std::mem::take(unneeded_since));
+    let mut listed: Vec<_> = settings.nodes.iter().filter_map(|it| Some((snapshot.node(&it.name)?, it))).collect();
+    listed.sort_by_cached_key(|(node, _)| readiness(Record::of(node).phase));
+    let awaited = work::wanted_by_pending_pods(snapshot, &listed.iter().map(|(node, _)| *node).collect::<Vec<_>>());
+    let is_in_service =
+        |node: &Node| nodes::is_ready(node) && node.spec.as_ref().is_none_or(|it| it.unschedulable != Some(true));
+    let mut spare = listed.iter().filter(|(node, _)| is_in_service(node)).count() as i32 - settings.min_nodes_on;
+
+    let case = |(node, listed): (&'a Node, &'a PoweredNode)| {
+        let (record, name) = (Record::of(node), &listed.name);
+        let makes_up_the_minimum = record.is_asleep() && spare < 0;
+        let is_wanted = makes_up_the_minimum
+            || snapshot.mode_on(node) != Mode::Enforce
+            || planned.contains(name)
+            || awaited.contains(name)
+            || work::has_work(snapshot, node);
+        let since = before.get(name).copied().unwrap_or(snapshot.uptime);
+        unneeded_since.extend((!is_wanted && record.phase == Phase::On).then(|| (name.clone(), since)));
+        let may_stop = (record.phase == Phase::On && is_in_service(node) && !is_wanted && spare > 0)
+            // Or nothing would ever ask for it again.
+            && nodes::gpus(node, &record) > 0
+            && snapshot.uptime - since >= settings.idle_for.0
+            && record.cycles_today(now).len() < settings.max_cycles_per_day as usize;
+        spare += i32::from(makes_up_the_minimum) - i32::from(may_stop);
+        let facts = Facts {
+            time_in_phase: record.time_in_phase(now),
+            is_wanted,
+            may_stop,
+            has_pods_to_evict: snapshot.pods_for(node).any(|pod| tie(snapshot, pod) == Tie::Evictable),
+            is_powered: None,
+            has_returned: record.has_returned(node),
+            is_ready: nodes::is_ready(node),
+        };
+        let is_at_rest = if record.phase == Phase::Off {
+            !is_wanted && !facts.has_returned
+        } else {
+            record.phase == Phase::On && !may_stop
+        };
+        (!is_at_rest).then_some(Case { node, listed, record, facts })
+    };
+    listed.into_iter().filter_map(case).collect()
+}
+
+/// Returns the time until the node's next turn.
+async fn take_turn(
+    writer: &Writer,
+    secrets: &Api<Secret>,
+    snapshot: &Snapshot,
+    settings: &NodePower,
+    Case { node, listed, record, facts }: &Case<'_>,
+) -> anyhow::Result<Duration> {
+    let (system, now) = (System::read(secrets, settings, listed).await, snapshot.unix_time());
+    let is_powered = system.as_ref().ok().map(System::is_powered);
+    let step = next_step(record.phase, Facts { is_powered, ..*facts }, settings.boot_timeout.0);
+    match step {
+        Step::Enter(phase, why) => enter(writer, node, phase, why, now).await?,
+        Step::Evict => {
+            let evictable = snapshot.pods_for(node).filter(|pod| tie(snapshot, pod) == Tie::Evictable);
+            // A disruption budget's refusal is no failure. The drain just waits.
+            for pod in evictable.filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
+                _ = writer.evict(pod, "its node is to be powered off").await;
+            }
+        }
+        Step::ShutDown => system?.reset("GracefulShutdown").await?,
+        Step::PowerOn => system?.reset("On").await?,
+        // An uninstall cannot wait for a boot, and must not leave the cordon behind.
+        Step::Wait
+            if snapshot.mode_on(node) != Mode::Enforce
+                && record.phase != Phase::Stopping
+                && is_powered == Some(true) =>
+        {
+            enter(writer, node, Phase::On, "the mode is not Enforce", now).await?;
+        }
+        Step::Wait => _ = system?,
+    }
+    Ok(if record.phase == Phase::Failed || matches!(step, Step::ShutDown | Step::PowerOn) {
+        RETRY_PAUSE
+    } else {
+        LOOK_PAUSE
+    })
+}
+
+async fn enter(writer: &Writer, node: &Node, phase: Phase, why: &str, now: Duration) -> anyhow::Result<()> {
+    let record = serde_json::to_string(&Record::of(node).entering(phase, node, now))?;
+    let patch = json!({
+        "metadata": {"resourceVersion": node.resource_version(), "annotations": {names::POWER_ANNOTATION: record}},
+        "spec": {"unschedulable": (phase != Phase::On).then_some(true)},
+    });
+    if writer.patch_node(node, patch).await? {
+        tracing::info!(node = node.name_any(), ?phase, why, "the node's power changes");
+        writer
+            .announce(
+                &node.object_ref(&()),
+                phase == Phase::Failed,
+                &format!("Power{phase:?}"),
+                format!("The node is now {phase:?}: {why}"),
+            )
+            .await;
+    }
+    Ok(())
+}

@@ -1,0 +1,87 @@
+//! Where a node is in its power cycle, kept in an annotation so that it changes together with the cordon.
+
+use std::time::Duration;
+
+use gleaner_crds::names;
+use gleaner_policy::energy::power::{Phase, recent_cycles};
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::nodes;
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Record {
+    version: u32,
+    #[serde(with = "PhaseName")]
+    pub phase: Phase,
+    /// In seconds since the Unix epoch, as the cycles' starts are.
+    since: u64,
+    cycles: Vec<u64>,
+    /// As they were while it was on.
+    pub gpus: u32,
+    boot_id: String,
+    taints: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Phase")]
+enum PhaseName {
+    On,
+    Draining,
+    Stopping,
+    Off,
+    Waking,
+    Failed,
+}
+
+impl Record {
+    /// One that cannot be read is of a node that is on, which is then left alone if it is cordoned.
+    pub fn of(node: &Node) -> Self {
+        let stored = node.annotations().get(names::POWER_ANNOTATION).and_then(|text| serde_json::from_str(text).ok());
+        stored.filter(|record: &Self| record.version <= VERSION).unwrap_or_default()
+    }
+
+    pub fn entering(&self, phase: Phase, node: &Node, now: Duration) -> Self {
+        let cycles = self.cycles_today(now).into_iter().map(|at| at.as_secs()).collect();
+        let mut next = Self { version: VERSION, phase, since: now.as_secs(), cycles, ..self.clone() };
+        if phase == Phase::Draining {
+            next.cycles.push(now.as_secs());
+            next.taints =
+                node.spec.iter().flat_map(|spec| spec.taints.iter().flatten()).map(|it| it.key.clone()).collect();
+            (next.gpus, next.boot_id) = (nodes::allocatable(node, names::NVIDIA_GPU) as u32, boot_id(node).into());
+        }
+        next
+    }
+
+    pub fn time_in_phase(&self, now: Duration) -> Duration {
+        now.saturating_sub(Duration::from_secs(self.since))
+    }
+
+    pub fn cycles_today(&self, now: Duration) -> Vec<Duration> {
+        recent_cycles(now, &self.cycles.iter().copied().map(Duration::from_secs).collect::<Vec<_>>())
+    }
+
+    /// It is out of service, but can be had.
+    pub fn is_asleep(&self) -> bool {
+        !matches!(self.phase, Phase::On | Phase::Failed)
+    }
+
+    /// Many programs taint a node that is down.
+    pub fn is_tainted_by_sleep(&self, key: &str) -> bool {
+        self.is_asleep() && self.taints.iter().all(|known| known != key)
+    }
+
+    /// A node that has just gone off still looks ready.
+    pub fn has_returned(&self, node: &Node) -> bool {
+        let has_gpus = self.gpus == 0 || nodes::allocatable(node, names::NVIDIA_GPU) > 0.0;
+        nodes::is_ready(node) && boot_id(node) != self.boot_id && has_gpus
+    }
+}
+
+fn boot_id(node: &Node) -> &str {
+    node.status.as_ref().and_then(|status| status.node_info.as_ref()).map_or("", |info| &info.boot_id)
+}

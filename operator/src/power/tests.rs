@@ -1,0 +1,80 @@
+use super::*;
+
+fn node(name: &str, record: &str) -> String {
+    let is_cordoned = record.contains("phase");
+    format!(
+        "{{kind: Node, metadata: {{name: {name}, labels: {{zone: {name}}}, annotations: {{gleaner.dev/power: '{record}'}}}},
+          spec: {{unschedulable: {is_cordoned}}},
+          status: {{allocatable: {{nvidia.com/gpu: 2}}, conditions: [{{type: Ready, status: 'True'}}]}}}}"
+    )
+}
+
+fn pod(metadata: &str, spec: &str) -> String {
+    let refused = "{type: PodScheduled, status: 'False', lastTransitionTime: '2030-01-01T00:00:00Z'}";
+    format!(
+        "{{kind: Pod, metadata: {{name: p, namespace: x, {metadata}}}, spec: {{{spec}}}, status: {{conditions: [{refused}]}}}}"
+    )
+}
+
+/// What is to happen to the nodes `a` and `b`: `-` before one that may stop, and `+` before one that is wanted.
+fn moves(config: &str, power: &str, documents: &[&str]) -> String {
+    let nodes = "[{name: a, redfish: 'https://a'}, {name: b, redfish: 'https://b'}]";
+    let config = format!(
+        "{{kind: GleanerConfig, metadata: {{name: default}}, spec: {{nodePower: {{nodes: {nodes}, secretName: s, {power}}}, {config}}}}}"
+    );
+    let snapshot = Snapshot::from_yaml(&[&[config.as_str()], documents].concat().join("\n---\n"));
+    let cases = cases(&snapshot, snapshot.config.node_power.as_ref().unwrap(), &HashSet::new(), &mut HashMap::new());
+    cases.iter().map(|it| format!("{}{}", if it.facts.may_stop { '-' } else { '+' }, it.listed.name)).collect()
+}
+
+const EAGER: &str = "idleFor: 0s, minNodesOn: 0";
+const OFF: &str = r#"{"phase": "Off", "gpus": 2}"#;
+
+#[test]
+fn idle_nodes_go_off_within_the_limits() {
+    let (a, b) = (node("a", ""), node("b", ""));
+    assert_eq!([EAGER, "idleFor: 0s", "minNodesOn: 0"].map(|power| moves("", power, &[&a, &b])), ["-a-b", "-a", ""]);
+    assert_eq!(moves("mode: Observe", EAGER, &[&a, &b]), "");
+    let cycled = |at: u64| node("a", &format!(r#"{{"cycles": [{at}, {at}, {at}, {at}]}}"#));
+    assert_eq!([1_893_400_000, 1_893_300_000].map(|at| moves("", EAGER, &[&cycled(at)])), ["", "-a"]);
+    assert_eq!(moves("", EAGER, &[&a.replace("unschedulable: false", "unschedulable: true")]), "");
+}
+
+#[test]
+fn only_a_nodes_own_pods_and_those_marked_safe_let_it_go() {
+    let with = |metadata: &str, resources: &str| {
+        let spec = format!("nodeName: a, containers: [{{name: c, resources: {{limits: {{{resources}}}}}}}]");
+        moves("", EAGER, &[&node("a", ""), &pod(metadata, &spec)])
+    };
+    let safe =
+        "ownerReferences: [{kind: ReplicaSet}], annotations: {cluster-autoscaler.kubernetes.io/safe-to-evict: 'true'}";
+    assert_eq!([with("ownerReferences: [{kind: DaemonSet}]", ""), with(safe, "")], ["-a"; 2]);
+    assert_eq!(
+        [with("", ""), with(safe, "nvidia.com/gpu: 1"), with("labels: {gleaner.dev/role: router}", "")],
+        [""; 3]
+    );
+}
+
+#[test]
+fn a_services_last_router_is_never_evicted() {
+    let router = |node: &str| {
+        let metadata = "labels: {gleaner.dev/role: router}, ownerReferences: [{uid: set, controller: true}]";
+        pod(metadata, &format!("nodeName: {node}, containers: []"))
+            .replace("PodScheduled, status: 'False'", "Ready, status: 'True'")
+    };
+    assert_eq!(moves("", EAGER, &[&node("a", ""), &node("b", ""), &router("a"), &router("b")]), "-b");
+}
+
+#[test]
+fn nodes_come_on_for_a_pending_gpu_pod_the_minimum_and_the_mode() {
+    let (a, b) = (node("a", OFF), node("b", OFF));
+    let pending = |gpus: u32, selector: &str| {
+        let spec = format!(
+            "nodeSelector: {{{selector}}}, containers: [{{name: c, resources: {{limits: {{nvidia.com/gpu: {gpus}}}}}}}]"
+        );
+        moves("", EAGER, &[&a, &b, &pod("", &spec)])
+    };
+    assert_eq!([pending(2, ""), pending(1, "zone: b"), pending(3, ""), pending(0, "")], ["+a", "+b", "", ""]);
+    assert_eq!([moves("", "minNodesOn: 1", &[&a, &b]), moves("mode: Disabled", EAGER, &[&a, &b])], ["+a", "+a+b"]);
+    assert_eq!(moves("", "minNodesOn: 1", &[&node("a", r#"{"phase": "Failed"}"#), &b]), "+b+a");
+}

@@ -1,0 +1,125 @@
+//! Runs a template as a Job, and restarts all of its workers together when one stops, since the others
+//! would wait for it for ever.
+
+use gleaner_crds::{TrainingJob, TrainingJobStatus};
+use k8s_openapi::api::{
+    batch::v1::Job,
+    core::v1::{Pod, PodTemplateSpec},
+};
+use kube::ResourceExt;
+
+use super::{job, selected_pods};
+use crate::{
+    cluster::{Snapshot, pods},
+    workload::jobs::{self, Progress},
+    writer::{self, Writer},
+};
+
+#[derive(Debug, PartialEq)]
+enum Step<'a> {
+    Wait,
+    Create,
+    Delete(&'a Job),
+}
+
+/// Updates the counts in `status`.
+pub(super) async fn reconcile(
+    writer: &Writer,
+    snapshot: &Snapshot,
+    owner: &TrainingJob,
+    template: &PodTemplateSpec,
+    status: &mut TrainingJobStatus,
+) -> writer::Result<Progress> {
+    let (progress, step) = decide(snapshot, owner, status);
+    if !progress.has_ended() {
+        writer.ensure(job::service(owner)).await?;
+    }
+    match step {
+        Step::Wait => {}
+        Step::Create => writer.create(&job::job(snapshot, owner, template, status.restarts)).await?,
+        Step::Delete(job) => writer.delete(job).await?,
+    }
+    Ok(progress)
+}
+
+/// A restart is counted in the status before its Job is deleted, so an operator that dies between counts it once.
+fn decide<'a>(snapshot: &'a Snapshot, owner: &TrainingJob, status: &mut TrainingJobStatus) -> (Progress, Step<'a>) {
+    let job = snapshot.job_of(owner, &job::name(owner));
+    let restarting = |why: String| Progress::Blocked("Restarting", why);
+    match (jobs::progress(None, &status.conditions), jobs::progress(job, &[]), job) {
+        (ended, ..) if ended.has_ended() => (ended, Step::Wait),
+        (.., None) if selected_pods(snapshot, owner).any(|pod| !snapshot.is_stranded(pod)) => {
+            (restarting("the last workers are stopping".into()), Step::Wait)
+        }
+        (_, absent, None) => (absent, Step::Create),
+        (.., Some(job)) if job::restarts_before(job) < status.restarts => {
+            (restarting("every worker is being replaced".into()), Step::Delete(job))
+        }
+        (_, progress, Some(job))
+            if progress != Progress::Complete
+                && let Some((why, is_own_fault)) = stop(snapshot, job) =>
+        {
+            if is_own_fault && status.failures >= owner.spec.max_restarts {
+                return (Progress::Failed("WorkerFailed", why), Step::Wait);
+            }
+            (status.restarts, status.failures) = (status.restarts + 1, status.failures + i32::from(is_own_fault));
+            (restarting(why), Step::Wait)
+        }
+        (_, progress, _) => (progress, Step::Wait),
+    }
+}
+
+/// Why the group has stopped, and whether it is to blame. A worker's peers crash when it is taken away,
+/// and the Job says nothing while a pod is stuck on a lost node, so the pods are asked first.
+fn stop(snapshot: &Snapshot, job: &Job) -> Option<(String, bool)> {
+    let own = || snapshot.pods_of(job).filter(|pod| !pods::has_succeeded(pod));
+    let was_rejected = |pod: &Pod| pods::has_finished(pod) && pods::exit(pod).is_none() && !pods::is_terminating(pod);
+    if let Some(pod) = own().find(|pod| pods::is_disruption_target(pod) && pods::is_terminating(pod)) {
+        return Some((format!("{} was evicted", pod.name_any()), false));
+    }
+    let reason = job::failure(job)?;
+    let is_disrupted = reason == "PodFailurePolicy"
+        || own()
+            .any(|pod| was_rejected(pod) || pods::is_disruption_target(pod) || snapshot.node_down_for(pod).is_some());
+    let why = own().find(|pod| pods::crash(pod).is_some()).and_then(pods::trouble);
+    Some((why.unwrap_or_else(|| format!("a worker of {} was stopped", job.name_any())), !is_disrupted))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The reason, the step, and the new counts of restarts and failures. `job` is its count and why it failed.
+    fn after(restarts: i32, failures: i32, job: Option<(i32, &str)>) -> (String, &'static str, i32, i32) {
+        let job = job.map(|(count, reason)| {
+            format!(
+                "\n---\n{{kind: Job, status: {{conditions: [{{type: Failed, status: 'True', reason: {reason}}}]}},
+                  metadata: {{name: t-train, namespace: a, annotations: {{gleaner.dev/restarts: '{count}'}},
+                    ownerReferences: [{{uid: t, controller: true}}]}}}}"
+            )
+        });
+        let owner = "{kind: TrainingJob, metadata: {name: t, namespace: a}, spec: {template: {}, maxRestarts: 1}}";
+        let snapshot = Snapshot::from_yaml(&format!("{owner}{}", job.unwrap_or_default()));
+        let mut status = TrainingJobStatus { restarts, failures, ..TrainingJobStatus::default() };
+        let (progress, step) = decide(&snapshot, &snapshot.all.training_jobs[0], &mut status);
+        let step = match step {
+            Step::Wait => "wait",
+            Step::Create => "create",
+            Step::Delete(_) => "delete",
+        };
+        (progress.findings().remove(0).reason, step, status.restarts, status.failures)
+    }
+
+    #[test]
+    fn a_crash_is_counted_once_and_restarts_the_group_until_the_limit() {
+        assert_eq!(after(0, 0, Some((0, "BackoffLimitExceeded"))), ("Restarting".into(), "wait", 1, 1));
+        assert_eq!(after(1, 1, Some((0, "BackoffLimitExceeded"))), ("Restarting".into(), "delete", 1, 1));
+        assert_eq!(after(1, 1, None), ("Starting".into(), "create", 1, 1));
+        assert_eq!(after(1, 1, Some((1, "BackoffLimitExceeded"))), ("Failed".into(), "wait", 1, 1));
+    }
+
+    #[test]
+    fn a_disruption_restarts_the_group_and_is_no_failure() {
+        assert_eq!(after(7, 1, Some((7, "PodFailurePolicy"))), ("Restarting".into(), "wait", 8, 1));
+    }
+}

@@ -1,0 +1,146 @@
+//! What a `TrainingJob`'s template runs as.
+
+use std::collections::BTreeMap;
+
+use gleaner_crds::{TrainingJob, names};
+use gleaner_policy::placement::training_weights;
+use k8s_openapi::api::{
+    batch::v1::{Job, JobSpec, PodFailurePolicy, PodFailurePolicyOnPodConditionsPattern, PodFailurePolicyRule},
+    core::v1::{
+        NodeSelectorRequirement, NodeSelectorTerm, PodTemplateSpec, PreferredSchedulingTerm, Service, ServiceSpec,
+    },
+};
+use kube::ResourceExt;
+
+use crate::{
+    cluster::{Snapshot, nodes, pods},
+    online,
+    workload::{Template, jobs::completion_index, variable},
+    writer::child_metadata,
+};
+
+const RENDEZVOUS_PORT: u16 = 29500;
+const RESTARTS_ANNOTATION: &str = "gleaner.dev/restarts";
+
+pub(super) fn name(job: &TrainingJob) -> String {
+    format!("{}-train", job.name_any())
+}
+
+pub(super) fn service(job: &TrainingJob) -> Service {
+    let spec = ServiceSpec {
+        cluster_ip: Some("None".into()),
+        selector: Some([(names::TRAINING_JOB_LABEL.into(), job.name_any())].into()),
+        // Workers find each other before any is ready.
+        publish_not_ready_addresses: Some(true),
+        ..ServiceSpec::default()
+    };
+    Service { metadata: child_metadata(job, &name(job)), spec: Some(spec), status: None }
+}
+
+pub(super) fn restarts_before(job: &Job) -> i32 {
+    job.annotations().get(RESTARTS_ANNOTATION).and_then(|count| count.parse().ok()).unwrap_or(0)
+}
+
+/// The reason for which it has failed, or will have once its pods have stopped.
+pub(super) fn failure(job: &Job) -> Option<&str> {
+    let mut conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let failed =
+        conditions.find(|it| ["Failed", "FailureTarget"].contains(&it.type_.as_str()) && it.status == "True")?;
+    Some(failed.reason.as_deref().unwrap_or_default())
+}
+
+/// So that the Job's reason tells of a disruption whose pod has gone.
+fn fail_on_disruption() -> PodFailurePolicy {
+    let pattern = PodFailurePolicyOnPodConditionsPattern { type_: "DisruptionTarget".into(), status: "True".into() };
+    let on_pod_conditions = Some(vec![pattern]);
+    PodFailurePolicy {
+        rules: vec![PodFailurePolicyRule { action: "FailJob".into(), on_pod_conditions, on_exit_codes: None }],
+    }
+}
+
+/// It fails with its first pod, which stops the rest.
+pub(super) fn job(snapshot: &Snapshot, job: &TrainingJob, template: &PodTemplateSpec, restarts: i32) -> Job {
+    let (name, workers) = (name(job), job.spec.workers);
+    let mut template = Template::from(template);
+    template.label(names::TRAINING_JOB_LABEL, job.name_any());
+    template.tolerate_gpu_nodes();
+    prefer_gpus_that_inference_needs_least(snapshot, &mut template);
+    template.spec.subdomain = Some(name.clone());
+    template.spec.restart_policy = Some("Never".into());
+    // torchrun reads each of its flags from a variable that starts with PET_.
+    let leader = format!("{name}-0.{name}");
+    template.default_variables(&[
+        variable("MASTER_ADDR", &leader),
+        variable("MASTER_PORT", RENDEZVOUS_PORT),
+        variable("PET_MASTER_ADDR", &leader),
+        variable("PET_MASTER_PORT", RENDEZVOUS_PORT),
+        variable("PET_NNODES", workers),
+        completion_index("PET_NODE_RANK"),
+    ]);
+    let spec = JobSpec {
+        completion_mode: Some("Indexed".into()),
+        completions: Some(workers),
+        parallelism: Some(workers),
+        backoff_limit: Some(0),
+        pod_failure_policy: Some(fail_on_disruption()),
+        template: template.into(),
+        ..JobSpec::default()
+    };
+    let mut metadata = child_metadata(job, &name);
+    metadata.annotations = Some([(RESTARTS_ANNOTATION.into(), restarts.to_string())].into());
+    Job { metadata, spec: Some(spec), status: None }
+}
+
+/// Unless the template has preferences of its own.
+fn prefer_gpus_that_inference_needs_least(snapshot: &Snapshot, template: &mut Template) {
+    let types: BTreeMap<_, _> =
+        snapshot.all.nodes.iter().filter_map(|node| Some((nodes::gpu_product(node)?, node))).collect();
+    let services = snapshot.all.services.iter().filter(|service| service.spec.gpu.is_some()).map(|service| {
+        let targets = gleaner_crds::targets(&service.spec.slo);
+        let joules =
+            types.values().map(|node| snapshot.gpu_profile(service, node)?.to_policy().joules_per_request(&targets));
+        (online::gpu_pods(snapshot, service).count().max(1) as u32, joules.collect())
+    });
+    let weights = training_weights(types.len(), &services.collect::<Vec<_>>());
+    if pods::requested_by(&template.spec, names::NVIDIA_GPU) == 0.0 || weights.iter().min() == weights.iter().max() {
+        return;
+    }
+    let term = |(product, weight): (&str, i32)| {
+        let rule = NodeSelectorRequirement {
+            key: names::NVIDIA_GPU_PRODUCT.into(),
+            operator: "In".into(),
+            values: Some(vec![product.into()]),
+        };
+        PreferredSchedulingTerm {
+            preference: NodeSelectorTerm { match_expressions: Some(vec![rule]), match_fields: None },
+            weight,
+        }
+    };
+    let affinity = template.spec.affinity.get_or_insert_default().node_affinity.get_or_insert_default();
+    affinity
+        .preferred_during_scheduling_ignored_during_execution
+        .get_or_insert_with(|| types.into_keys().zip(weights).map(term).collect());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_on_gpus_prefers_the_type_that_no_service_can_use() {
+        let snapshot = Snapshot::from_yaml(
+            "{kind: Node, metadata: {name: a, labels: {nvidia.com/gpu.product: new}}}\n---
+             {kind: Node, metadata: {name: b, labels: {nvidia.com/gpu.product: old}}}\n---
+             {kind: OnlineInference, metadata: {name: s}, spec: {profile: p, slo: [{target: 1s}], gpu: {server: VLLM}}}\n---
+             {kind: ModelProfile, metadata: {name: p}, spec: {gpus: [{product: new, idleWatts: 1,
+               points: [{clockMHz: 1, requestsPerSecond: 99, latency: 1ms, watts: 9}]}]}}\n---
+             {kind: TrainingJob, metadata: {name: t},
+               spec: {template: {spec: {containers: [{name: c, resources: {limits: {nvidia.com/gpu: 8}}}]}}}}",
+        );
+        let owner = &snapshot.all.training_jobs[0];
+        let job = serde_json::json!(job(&snapshot, owner, owner.spec.template.as_ref().unwrap(), 0));
+        let terms = &job["spec"]["template"]["spec"]["affinity"]["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"];
+        assert_eq!([&terms[0]["weight"], &terms[1]["weight"]], [1, 100]);
+        assert_eq!(terms[1]["preference"]["matchExpressions"][0]["values"][0], "old");
+    }
+}

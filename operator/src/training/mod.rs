@@ -1,0 +1,105 @@
+//! `TrainingJob`: which pods lend, the Job that a template runs as, and the status.
+
+mod group;
+pub mod guard;
+mod job;
+mod lenders;
+mod overlaps;
+
+use gleaner_crds::{Finding, GuardSamples, JobSamples, Mode, TrainingJob, conditions, names};
+use gleaner_policy::guard::Observations;
+use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::LabelSelector};
+use kube::{ResourceExt, core::Selector};
+
+use self::overlaps::Overlaps;
+use crate::{
+    cluster::{Snapshot, live, pods},
+    polls::Answers,
+    workload::jobs::Progress,
+    writer::{self, Writer},
+};
+
+pub async fn reconcile(writer: &Writer, snapshot: &Snapshot, samples: Option<&Answers<GuardSamples>>) -> usize {
+    let (samples, overlaps) = (samples.map(Answers::by_job), Overlaps::find(snapshot));
+    let jobs = live(&snapshot.all.training_jobs).map(|job| {
+        let seen = samples.as_ref().map(|samples| {
+            let nodes = samples.get(job.metadata.uid.as_deref().unwrap_or_default()).into_iter().flatten();
+            nodes.copied().map(JobSamples::to_policy).collect()
+        });
+        (job, reconcile_one(writer, snapshot, job, seen, overlaps.finding(job)))
+    });
+    lenders::reconcile(writer, snapshot).await + writer::each(jobs).await
+}
+
+/// The job's unfinished pods that are on a node.
+pub fn selected_pods<'a>(snapshot: &'a Snapshot, job: &TrainingJob) -> impl Iterator<Item = &'a Pod> + use<'a> {
+    snapshot
+        .pods_selected(job, &selector(job))
+        .into_iter()
+        .filter(|pod| pods::is_placed(pod) && !pods::is_borrower(pod))
+}
+
+pub fn lending_pods<'a>(snapshot: &'a Snapshot, job: &TrainingJob) -> impl Iterator<Item = &'a Pod> + use<'a> {
+    selected_pods(snapshot, job)
+        .filter(|pod| pod.annotations().get(names::LEND_ANNOTATION).is_none_or(|lend| lend != "false"))
+}
+
+pub fn is_warming_up(snapshot: &Snapshot, job: &TrainingJob, pod: &Pod) -> bool {
+    pods::running_since(pod).is_none_or(|since| snapshot.age(since) < job.spec.warmup.0)
+}
+
+fn selector(job: &TrainingJob) -> LabelSelector {
+    job.spec.selector.clone().unwrap_or_else(|| LabelSelector {
+        match_labels: Some([(names::TRAINING_JOB_LABEL.into(), job.name_any())].into()),
+        match_expressions: None,
+    })
+}
+
+/// `seen` is `None` until the agents have been polled.
+async fn reconcile_one(
+    writer: &Writer,
+    snapshot: &Snapshot,
+    job: &TrainingJob,
+    seen: Option<Vec<Observations>>,
+    overlap: Option<Finding>,
+) -> writer::Result {
+    let mut status = job.status.clone().unwrap_or_default();
+    if let Some(seen) = seen {
+        let next = guard::next(snapshot, job, seen);
+        if guard::is_news(job, status.guard.as_ref(), next.as_ref()) {
+            status.guard = next;
+        }
+    }
+    let mut findings = vec![lending(snapshot, job), guard::finding(job, status.guard.as_ref())];
+    let mut outcome = Ok(());
+    if let Some(template) = &job.spec.template {
+        let progress = group::reconcile(writer, snapshot, job, template, &mut status).await.unwrap_or_else(|error| {
+            let blocked = Progress::Blocked("CannotCreate", error.to_string());
+            outcome = Err(error);
+            blocked
+        });
+        findings.extend(progress.findings());
+    }
+    findings.extend(overlap);
+    status.observed_generation = job.metadata.generation.unwrap_or(0);
+    status.pods = selected_pods(snapshot, job).count() as i32;
+    status.conditions = conditions(findings, &status.conditions, status.observed_generation, snapshot.now);
+    writer.write_status(job, job.status.as_ref(), &status).await.and(outcome)
+}
+
+fn lending(snapshot: &Snapshot, job: &TrainingJob) -> Finding {
+    let not = |reason, message: &str| Finding::new("Lending", false, reason, message);
+    let lending: Vec<_> = lending_pods(snapshot, job).collect();
+    let warm: Vec<_> = lending.iter().filter(|pod| !is_warming_up(snapshot, job, pod)).collect();
+    let reports = warm.iter().filter_map(|pod| snapshot.plan(pods::node(pod)?)?.cores_status()?.conditions.first());
+    let best_report = reports.max_by_key(|report| report.status == "True");
+    match (Selector::try_from(selector(job)), job.spec.mode.min(snapshot.config.mode), best_report) {
+        (Err(error), ..) => not("InvalidSelector", &error.to_string()),
+        (_, Mode::Disabled, _) => not("Disabled", "the mode is Disabled, here or in GleanerConfig"),
+        _ if lending.is_empty() => not("NoPods", "no pod of this job is on a node"),
+        _ if warm.is_empty() => not("WarmingUp", &format!("no pod has run for {}", job.spec.warmup)),
+        (_, Mode::Observe, _) => not("Observing", "each NodePlan shows what would be lent"),
+        (.., None) => not("NoAgent", "no cores agent reports from this job's nodes"),
+        (.., Some(report)) => Finding::new("Lending", report.status == "True", &report.reason, &report.message),
+    }
+}
