@@ -1,0 +1,5 @@
+//! The same, under the name by which kubectl finds a plugin.
+
+fn main() -> std::process::ExitCode {
+    gleaner::run("kubectl gleaner")
+}

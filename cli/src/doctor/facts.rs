@@ -1,0 +1,118 @@
+//! Everything that the checks look at.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use futures::StreamExt;
+use gleaner_crds::{NodePlan, OfflineInference, OnlineInference, manifests, names};
+use k8s_openapi::{
+    api::{
+        core::v1::{ConfigMap, LimitRange, Namespace, Node, Pod, ResourceQuota},
+        discovery::v1::EndpointSlice,
+        networking::v1::NetworkPolicy,
+    },
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use kube::{Api, Client, ResourceExt, api::ListParams};
+use serde_json::Value;
+
+use crate::objects::{self, Kind, in_words};
+
+const CONCURRENT_KUBELETS: usize = 32;
+
+/// A list that could not be read is empty, and `unreadable` says why.
+#[derive(Default)]
+pub(super) struct Facts {
+    /// Of namespaces, only this one is judged.
+    pub only_namespace: Option<String>,
+    /// Where the chart is, or would be by the docs.
+    pub release_namespace: String,
+    pub kubernetes: (u32, u32),
+    /// Each CRD as this program knows it, and as the cluster has it.
+    pub definitions: Vec<(Value, Option<Value>)>,
+    pub nodes: Vec<Node>,
+    /// By node: its kubelet's configuration, or why that could not be read.
+    pub kubelets: HashMap<String, Result<Value, String>>,
+    /// Those that have not finished.
+    pub pods: Vec<Pod>,
+    pub namespaces: Vec<Namespace>,
+    pub plans: Vec<NodePlan>,
+    pub services: Vec<OnlineInference>,
+    pub batches: Vec<OfflineInference>,
+    pub quotas: Vec<ResourceQuota>,
+    pub limit_ranges: Vec<LimitRange>,
+    pub network_policies: Option<Vec<NetworkPolicy>>,
+    pub api_servers: Vec<EndpointSlice>,
+    pub kueue_configs: Vec<ConfigMap>,
+    pub unreadable: Vec<String>,
+}
+
+impl Facts {
+    pub async fn gather(client: &Client, only_namespace: Option<String>) -> Result<Self> {
+        let version = client.apiserver_version().await.map_err(in_words)?;
+        let number = |text: &str| text.trim_end_matches('+').parse().unwrap_or(0);
+        let unfinished = ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed");
+        let mut facts = Self {
+            only_namespace,
+            release_namespace: objects::release_namespace(client).await,
+            kubernetes: (number(&version.major), number(&version.minor)),
+            nodes: objects::all(client).await?,
+            pods: objects::list(Api::all(client.clone()), unfinished).await?,
+            ..Self::default()
+        };
+        for known in manifests::definitions()? {
+            let name = known["metadata"]["name"].as_str().unwrap_or_default();
+            match Api::<CustomResourceDefinition>::all(client.clone()).get_opt(name).await {
+                Ok(installed) => facts.definitions.push((known, installed.map(serde_json::to_value).transpose()?)),
+                Err(error) => facts.unreadable.push(in_words(error).to_string()),
+            }
+        }
+        if facts.definitions.iter().all(|(_, installed)| installed.is_some()) {
+            facts.plans = facts.read(client, "").await.unwrap_or_default();
+            facts.services = facts.read(client, "").await.unwrap_or_default();
+            facts.batches = facts.read(client, "").await.unwrap_or_default();
+        }
+        facts.namespaces = facts.read(client, "").await.unwrap_or_default();
+        facts.quotas = facts.read(client, "").await.unwrap_or_default();
+        facts.limit_ranges = facts.read(client, "").await.unwrap_or_default();
+        facts.network_policies = facts.read(client, "").await;
+        facts.api_servers =
+            facts.read(client, "metadata.namespace=default,metadata.name=kubernetes").await.unwrap_or_default();
+        facts.kueue_configs = facts.read(client, "metadata.name=kueue-manager-config").await.unwrap_or_default();
+        let asked = super::nodes::of_interest(&facts).map(async |node| (node.name_any(), kubelet(client, node).await));
+        facts.kubelets = futures::stream::iter(asked).buffer_unordered(CONCURRENT_KUBELETS).collect().await;
+        Ok(facts)
+    }
+
+    async fn read<K: Kind>(&mut self, client: &Client, fields: &str) -> Option<Vec<K>> {
+        let listed = objects::list(Api::all(client.clone()), ListParams::default().fields(fields)).await;
+        listed.inspect_err(|error| self.unreadable.push(format!("{error:#}"))).ok()
+    }
+
+    pub fn component(&self, name: &'static str) -> impl Iterator<Item = &Pod> {
+        self.pods.iter().filter(move |pod| self.is_component(pod, name))
+    }
+
+    pub fn is_component(&self, pod: &Pod, name: &str) -> bool {
+        pod.metadata.namespace.as_ref() == Some(&self.release_namespace) && objects::is_component(pod, name)
+    }
+
+    pub fn is_installed(&self) -> bool {
+        names::COMPONENTS.into_iter().any(|name| self.component(name).next().is_some())
+    }
+
+    pub fn agent_on(&self, node: &str, name: &'static str) -> Option<&Pod> {
+        self.component(name).find(|pod| objects::node_of(pod) == Some(node))
+    }
+
+    pub fn is_judged(&self, namespace: &str) -> bool {
+        self.only_namespace.as_ref().is_none_or(|only| only == namespace)
+    }
+}
+
+async fn kubelet(client: &Client, node: &Node) -> Result<Value, String> {
+    let page = objects::proxied(client, &format!("/api/v1/nodes/{}/proxy/configz", node.name_any())).await;
+    // Without the node's name, so that nodes with one cause are told together.
+    let page = page.map_err(|error| error.to_string().replace(&format!(" {:?}", node.name_any()), ""))?;
+    Ok(page.parse::<Value>().map_err(|error| error.to_string())?["kubeletconfig"].take())
+}

@@ -1,0 +1,131 @@
+//! `gleaner doctor`: reads the cluster once, changes nothing, and judges what it has read.
+
+mod facts;
+mod flows;
+mod installation;
+mod kueue;
+mod network_policy;
+mod nodes;
+mod quotas;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use serde::Serialize;
+
+use self::facts::Facts;
+use crate::{
+    connection::Connection,
+    output::{Format, count},
+};
+
+const MOST_SUBJECTS_SHOWN: usize = 3;
+
+#[derive(Args)]
+pub struct Options {
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+enum Verdict {
+    Pass,
+    /// It could not be checked.
+    Unknown,
+    /// It works, but less well than it could.
+    Warning,
+    Failure,
+}
+
+#[derive(Debug, Serialize)]
+struct Finding {
+    check: &'static str,
+    verdict: Verdict,
+    /// The nodes, namespaces or pods of which it is true. Empty for the cluster.
+    subjects: Vec<String>,
+    message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fix: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Diagnosis {
+    findings: Vec<Finding>,
+}
+
+/// One question that is asked of the cluster.
+#[derive(Clone, Copy)]
+struct Check(&'static str);
+
+impl Check {
+    fn pass(self, message: impl ToString) -> Finding {
+        Finding { check: self.0, verdict: Verdict::Pass, subjects: Vec::new(), message: message.to_string(), fix: None }
+    }
+
+    fn unknown(self, message: impl ToString) -> Finding {
+        Finding { verdict: Verdict::Unknown, ..self.pass(message) }
+    }
+
+    fn warn(self, message: impl ToString, fix: impl ToString) -> Finding {
+        Finding { verdict: Verdict::Warning, fix: Some(fix.to_string()), ..self.pass(message) }
+    }
+
+    fn fail(self, message: impl ToString, fix: impl ToString) -> Finding {
+        Finding { verdict: Verdict::Failure, ..self.warn(message, fix) }
+    }
+}
+
+impl Finding {
+    fn about(self, subject: impl ToString) -> Self {
+        Self { subjects: vec![subject.to_string()], ..self }
+    }
+}
+
+pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
+    let diagnosis = diagnose(&Facts::gather(&connection.client().await?, connection.namespace.clone()).await?);
+    options.output.print(&diagnosis)?;
+    let failures = diagnosis.findings.iter().filter(|finding| finding.verdict == Verdict::Failure).count();
+    ensure!(failures == 0, "{} failed", count(failures as i32, "check"));
+    Ok(())
+}
+
+/// The worst come last, where a terminal leaves them in view. What is the same of many subjects is said once.
+fn diagnose(facts: &Facts) -> Diagnosis {
+    let checks = [installation::check, nodes::check, quotas::check, flows::check, kueue::check];
+    let unreadable = facts.unreadable.iter().map(|why| Check("Access").unknown(why));
+    let mut findings = Vec::<Finding>::new();
+    for new in checks.into_iter().flat_map(|check| check(facts)).chain(unreadable) {
+        match findings
+            .iter_mut()
+            .find(|it| (it.check, it.verdict, &it.message) == (new.check, new.verdict, &new.message))
+        {
+            Some(same) => same.subjects.extend(new.subjects),
+            None => findings.push(new),
+        }
+    }
+    findings.iter_mut().for_each(|finding| finding.subjects.dedup());
+    findings.sort_by_key(|finding| finding.verdict);
+    Diagnosis { findings }
+}
+
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for Finding { check, verdict, subjects, message, fix } in &self.findings {
+            let mark = match verdict {
+                Verdict::Pass => "ok",
+                Verdict::Unknown => "?",
+                Verdict::Warning => "warn",
+                Verdict::Failure => "FAIL",
+            };
+            let (shown, rest) = subjects.split_at(subjects.len().min(MOST_SUBJECTS_SHOWN));
+            let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+            let colon = if shown.is_empty() { "" } else { ": " };
+            writeln!(f, "{mark:5} {check:13} {}{more}{colon}{message}", shown.join(", "))?;
+            fix.iter().try_for_each(|fix| writeln!(f, "{:19} Fix: {fix}", ""))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,186 @@
+//! What each node can do, by its agents' reports, its kubelet's settings and NVIDIA's labels.
+
+use std::collections::BTreeSet;
+
+use gleaner_crds::{CoresStatus, GpusStatus, NodePlan, names};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::ResourceExt;
+
+use super::{Check, Facts, Finding};
+use crate::objects::{self, condition, label};
+
+/// Node agents that write pods' cpusets, by a word of their image's name.
+const RIVALS: [&str; 6] =
+    ["koordlet", "katalyst-agent", "nri-resource-policy", "cri-resmgr", "crane-agent", "vc-agent"];
+
+/// Those with GPUs, an agent's report or a trainer. If there are none, all of them.
+pub(super) fn of_interest(facts: &Facts) -> impl Iterator<Item = &Node> {
+    let in_use = facts.plans.iter().filter(|plan| plan.status.is_some() || !plan.spec.cores.trainers.is_empty());
+    let mut names: BTreeSet<_> = in_use.map(ResourceExt::name_any).collect();
+    names.extend(facts.nodes.iter().filter(|node| has_gpus(node)).map(ResourceExt::name_any));
+    facts.nodes.iter().filter(move |node| names.is_empty() || names.contains(&node.name_any()))
+}
+
+pub(super) fn check(facts: &Facts) -> Vec<Finding> {
+    of_interest(facts).flat_map(|node| of_node(facts, node).into_iter().map(|it| it.about(node.name_any()))).collect()
+}
+
+fn of_node(facts: &Facts, node: &Node) -> Vec<Finding> {
+    let name = node.name_any();
+    let platform = node.status.as_ref().and_then(|status| status.node_info.as_ref());
+    if let Some(it) =
+        platform.filter(|it| !matches!(it.architecture.as_str(), "amd64" | "") || it.operating_system == "windows")
+    {
+        let message = format!("Gleaner does not run on {}/{}", it.operating_system, it.architecture);
+        return vec![Check("Platform").warn(message, "leave it out with cores.nodeSelector and gpus.nodeSelector")];
+    }
+    let plan = facts.plans.iter().find(|plan| plan.name_any() == name);
+    let (cores, gpus) = (plan.and_then(NodePlan::cores_status), plan.and_then(NodePlan::gpus_status));
+    let mut findings = vec![cpu_policy(facts, &name), rivals(facts, &name, cores)];
+    findings.push(
+        agent(facts, &name, "cores", cores.is_some()).or(cores.map(cgroups)).unwrap_or_else(|| unseen("cgroups")),
+    );
+    if has_gpus(node) {
+        findings.extend(gpu_labels(node));
+        findings.push(sharing(node));
+        match agent(facts, &name, "gpus", gpus.is_some()) {
+            Some(trouble) => findings.push(trouble),
+            None => findings.extend(gpus.map_or_else(|| vec![unseen("NVML")], nvml)),
+        }
+    }
+    findings
+}
+
+fn has_gpus(node: &Node) -> bool {
+    label(node, "nvidia.com/gpu.present") == Some("true")
+        || label(node, names::NVIDIA_GPU_PRODUCT).is_some()
+        || offered(node).any(|resource| resource.starts_with("nvidia.com/"))
+}
+
+fn offered(node: &Node) -> impl Iterator<Item = &String> {
+    let allocatable = node.status.iter().flat_map(|status| status.allocatable.iter().flatten());
+    allocatable.filter(|(_, amount)| amount.0 != "0").map(|(resource, _)| resource)
+}
+
+fn unseen(check: &'static str) -> Finding {
+    Check(check).unknown("only its agent can tell, and the chart is not installed")
+}
+
+/// What keeps this half's agent from reporting.
+fn agent(facts: &Facts, node: &str, half: &str, has_reported: bool) -> Option<Finding> {
+    let (check, component) = (Check("Agents"), if half == "cores" { names::CORES_AGENT } else { names::GPUS_AGENT });
+    let logs = |pod: &Pod| format!("kubectl -n {} logs {}", pod.namespace().unwrap_or_default(), pod.name_any());
+    match facts.agent_on(node, component) {
+        None if !facts.is_installed() => None,
+        None => Some(check.warn(
+            format!("it has no {half} agent"),
+            format!("if it should, see the chart's {half}.enabled, {half}.nodeSelector and agents.tolerations"),
+        )),
+        Some(pod) if !objects::is_ready(pod) => {
+            let why = objects::holdup(pod).map(|why| format!(": {why}")).unwrap_or_default();
+            Some(check.fail(
+                format!("its {half} agent is not ready{why}"),
+                format!("check the chart's kubeletRoot; {}", logs(pod)),
+            ))
+        }
+        Some(pod) => (!has_reported).then(|| check.fail(format!("its {half} agent has not reported"), logs(pod))),
+    }
+}
+
+fn cgroups(status: &CoresStatus) -> Finding {
+    let (check, lending) = (Check("cgroups"), condition(&status.conditions, "Lending"));
+    let (reason, message) = lending.map_or(("", ""), |it| (it.reason.as_str(), it.message.as_str()));
+    match reason {
+        "UnsupportedCgroups" => check.fail(message, "boot the node with cgroup v2, and its cpuset controller on"),
+        "UnknownLayout" => {
+            check.fail(message, "run the kubelet with cgroupsPerQOS, and the systemd or cgroupfs driver")
+        }
+        "CgroupWriteFailed" => check.fail(message, "free space in /run, and let the agent write /sys/fs/cgroup"),
+        "KubeletUnreachable" => check.fail(message, "set the chart's kubeletRoot to the kubelet's --root-dir"),
+        "MemoryShort" => check.warn(message, "none is needed: lending resumes when memory is free"),
+        _ if status.cgroups.as_deref() == Some("v1") => check
+            .warn("on v1, a borrower's restarted container is unconfined for up to half a second", "move to cgroup v2"),
+        _ => check.pass(format!("{}, which the agent can use", status.cgroups.as_deref().unwrap_or("a version"))),
+    }
+}
+
+fn cpu_policy(facts: &Facts, node: &str) -> Finding {
+    let check = Check("CPU policy");
+    let config = match facts.kubelets.get(node) {
+        Some(Ok(config)) => config,
+        Some(Err(why)) => return check.unknown(format!("cannot read the kubelet's configuration: {why}")),
+        None => return check.unknown("the kubelet was not asked"),
+    };
+    match config["cpuManagerPolicy"].as_str() {
+        _ if config["cgroupsPerQOS"] == false => {
+            check.fail("pods have no cgroups of their own", "set the kubelet's cgroupsPerQOS")
+        }
+        Some("static") => check.pass("static: trainers' exclusive cores are lent, and other pods' never"),
+        _ => check.pass("none: borrowers get shared cores, off which only opted-in trainers are fenced"),
+    }
+}
+
+fn rivals(facts: &Facts, node: &str, status: Option<&CoresStatus>) -> Finding {
+    let check = Check("cpusets");
+    let fix = "turn its CPU management off there, or leave the node out of GleanerConfig's nodeSelector";
+    let lending = status.and_then(|status| condition(&status.conditions, "Lending"));
+    let pods = facts.pods.iter().filter(|pod| objects::node_of(pod) == Some(node));
+    let mut images =
+        pods.flat_map(|pod| &pod.spec).flat_map(|spec| &spec.containers).filter_map(|it| it.image.as_ref());
+    let rival = images.find_map(|image| RIVALS.into_iter().find(|rival| image.contains(rival)));
+    match (lending.filter(|it| it.reason == "CpusetContention"), rival) {
+        (Some(contention), _) => check.fail(&contention.message, fix),
+        (_, Some(rival)) => check.warn(format!("{rival} runs there, and may rewrite them"), fix),
+        _ => check.pass("no other program is known to write them"),
+    }
+}
+
+fn gpu_labels(node: &Node) -> Option<Finding> {
+    let missing =
+        [names::NVIDIA_GPU_PRODUCT, "nvidia.com/gpu.present"].into_iter().find(|key| label(node, key).is_none())?;
+    Some(
+        Check("GPU labels")
+            .warn(format!("it has no label {missing}"), "run NVIDIA's GPU operator with GPU feature discovery"),
+    )
+}
+
+fn sharing(node: &Node) -> Finding {
+    let check = Check("MIG, sharing");
+    let has_mig = offered(node).any(|resource| resource.starts_with("nvidia.com/mig-"))
+        || label(node, names::NVIDIA_GPU_PRODUCT).is_some_and(|product| product.contains("-MIG-"));
+    let strategy = label(node, "nvidia.com/gpu.sharing-strategy").filter(|strategy| *strategy != "none");
+    match if has_mig { Some("MIG") } else { strategy } {
+        Some(way) => check.warn(
+            format!("GPUs under {way} keep their default clocks"),
+            "give services whole GPUs; lending cores is not affected",
+        ),
+        None => check.pass("GPUs are handed out whole"),
+    }
+}
+
+fn nvml(status: &GpusStatus) -> Vec<Finding> {
+    let check = Check("NVML");
+    if let Some(absent) = condition(&status.conditions, "NvmlAvailable").filter(|it| it.status != "True") {
+        return vec![match absent.reason.as_str() {
+            "NvmlUnavailable" => check.fail(&absent.message, "add the driver's root to the chart's gpus.driverRoots"),
+            _ => check.unknown(&absent.message),
+        }];
+    }
+    let faults = status.devices.iter().filter_map(|gpu| {
+        let fix = match gpu.reason.as_str() {
+            "NoPermission" | "LockRefused" => {
+                "let the GPUs agent run privileged; some clouds and vGPUs allow no lock at all"
+            }
+            "NotSupported" => "none: this GPU cannot lock its clock, so leave it out of gpus.nodeSelector",
+            "GpuLost" | "NvmlHung" => "look for Xid errors in the node's kernel log",
+            _ => return None,
+        };
+        Some(check.fail(format!("{} ({}): {}", gpu.product, gpu.reason, gpu.message), fix))
+    });
+    let faults: Vec<_> = faults.collect();
+    match status.devices.iter().any(|gpu| gpu.reason == "Governed") {
+        _ if !faults.is_empty() => faults,
+        true => vec![check.pass("it answers, and has refused no lock")],
+        false => vec![check.pass("it answers; the right to lock a clock shows only at the first lock")],
+    }
+}

@@ -1,0 +1,258 @@
+//! Puts into words what an object's status and its nodes' plans say.
+
+use gleaner_crds::{
+    CoresStatus, GuardLevel, GuardStatus, Mode, NodePlan, OfflineInference, OnlineInference, PodRef, TrainingJob,
+    names, selects,
+};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::ResourceExt;
+
+use super::{Explanation, PodShare};
+use crate::{
+    objects::{self, condition, label},
+    output::count,
+};
+
+pub(super) struct Surroundings {
+    /// `GleanerConfig`'s.
+    pub mode: Mode,
+    /// Those of the object's namespace, or of the node.
+    pub pods: Vec<Pod>,
+    pub plans: Vec<NodePlan>,
+}
+
+pub(super) fn of_training(job: &TrainingJob, around: &Surroundings) -> Explanation {
+    let (spec, status) = (&job.spec, job.status.clone().unwrap_or_default());
+    let mut reasons = around.preamble(job, status.observed_generation, spec.mode);
+    let (kept, warmup) = (count(spec.min_cores_per_pod, "core"), spec.warmup);
+    reasons.push(format!(
+        "Each pod keeps what it uses plus a quarter, and at least {kept}. For its first {warmup} it keeps its whole request."
+    ));
+    reasons.extend(status.guard.as_ref().map(|guard| guard_in_words(guard, spec.max_slowdown.0)));
+    let pods = around.shares(|pod| match &spec.selector {
+        Some(selector) => selects(selector, pod.labels()),
+        None => label(pod, names::TRAINING_JOB_LABEL) == job.metadata.name.as_deref(),
+    });
+    Explanation { reasons, conditions: status.conditions, pods, ..Explanation::default() }
+}
+
+pub(super) fn of_service(service: &OnlineInference, around: &Surroundings) -> Explanation {
+    let (spec, status) = (&service.spec, service.status.clone().unwrap_or_default());
+    let mut reasons = around.preamble(service, status.observed_generation, spec.mode);
+    let targets: Vec<_> =
+        spec.slo.iter().map(|it| format!("{:?} p{} within {}", it.metric, it.percentile, it.target)).collect();
+    reasons.push(format!(
+        "It must keep {}, and has {} ready.",
+        targets.join(" and "),
+        count(status.ready_replicas, "replica")
+    ));
+    if let Some(cpu) = &spec.cpu {
+        let (cores, replicas) = (count(status.wanted_cores, "core"), count(status.wanted_replicas, "CPU replica"));
+        let bound = match status.wanted_replicas {
+            wanted if wanted >= cpu.max_replicas => ", which is cpu.maxReplicas",
+            wanted if wanted <= cpu.min_replicas => ", which is cpu.minReplicas",
+            _ => "",
+        };
+        let (min, max) = (cpu.cores_per_replica.min, cpu.cores_per_replica.max);
+        reasons
+            .push(format!("Its load calls for {cores} on {replicas}{bound}. A replica has from {min} to {max} cores."));
+        reasons.extend(around.supply());
+    }
+    let selector = spec.gpu.as_ref().and_then(|gpu| gpu.selector.as_ref());
+    if let Some(gpu) = &spec.gpu {
+        let (min, max, active) = (gpu.min_replicas, gpu.max_replicas, status.active_gpu_replicas.unwrap_or(0));
+        reasons.push(match selector {
+            Some(_) => "Its pods are someone else's. Only their clocks are governed.".into(),
+            None => {
+                format!("It may have {min} to {max} GPU replicas. Traffic goes to {active}, and any others stand by.")
+            }
+        });
+    }
+    let pods = around.shares(|pod| match selector {
+        Some(selector) => selects(selector, pod.labels()),
+        None => label(pod, names::ONLINE_INFERENCE_LABEL) == service.metadata.name.as_deref(),
+    });
+    Explanation { reasons, conditions: status.conditions, pods, ..Explanation::default() }
+}
+
+pub(super) fn of_batch(batch: &OfflineInference, around: &Surroundings) -> Explanation {
+    let status = batch.status.clone().unwrap_or_default();
+    let mut reasons = around.preamble(batch, status.observed_generation, Mode::Enforce);
+    let left = status.time_left.map(|left| format!(", and about {left} is left")).unwrap_or_default();
+    reasons.push(format!(
+        "{} of {} shards are done, with {} rows answered and {} rejected{left}.",
+        status.completed_shards, status.shards, status.rows_done, status.rows_rejected
+    ));
+    if status.conditions.iter().all(|condition| condition.status != "True") {
+        let (workers, most) = (count(status.workers, "worker"), batch.spec.max_workers);
+        reasons
+            .push(format!("It has {workers} of at most {most}. Each needs a slot on the cores that services leave."));
+        reasons.extend(around.supply());
+    }
+    let pods = around.shares(|pod| label(pod, names::OFFLINE_INFERENCE_LABEL) == batch.metadata.name.as_deref());
+    Explanation { reasons, conditions: status.conditions, pods, ..Explanation::default() }
+}
+
+pub(super) fn of_node(node: &Node, around: &Surroundings) -> Explanation {
+    let Some(plan) = around.plan(&node.name_any()) else {
+        return Explanation { reasons: vec!["It has no NodePlan.".into()], ..Explanation::default() };
+    };
+    let (cores, gpus) = (plan.cores_status(), plan.gpus_status());
+    let mut reasons = around.preamble(plan, plan.metadata.generation.unwrap_or(0), Mode::Enforce);
+    reasons.push(cores.map_or("No cores agent reports from it.".into(), zones_in_words));
+    reasons
+        .extend(cores.and_then(|it| it.guard_level).map(|level| format!("By its strictest job, {}.", effect(level))));
+    let devices = gpus.into_iter().flat_map(|it| &it.devices);
+    reasons.extend(devices.map(|gpu| format!("{} ({}) is {}: {}.", gpu.uuid, gpu.product, gpu.reason, gpu.message)));
+    let power = node.annotations().get(names::POWER_ANNOTATION).and_then(|text| text.parse::<serde_json::Value>().ok());
+    reasons.extend(power.and_then(|record| Some(format!("Its power phase is {}.", record["phase"].as_str()?))));
+    let conditions =
+        cores.into_iter().flat_map(|it| &it.conditions).chain(gpus.into_iter().flat_map(|it| &it.conditions));
+    let pods = around.shares(|pod| planned_share(plan, pod).is_some());
+    Explanation { reasons, conditions: conditions.cloned().collect(), pods, ..Explanation::default() }
+}
+
+impl Surroundings {
+    fn plan(&self, node: &str) -> Option<&NodePlan> {
+        self.plans.iter().find(|plan| plan.metadata.name.as_deref() == Some(node))
+    }
+
+    /// What overrides everything else.
+    fn preamble(&self, object: &impl ResourceExt, observed: i64, own_mode: Mode) -> Vec<String> {
+        let (mode, whose) = if self.mode < own_mode { (self.mode, "GleanerConfig's") } else { (own_mode, "Its") };
+        let cautious = (mode != Mode::Enforce)
+            .then(|| format!("{whose} mode is {mode:?}, so nothing is lent and no clock is locked."));
+        let is_behind = object.meta().generation.is_some_and(|generation| generation > observed);
+        let behind =
+            is_behind.then(|| "The operator has not seen its latest spec. If that lasts, run `gleaner doctor`.".into());
+        behind.into_iter().chain(cautious).collect()
+    }
+
+    /// `None` if the plans could not be read.
+    fn supply(&self) -> Option<String> {
+        self.plans.first()?;
+        let lending: Vec<_> = self.plans.iter().filter(|plan| plan.spec.cores.mode == Mode::Enforce).collect();
+        let surplus = lending.iter().filter_map(|plan| plan.cores_status()).map(|cores| cores.surplus_cores).sum();
+        let promised: i32 = lending.iter().flat_map(|plan| &plan.spec.cores.borrowers).map(|it| it.min_cores).sum();
+        Some(match lending.len() as i32 {
+            0 => "No node lends, since none has a pod of a TrainingJob in mode Enforce.".into(),
+            nodes => format!(
+                "Training leaves {} on {}, with {promised} promised to replicas.",
+                count(surplus, "core"),
+                count(nodes, "node")
+            ),
+        })
+    }
+
+    fn shares(&self, is_own: impl Fn(&Pod) -> bool) -> Vec<PodShare> {
+        let share = |pod: &Pod| {
+            let node = objects::node_of(pod);
+            let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or("Pending");
+            let state = (objects::holdup(pod).map(|why| format!("{phase}: {why}")))
+                .or_else(|| planned_share(self.plan(node?)?, pod))
+                .unwrap_or_else(|| if objects::is_ready(pod) { "Ready" } else { phase }.into());
+            PodShare { name: pod.name_any(), node: node.map(Into::into), state }
+        };
+        self.pods.iter().filter(|pod| is_own(pod)).map(share).collect()
+    }
+}
+
+fn planned_share(plan: &NodePlan, pod: &Pod) -> Option<String> {
+    let is_it = |reference: &PodRef| Some(&reference.uid) == pod.metadata.uid.as_ref();
+    let as_trainer = || {
+        let trainer = plan.spec.cores.trainers.iter().find(|trainer| is_it(&trainer.pod))?;
+        let cores = plan.cores_status().filter(|_| !trainer.warming_up);
+        let lending = cores.and_then(|cores| Some((cores.surplus_cores, condition(&cores.conditions, "Lending")?)));
+        Some(lending.map_or("trains, and keeps its whole request".into(), |(surplus, lending)| {
+            format!("trains; its node has {} ({}: {})", count(surplus, "surplus core"), lending.reason, lending.message)
+        }))
+    };
+    let as_borrower = || {
+        let grant = plan.cores_status()?.grants.iter().find(|grant| is_it(&grant.pod))?;
+        Some(match (grant.dedicated_cores, grant.cpus.as_str()) {
+            (_, "") => "has no cores: training needs them, or the guard has stopped offline work".into(),
+            (0, cpus) => format!("runs at the lowest weight on CPUs {cpus}"),
+            (cores, cpus) => format!("has {} to itself: CPUs {cpus}", count(cores, "core")),
+        })
+    };
+    let as_server = || {
+        let held = plan.gpus_status()?.devices.iter().filter(|gpu| gpu.pod.as_ref().is_some_and(is_it));
+        let held: Vec<_> = held.collect();
+        let gpu = held.first()?;
+        Some(format!("has {} x {} ({}: {})", held.len(), gpu.product, gpu.reason, gpu.message))
+    };
+    as_trainer().or_else(as_borrower).or_else(as_server)
+}
+
+fn guard_in_words(guard: &GuardStatus, budget_percent: f64) -> String {
+    let measured = guard.slowdown_percent.zip(guard.margin_percent);
+    let cost = measured.map_or("is not known yet".into(), |(slowdown, margin)| format!("is {slowdown}% ± {margin}"));
+    let (trials, effect) = (count(guard.trials, "trial"), effect(guard.regime.level));
+    format!("After {trials}, offline work's cost {cost}, against a budget of {budget_percent}%. So {effect}.")
+}
+
+fn effect(level: GuardLevel) -> &'static str {
+    match level {
+        GuardLevel::Soak => "offline work also fills the gaps on training's cores",
+        GuardLevel::Apart => "offline work stays off training's cores",
+        GuardLevel::OtherNuma => "offline work stays off training's NUMA nodes",
+        GuardLevel::Halved => "offline work gets half of the cores that are away from training",
+        GuardLevel::NoOffline => "offline work is stopped",
+        GuardLevel::OnlineFloors => "offline work is stopped, and online replicas do not grow",
+    }
+}
+
+fn zones_in_words(CoresStatus { surplus_cores, topology, zones, .. }: &CoresStatus) -> String {
+    let [training, online, offline] =
+        [&zones.training, &zones.online, &zones.offline].map(|cpus| if cpus.is_empty() { "none" } else { cpus });
+    let zones = format!("training {training}, online {online}, offline {offline}");
+    format!("{surplus_cores} of its {} cores are surplus. CPUs by zone: {zones}.", topology.cores)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::objects::parse;
+
+    #[test]
+    fn a_service_is_told_what_each_replica_has_and_why_one_waits() {
+        let service = parse(
+            "{metadata: {name: s, generation: 2}, spec: {slo: [{target: 200ms}], cpu: {maxReplicas: 2}},
+              status: {observedGeneration: 2, readyReplicas: 1, wantedReplicas: 2, wantedCores: 5}}",
+        );
+        let labels = "labels: {gleaner.dev/online-inference: s}";
+        let pods = vec![
+            parse(&format!("{{metadata: {{name: a, uid: a, {labels}}}, spec: {{nodeName: n, containers: []}}}}")),
+            parse(&format!(
+                "{{metadata: {{name: b, {labels}}}, status: {{conditions: [{{type: PodScheduled, status: 'False', message: Insufficient}}]}}}}"
+            )),
+            parse("{metadata: {name: stranger}}"),
+        ];
+        let pod = "{namespace: t, name: a, uid: a}";
+        let plan = parse(&format!(
+            "{{metadata: {{name: n}}, spec: {{cores: {{mode: Enforce, borrowers: [
+                {{pod: {pod}, minCores: 1, maxCores: 4, offlineSlots: 0, memoryBytes: 1, freezable: true}}]}}}},
+              status: {{cores: {{surplusCores: 3, grants: [{{pod: {pod}, cpus: 2-7, dedicatedCores: 3, starved: false}}]}}}}}}"
+        ));
+        let told = of_service(&service, &Surroundings { mode: Mode::Enforce, pods, plans: vec![plan] });
+        assert_eq!(
+            told.reasons,
+            [
+                "It must keep Latency p99 within 200ms, and has 1 replica ready.",
+                "Its load calls for 5 cores on 2 CPU replicas, which is cpu.maxReplicas. A replica has from 1 to 16 cores.",
+                "Training leaves 3 cores on 1 node, with 1 promised to replicas.",
+            ]
+        );
+        let states: Vec<_> = told.pods.iter().map(|pod| pod.state.as_str()).collect();
+        assert_eq!(states, ["has 3 cores to itself: CPUs 2-7", "Pending: Insufficient"]);
+    }
+
+    #[test]
+    fn an_unseen_edit_and_a_cautious_mode_come_first() {
+        let job = parse("{metadata: {name: j, generation: 1}, spec: {selector: {matchLabels: {a: b}}}}");
+        let told = of_training(&job, &Surroundings { mode: Mode::Observe, pods: Vec::new(), plans: Vec::new() });
+        assert!(
+            told.reasons[0].contains("has not seen") && told.reasons[1].starts_with("GleanerConfig's mode is Observe")
+        );
+    }
+}

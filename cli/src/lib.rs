@@ -1,0 +1,71 @@
+//! The commands of `gleaner`. The energy benchmark uses the simulator too.
+
+mod completion;
+mod connection;
+mod doctor;
+mod explain;
+mod objects;
+mod output;
+mod profile;
+mod report;
+pub mod simulate;
+mod top;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use self::connection::Connection;
+
+#[derive(Parser)]
+#[command(name = "gleaner", version, about = "Check, watch and explain Gleaner")]
+struct Options {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Tell what will and will not work on this cluster, and how to fix it
+    Doctor(doctor::Options),
+    /// Watch each node's cores by zone, and each GPU's clock and watts
+    Top(top::Options),
+    /// Tell why an object has its cores, replicas and GPUs, or why it waits
+    Explain(explain::Options),
+    /// Sum up cores lent, slowdown and energy over a period, from Prometheus
+    Report(report::Options),
+    /// Measure a GPU service's speed and power at each clock, and leave a ModelProfile
+    Profile(profile::Options),
+    /// Compare the energy planner with simpler rules on a scenario, with no cluster
+    Simulate(simulate::Options),
+    /// Print a shell's completion script
+    Completion { shell: clap_complete::Shell },
+    #[command(hide = true)]
+    Candidates { words: Vec<String> },
+}
+
+/// `program` is what the user typed, for the help.
+pub fn run(program: &'static str) -> ExitCode {
+    let matches = Options::command().bin_name(program).get_matches();
+    let options = Options::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    gleaner_telemetry::exit_code(dispatch(&options))
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn dispatch(Options { command, connection }: &Options) -> Result<()> {
+    #[allow(deprecated, reason = "kube uses ring, and one workspace should not build two providers")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    match command {
+        Command::Doctor(options) => doctor::run(options, connection).await,
+        Command::Top(options) => top::run(options, connection).await,
+        Command::Explain(options) => explain::run(options, connection).await,
+        Command::Report(options) => report::run(options, connection).await,
+        Command::Profile(options) => profile::run(options, connection).await,
+        Command::Simulate(options) => simulate::run(options),
+        Command::Completion { shell } => completion::script(*shell, Options::command()),
+        Command::Candidates { words } => completion::candidates(words, Options::command()),
+    }
+}

@@ -1,0 +1,5 @@
+//! `gleaner`: the command line.
+
+fn main() -> std::process::ExitCode {
+    gleaner::run("gleaner")
+}

@@ -1,0 +1,245 @@
+//! A fleet, its services and their load. docs/simulate.md gives the format.
+
+mod file;
+
+use std::{collections::BTreeMap, fs, io::Read, path::Path};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use gleaner_crds::yaml;
+use gleaner_policy::energy::interpolate;
+
+use self::file::{File, VERSION, line_of};
+use super::{
+    table::{self, Table},
+    traces::{self, Traces},
+};
+
+const MOST_FILE_BYTES: u64 = 64 << 20;
+/// Steps times services times kinds of server.
+const MOST_WORK: f64 = 5e7;
+
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    pub name: String,
+    pub score_from: f64,
+    pub score_until: f64,
+    pub step_seconds: f64,
+    /// By default, the planner's.
+    pub hold_seconds: Option<f64>,
+    pub max_utilisation: f64,
+    pub noise: f64,
+    pub host: Host,
+    /// Each kind's GPU and count, in the order that the baselines prefer them.
+    pub servers: Vec<(String, u32)>,
+    pub services: Vec<Service>,
+    pub lent_cores: u32,
+    pub watts_per_core: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Host {
+    pub idle_watts: f64,
+    pub load_watts: f64,
+    pub off_watts: f64,
+    pub boot_seconds: f64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Service {
+    pub name: String,
+    pub priority: i32,
+    pub trace: Vec<(f64, f64)>,
+    pub placings: Vec<Placing>,
+    /// If lent cores can meet its target.
+    pub core_seconds: Option<f64>,
+}
+
+/// A service's model on one kind of server.
+#[derive(Clone, Debug)]
+pub struct Placing {
+    pub servers: usize,
+    pub capacity: f64,
+    /// GPU watts against the rate, for each level of [`Tuning`].
+    pub curves: [Vec<(f64, f64)>; 3],
+}
+
+/// What manages a server's GPUs.
+#[derive(Clone, Copy, Debug)]
+pub enum Tuning {
+    Stock,
+    Clocks,
+    ClocksAndGpus,
+}
+
+/// By policy, model and GPU.
+type Curves = BTreeMap<[String; 3], Vec<(f64, f64)>>;
+
+impl Service {
+    pub fn rate(&self, time: f64) -> f64 {
+        interpolate(&self.trace, time)
+    }
+
+    pub fn peak(&self) -> f64 {
+        self.trace.iter().map(|(_, rate)| *rate).fold(0.0, f64::max)
+    }
+}
+
+impl Scenario {
+    pub fn load(path: &Path) -> Result<Self> {
+        Self::parse(&path.display().to_string(), &read(path)?, |name| {
+            let path = path.parent().unwrap_or(path).join(name.replace('\\', "/"));
+            Ok((path.display().to_string(), read(&path)?))
+        })
+    }
+
+    pub fn example() -> Result<Self> {
+        Self::parse("the built-in example", include_str!("../../../example/scenario.yaml"), |name| {
+            let (curves, trace) =
+                (include_str!("../../../example/curves.csv"), include_str!("../../../example/rates.csv"));
+            Ok((name.into(), if name == "curves.csv" { curves } else { trace }.into()))
+        })
+    }
+
+    pub fn scored_hours(&self) -> f64 {
+        (self.score_until - self.score_from) / 3600.0
+    }
+
+    /// `open` gives a file's name for messages, and its text.
+    fn parse(name: &str, text: &str, open: impl Fn(&str) -> Result<(String, String)>) -> Result<Self> {
+        let at = |words: &[&str]| format!("{name}:{}", line_of(text, words));
+        let file: File =
+            yaml::from_str(text).map_err(|error| anyhow!("{name}:{}: {error}", error.line().unwrap_or(1)))?;
+        ensure!(
+            file.version.is_none_or(|it| it <= VERSION),
+            "{}: this release reads up to version {VERSION}",
+            at(&["version"])
+        );
+        let (curves_name, curves) = open(&file.curves).with_context(|| at(&["curves"]))?;
+        let (trace_name, trace) = open(&file.trace).with_context(|| at(&["trace"]))?;
+        let (curves, traces) = (parse_curves(&curves_name, &curves)?, traces::parse(&trace_name, &trace)?);
+
+        let mut services: Vec<Service> = Vec::new();
+        for written in &file.services {
+            let here = at(&["services", &written.name]);
+            ensure!(
+                services.iter().all(|it| it.name != written.name),
+                "{here}: two services are named {}",
+                written.name
+            );
+            services
+                .push(service(&file, written, &curves, &traces).with_context(|| format!("{here}: {}", written.name))?);
+        }
+        let is_used = |model: &String| file.services.iter().any(|it| it.model.as_ref().unwrap_or(&it.name) == model);
+        let mut models = file
+            .servers
+            .iter()
+            .map(|it| &it.capacity)
+            .chain(file.surplus.iter().map(|it| &it.core_seconds))
+            .flat_map(BTreeMap::keys);
+        if let Some(model) = models.find(|it| !is_used(it) && curves.keys().all(|key| key[1] != it.to_lowercase())) {
+            bail!("{}: no service and no curve has the model {model}", at(&[model]));
+        }
+        let end = services.iter().filter_map(|it| it.trace.last()).map(|(time, _)| *time).reduce(f64::max);
+        let end = end.with_context(|| format!("{}: there are no services", at(&["services"])))?;
+        let (from, until) = (file.score_from_seconds.0, file.score_until_seconds.map_or(end, |it| it.0.min(end)));
+        ensure!(from < until, "{}: nothing is left to score, since that ends at {until} s", at(&["scoreFromSeconds"]));
+        let step_seconds = file.step_seconds.map_or(60.0, |it| it.0);
+        let work = until / step_seconds * (services.len() * file.servers.len()) as f64;
+        ensure!(
+            work <= MOST_WORK && step_seconds >= 1.0,
+            "{}: too many steps; raise stepSeconds, or cut the trace",
+            at(&["stepSeconds"])
+        );
+        let file::Host { idle_watts, load_watts, off_watts, boot_seconds } = file.host;
+        ensure!(off_watts.0 <= idle_watts.0, "{}: offWatts is above idleWatts", at(&["offWatts"]));
+        Ok(Self {
+            name: name.into(),
+            score_from: from,
+            score_until: until,
+            step_seconds,
+            hold_seconds: file.hold_seconds.map(|it| it.0),
+            max_utilisation: file.max_utilization.map_or(0.8, |it| it.0),
+            noise: file.noise.map_or(0.0, |it| it.0),
+            host: Host {
+                idle_watts: idle_watts.0,
+                load_watts: load_watts.0,
+                off_watts: off_watts.0,
+                boot_seconds: boot_seconds.0,
+            },
+            servers: file.servers.iter().map(|it| (it.gpu.clone(), it.count.into())).collect(),
+            services,
+            lent_cores: file.surplus.as_ref().map_or(0, |it| it.cores.into()),
+            watts_per_core: file.surplus.map_or(0.0, |it| it.watts_per_core.0),
+        })
+    }
+}
+
+fn service(file: &File, written: &file::Service, curves: &Curves, traces: &Traces) -> Result<Service> {
+    let (model, trace_name) =
+        (written.model.as_ref().unwrap_or(&written.name), written.trace.as_ref().unwrap_or(&written.name));
+    let alike = || traces.iter().find(|(name, _)| name.eq_ignore_ascii_case(trace_name)).map(|(_, trace)| trace);
+    let trace = traces.get(trace_name).or_else(alike).with_context(|| {
+        let names: Vec<_> = traces.keys().take(20).map(String::as_str).collect();
+        format!("{} has no trace named {trace_name}; it has {}", file.trace, names.join(", "))
+    })?;
+    let highest = trace.iter().map(|(_, rate)| *rate).fold(0.0, f64::max);
+    ensure!(
+        highest > 0.0 || written.peak_rate.is_none_or(|it| it.0 == 0.0),
+        "its trace is all zero, so it cannot be scaled"
+    );
+    let scale = written.peak_rate.filter(|_| highest > 0.0).map_or(1.0, |peak| peak.0 / highest);
+
+    let placing = |(servers, kind): (usize, &file::Servers)| {
+        let capacity = kind.capacity.get(model)?.0;
+        let curve = |policies: &[&str]| {
+            let found = policies
+                .iter()
+                .find_map(|policy| curves.get(&[policy, model.as_str(), &kind.gpu].map(str::to_lowercase)));
+            let found = found
+                .with_context(|| format!("{} has no {} curve for {model} on {}", file.curves, policies[0], kind.gpu))?;
+            let end = found[found.len() - 1].0;
+            ensure!(
+                end >= capacity * 0.95,
+                "the curves of {model} on {} end at {end} a second, below its capacity",
+                kind.gpu
+            );
+            Ok(found.clone())
+        };
+        let all = || Ok([curve(&["default"])?, curve(&["dvfs", "default"])?, curve(&["scale", "dvfs", "default"])?]);
+        Some(all().map(|curves| Placing { servers, capacity, curves }))
+    };
+    let placings = file.servers.iter().enumerate().filter_map(placing).collect::<Result<Vec<_>>>()?;
+    ensure!(!placings.is_empty(), "no server has a capacity for the model {model}");
+    Ok(Service {
+        name: written.name.clone(),
+        priority: written.priority,
+        trace: trace.iter().map(|(time, rate)| (*time, rate * scale)).collect(),
+        placings,
+        core_seconds: file.surplus.as_ref().and_then(|it| it.core_seconds.get(model)).map(|it| it.0),
+    })
+}
+
+fn parse_curves(name: &str, text: &str) -> Result<Curves> {
+    let table = Table::parse(name, text, &["policy"])?;
+    let (policy, model, gpu) = (table.column(&["policy"])?, table.column(&["model"])?, table.column(&["gpu"])?);
+    let (rate, watts) = (table.column(&["requests_per_s", "rate"])?, table.column(&["server_gpu_watts", "watts"])?);
+    let mut curves = Curves::new();
+    for row in &table.rows {
+        let key = [table.text(row, policy)?, table.text(row, model)?, table.text(row, gpu)?].map(str::to_lowercase);
+        let is_known = ["default", "dvfs", "scale"].contains(&key[0].as_str());
+        ensure!(is_known, "{}: the policy {:?} is not default, dvfs or scale", table.at(row), key[0]);
+        let point = (table.number(row, rate)?, table.number(row, watts)?);
+        ensure!(point.1 < 1e8, "{}: no server draws {} W", table.at(row), point.1);
+        curves.entry(key).or_default().push(point);
+    }
+    curves.values_mut().for_each(|points| points.sort_by(|a, b| a.0.total_cmp(&b.0)));
+    Ok(curves)
+}
+
+fn read(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = fs::File::open(path).and_then(|file| file.take(MOST_FILE_BYTES + 1).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(bytes.len() as u64 <= MOST_FILE_BYTES, "{} has more than 64 MiB", path.display());
+    Ok(table::decode(&bytes))
+}
