@@ -1,0 +1,111 @@
+# `make help` lists the targets. Downloads and builds are cached outside the checkout.
+SHELL := bash
+.SHELLFLAGS := -euo pipefail -c
+.NOTPARALLEL:
+
+export GLEANER_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gleaner
+export CARGO_TARGET_DIR ?= $(GLEANER_CACHE)/target
+
+IMAGE ?= localhost/gleaner:0.1.0
+BUILDER ?= $(shell command -v docker || command -v podman || echo buildah)
+SCRIPTS = .ci/run cli/kubectl_complete-gleaner e2e/lab/lab e2e/lab/with-lab e2e/lab/*.sh $(filter-out %.txt,$(wildcard scripts/*))
+
+# The suite, the lab's options, and the harness's.
+in_lab = cargo test --locked --release --workspace --features gleaner-e2e/lab,gleaner-fleet/lab --test $(1) \
+	--config 'target."cfg(all())".runner = "$(CURDIR)/e2e/lab/with-lab $(2)"' -- --test-threads 1 --nocapture $(3)
+
+on_data = cargo build --locked --release --workspace --bin bench-$(1) && $(CARGO_TARGET_DIR)/release/bench-$(1) \
+	--data $(or $(DATA),$(error set DATA to the folder of measurements)) --output target/bench/$(1).json $(BENCH_FLAGS)
+
+.PHONY: help demo test lint test-unit test-server test-faults test-lab test-resilience test-gpus chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-energy lab-up lab-down image dist crds tools stage
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand --tabs 18
+
+demo: stage ## Run the examples in a throwaway cluster, and show what happens
+	@e2e/lab/with-lab $(CARGO_TARGET_DIR)/release/demo
+
+test: lint test-unit test-server test-faults test-lab ## Everything that CI runs
+
+lint: tools ## rustfmt, clippy, shellcheck, ruff, mypy, the chart and its alerts
+	cargo fmt --all --check
+	cargo clippy --locked --release --workspace --all-targets --all-features -- --deny warnings
+	shellcheck --external-sources $(SCRIPTS)
+	scripts/python-env tests sh -c 'ruff format --check . ../colocation && ruff check . ../colocation && mypy'
+	scripts/check-chart
+
+test-unit: tools ## The Rust tests that need no cluster
+	cargo test --locked --release --workspace
+
+test-server: stage ## gleaner-server against real clients, Python's ONNX Runtime and S3
+	scripts/python-env tests pytest --quiet
+
+test-faults: stage ## The operator under faults, on a control plane with stand-in nodes
+	$(call in_lab,faults,--no-node,--skip edits::)
+
+test-lab: stage ## The end-to-end tests, in a throwaway cluster
+	$(call in_lab,cluster)
+
+test-resilience: stage ## Longer ones: kills, reclaims, rollouts, scaling and S3
+	$(call in_lab,resilience)
+
+test-gpus: stage ## Longer ones: clock safety, standbys, the energy plan and node power
+	scripts/python-env redfish true
+	$(call in_lab,gpus)
+
+chaos: export GLEANER_CHAOS_REPORT = $(CARGO_TARGET_DIR)/chaos.txt
+chaos: stage ## Every fault, each with its recovery time
+	@: >$(GLEANER_CHAOS_REPORT)
+	$(call in_lab,faults,--no-node)
+	$(call in_lab,chaos)
+	@cat $(GLEANER_CHAOS_REPORT)
+
+soak: stage ## Half an hour of churn; writes target/bench/soak.json
+	e2e/lab/with-lab $(CARGO_TARGET_DIR)/release/soak $(BENCH_FLAGS)
+
+bench-scale: stage ## The operator with 1,000 stand-in nodes; writes target/bench/scale.json
+	e2e/lab/with-lab --no-node $(CARGO_TARGET_DIR)/release/bench-scale $(BENCH_FLAGS)
+
+bench-server: stage ## gleaner-server against its peers; writes target/bench/server.json
+	scripts/python-env bench python -m bench --output $(CURDIR)/target/bench/server.json $(BENCH_FLAGS)
+
+bench-colocation: stage ## What lending costs training; writes target/bench/colocation.json
+	scripts/bench-colocation $(BENCH_FLAGS)
+
+bench-router: stage ## The router against nginx; writes target/bench/router.json
+	scripts/bench-router $(BENCH_FLAGS)
+
+bench-clocks: ## The clock governor against the measurements in DATA; writes target/bench/clocks.json
+	$(call on_data,clocks)
+
+bench-energy: ## The energy planner on the scenario in DATA; writes target/bench/energy.json
+	$(call on_data,energy)
+
+lab-up: stage ## Start a cluster with Gleaner installed, and keep it
+	@e2e/lab/lab up
+	@e2e/lab/lab helm install gleaner charts/gleaner --namespace gleaner-system --create-namespace --values e2e/lab/values.yaml
+	@echo "Try: e2e/lab/lab kubectl apply -f examples/"
+
+lab-down: ## Stop that cluster
+	@e2e/lab/lab down
+
+image dist: export PACKAGING_ONLY = 1
+
+image: ## Build the image, as IMAGE, and on BASE if that is set
+	@scripts/install-tools && scripts/claim-build-cache && scripts/stage-image
+	$(BUILDER) build --tag $(IMAGE) $(if $(BASE),--build-arg BASE=$(BASE)) --file Containerfile $(CARGO_TARGET_DIR)/image
+
+dist: image ## Package the chart, the image and the command line in target/dist
+	scripts/dist "$(BUILDER)" $(IMAGE) target/dist
+
+crds: ## Regenerate the CRDs and docs/reference.md from crds/src
+	cargo build --release --workspace --bin generate-crds
+	$(CARGO_TARGET_DIR)/release/generate-crds
+
+tools:
+	@scripts/install-tools
+	@scripts/fetch-models
+	@scripts/claim-build-cache
+
+stage: tools
+	@scripts/stage-image

@@ -1,0 +1,121 @@
+//! The CPU and memory of the real `gleaner-agent cores`, on a stored plan and with the API server away.
+
+use std::{
+    fs,
+    net::{SocketAddr, TcpListener},
+    path::Path,
+    process::Stdio,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use gleaner_bench::Figures;
+use gleaner_kubelet::{
+    pod_resources::api::{
+        ListPodResourcesRequest, ListPodResourcesResponse,
+        pod_resources_lister_server::{PodResourcesLister, PodResourcesListerServer},
+    },
+    socket,
+    tonic::{self, Request, Response, Status, transport::Server},
+};
+use gleaner_node::{cores::read_topology, stored};
+use gleaner_telemetry::scrape::Page;
+use serde_json::json;
+
+use crate::{Setup, sibling, tree::Tree, unix_time};
+
+const PODS: usize = 8;
+const THREADS: usize = 100;
+const MEASURED_SECONDS: u32 = 20;
+
+pub fn idle(threads: usize) -> Result<()> {
+    let doze = || loop {
+        thread::sleep(Duration::from_millis(100));
+    };
+    (1..threads).for_each(|_| _ = thread::spawn(doze));
+    doze()
+}
+
+pub fn measure(setup: &Setup, figures: &mut Figures) -> Result<()> {
+    let folder = tempfile::tempdir_in("/dev/shm")?;
+    let (folder, program) = (folder.path(), std::env::current_exe()?);
+    let tree = Tree::create(folder, read_topology("/sys".as_ref())?.cpus())?;
+    let pods = (0..PODS).map(|pod| format!("kubepods/podtrainer{pod}"));
+    for pod in pods.chain(["kubepods/besteffort/podworker".into()]) {
+        tree.command(&pod, &program)?.args(["idle", &THREADS.to_string()]).spawn()?;
+    }
+    store_plan(folder, serve_progress()?)?;
+    serve_pod_resources(folder)?;
+    let silent_api = TcpListener::bind("127.0.0.1:0")?;
+    let kubeconfig = json!({
+        "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", silent_api.local_addr()?)}}],
+        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+        "current-context": "c",
+    });
+    fs::write(folder.join("kubeconfig"), kubeconfig.to_string())?;
+
+    let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+    let mut command = tree.command("agent", &sibling("gleaner-agent")?)?;
+    command.args(["cores", "--node-name=bench", &format!("--metrics-listen={address}")]);
+    command.arg("--state").arg(folder).arg("--kubelet-root").arg(folder).arg("--cgroup-root").arg(&tree.root);
+    let agent = command.env_clear().env("KUBECONFIG", folder.join("kubeconfig")).stdout(Stdio::null()).spawn()?;
+
+    setup.sleep(Duration::from_secs(3))?;
+    let (start, used) = (Instant::now(), tree.cpu_seconds("agent")?);
+    (0..MEASURED_SECONDS).try_for_each(|_| setup.sleep(Duration::from_secs(1)))?;
+    figures.set("agent_cpu_pct", 100.0 * (tree.cpu_seconds("agent")? - used) / start.elapsed().as_secs_f64());
+
+    let status = fs::read_to_string(format!("/proc/{}/status", agent.id()))?;
+    let peak =
+        status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next()).context("the agent died")?;
+    figures.set("agent_mib", peak.parse::<f64>()? / 1024.0);
+    let client = ureq::Agent::config_builder().proxy(None).build().new_agent();
+    let page = Page(client.get(format!("http://{address}/metrics")).call()?.body_mut().read_to_string()?);
+    ensure!(page.sum("gleaner_training_demand_cpus")? > 0.0, "the agent was not measuring the trainers");
+    Ok(())
+}
+
+/// Each pod is a job of its own, with a counter to scrape.
+fn store_plan(folder: &Path, progress: SocketAddr) -> Result<()> {
+    let pod = |uid: &str| json!({"namespace": "bench", "name": uid, "uid": uid});
+    let trainer = |index| json!({"pod": pod(&format!("trainer{index}")), "mode": "Enforce", "minCores": 1, "requestedMillicpus": 1000, "warmingUp": false});
+    let job = |index: usize| {
+        json!({
+            "name": "bench/job", "uid": index.to_string(), "maxSlowdown": "2%", "addresses": [progress.ip()],
+            "counter": {"port": progress.port(), "metric": "steps_total"},
+            "regime": {"level": "Soak", "phase": "Holding", "window": "32.768s", "since": "2026-01-01T00:00:00Z", "setbacks": 0},
+        })
+    };
+    let cores = json!({
+        "mode": "Enforce",
+        "trainers": Vec::from_iter((0..PODS).map(trainer)),
+        "jobs": Vec::from_iter((0..PODS).map(job)),
+        "borrowers": [{"pod": pod("worker"), "minCores": 0, "maxCores": 0, "offlineSlots": 1, "memoryBytes": 1 << 30, "freezable": true}],
+    });
+    Ok(stored::write(&folder.join("plan.json"), &json!({"uid": "bench", "generation": 1, "spec": {"cores": cores}}))?)
+}
+
+fn serve_progress() -> Result<SocketAddr> {
+    let listener = tokio::runtime::Handle::current().block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))?;
+    let address = listener.local_addr()?;
+    let page = axum::routing::get(async || format!("steps_total {:.0}\n", unix_time() * 4.0));
+    tokio::spawn(axum::serve(listener, axum::Router::new().route("/metrics", page)).into_future());
+    Ok(address)
+}
+
+struct NoExclusiveCpus;
+
+#[tonic::async_trait]
+impl PodResourcesLister for NoExclusiveCpus {
+    async fn list(&self, _: Request<ListPodResourcesRequest>) -> Result<Response<ListPodResourcesResponse>, Status> {
+        Ok(Response::new(ListPodResourcesResponse::default()))
+    }
+}
+
+fn serve_pod_resources(kubelet_root: &Path) -> Result<()> {
+    fs::create_dir(kubelet_root.join("pod-resources"))?;
+    let incoming = socket::listen(&kubelet_root.join("pod-resources/kubelet.sock"))?;
+    tokio::spawn(Server::builder().serve_with_incoming(PodResourcesListerServer::new(NoExclusiveCpus), incoming));
+    Ok(())
+}

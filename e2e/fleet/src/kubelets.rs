@@ -1,0 +1,123 @@
+//! Every pod that is bound runs at once, and stops at once when it is deleted.
+
+use std::{
+    collections::HashMap,
+    net::{IpAddr, Ipv4Addr},
+    sync::Arc,
+};
+
+use futures::StreamExt;
+use gleaner_crds::names;
+use gleaner_e2e::cluster::text;
+use k8s_openapi::jiff::Timestamp;
+use kube::{
+    ResourceExt,
+    api::{DeleteParams, DynamicObject, Preconditions},
+    runtime::{WatchStreamExt, watcher, watcher::Event},
+};
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+
+use crate::{Shared, api};
+
+/// The lab routes this /16 to itself.
+const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 78, 0, 1);
+
+/// What answers at an address.
+pub struct Resident {
+    pub node: String,
+    pub service: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Unbound,
+    Running,
+    Stopped,
+}
+
+pub async fn run(shared: Arc<Shared>) {
+    let mut events =
+        watcher(api::of(&shared.client, "v1", "Pod", None), watcher::Config::default()).default_backoff().boxed();
+    let (mut stages, turns) = (HashMap::new(), Arc::new(Semaphore::new(16)));
+    while let Some(event) = events.next().await {
+        let pod = match event {
+            Ok(Event::Apply(pod) | Event::InitApply(pod)) => pod,
+            Ok(Event::Delete(pod)) => {
+                enter(&shared, &pod, "gone");
+                stages.remove(&pod.uid());
+                continue;
+            }
+            _ => continue,
+        };
+        let stage = match (text(&pod.data, "/spec/nodeName"), &pod.metadata.deletion_timestamp) {
+            ("", _) => Stage::Unbound,
+            (_, None) => Stage::Running,
+            _ => Stage::Stopped,
+        };
+        match stages.insert(pod.uid(), stage) {
+            None => enter(&shared, &pod, "made"),
+            Some(before) if before == stage => continue,
+            Some(_) => {}
+        }
+        let (shared, turns) = (shared.clone(), turns.clone());
+        tokio::spawn(async move {
+            let _turn = turns.acquire().await;
+            match stage {
+                Stage::Unbound => {}
+                Stage::Running => start(&shared, &pod).await,
+                Stage::Stopped => stop(&shared, &pod).await,
+            }
+        });
+    }
+}
+
+fn enter(shared: &Shared, pod: &DynamicObject, what: &str) {
+    let of_job = [names::TRAINING_JOB_LABEL, names::OFFLINE_INFERENCE_LABEL]
+        .into_iter()
+        .find(|it| pod.labels().contains_key(*it));
+    let role = pod.labels().get(names::ROLE_LABEL).map(String::as_str).or(of_job).unwrap_or("other");
+    *shared
+        .state()
+        .ledgers
+        .entry(pod.namespace().unwrap_or_default())
+        .or_default()
+        .entry(format!("{role} {what}"))
+        .or_default() += 1;
+}
+
+async fn start(shared: &Shared, pod: &DynamicObject) {
+    let node = text(&pod.data, "/spec/nodeName").into();
+    let address = {
+        let residents = &mut shared.state().residents;
+        let address = IpAddr::V4((u32::from(FIRST_ADDRESS) + residents.len() as u32).into());
+        residents.insert(address, Resident { node, service: pod.labels().get(names::ONLINE_INFERENCE_LABEL).cloned() });
+        address
+    };
+    let now = Timestamp::now().to_string();
+    let conditions =
+        ["PodScheduled", "Ready"].map(|kind| json!({"type": kind, "status": "True", "lastTransitionTime": now}));
+    let container = |spec: &Value| {
+        let state = json!({"running": {"startedAt": now}});
+        json!({"name": spec["name"], "image": spec["image"], "imageID": "", "ready": true, "restartCount": 0, "state": state})
+    };
+    let containers: Vec<_> = pod.data["spec"]["containers"].as_array().into_iter().flatten().map(container).collect();
+    let status =
+        json!({"phase": "Running", "podIP": address, "conditions": conditions, "containerStatuses": containers});
+    set_status(shared, pod, status).await;
+}
+
+async fn stop(shared: &Shared, pod: &DynamicObject) {
+    // A Job waits to see its pods end.
+    if !pod.finalizers().is_empty() {
+        set_status(shared, pod, json!({"phase": "Failed"})).await;
+    }
+    let params =
+        DeleteParams::default().grace_period(0).preconditions(Preconditions { uid: pod.uid(), resource_version: None });
+    _ = api::of(&shared.client, "v1", "Pod", pod.metadata.namespace.as_deref()).delete(&pod.name_any(), &params).await;
+}
+
+async fn set_status(shared: &Shared, pod: &DynamicObject, status: Value) {
+    let pods = api::of(&shared.client, "v1", "Pod", pod.metadata.namespace.as_deref());
+    api::patch_status(&pods, &pod.name_any(), json!({"metadata": {"uid": pod.uid()}, "status": status})).await;
+}

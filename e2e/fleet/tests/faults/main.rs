@@ -1,0 +1,54 @@
+//! The operator under faults, on three stand-in nodes. `make test-faults` runs these one at a time.
+
+mod edits;
+mod objects;
+mod restarts;
+mod world;
+
+use std::sync::LazyLock;
+
+use anyhow::Result;
+use gleaner_e2e::cluster::{Namespace, kubectl};
+use gleaner_fleet::{Faults, Fleet, Operator, manifests};
+use serde_json::{Value, json};
+
+const NODES: usize = 3;
+
+static FLEET: LazyLock<Fleet> = LazyLock::new(|| {
+    let fleet = Fleet::start().unwrap();
+    fleet.apply((0..NODES).map(manifests::node)).unwrap();
+    fleet
+});
+
+/// Every test's has the same identity, so that none waits for the last one's Lease.
+fn operator(faults: Faults) -> Result<Operator> {
+    Operator::start(&FLEET, "operator", faults)
+}
+
+/// With a job `adopted` that lends on every node. Everything is removed afterwards.
+fn in_namespace<T>(name: &'static str, test: impl FnOnce(Namespace) -> Result<T>) -> Result<T> {
+    manifests::namespace(name).into_iter().try_for_each(|object| FLEET.apply([object]))?;
+    FLEET.apply((0..NODES).map(|node| manifests::trainer(name, &format!("adopted-{node}"), "adopted", node)))?;
+    FLEET.apply([manifests::training_job(name, "adopted"), manifests::profile(name)])?;
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| test(Namespace(name))));
+    kubectl("delete gleanerconfig default --ignore-not-found")?;
+    // This also shows that nothing of ours holds up a namespace's deletion.
+    kubectl(&format!("delete namespace {name} --timeout 120s"))?;
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// One of each thing that the operator runs.
+fn workloads(Namespace(name): Namespace) -> [Value; 4] {
+    let template = json!({"spec": {"containers": [{"name": "main", "image": "main"}]}});
+    let (mut on_cores, mut on_gpus) = (manifests::cpu_service(name, "cpu"), manifests::gpu_service(name, "gpu"));
+    on_cores["spec"]["cpu"]["minReplicas"] = 2.into();
+    on_cores["spec"]["scaling"] = json!({"downAfter": "1s"});
+    (on_gpus["spec"]["gpu"]["minReplicas"], on_gpus["spec"]["gpu"]["maxReplicas"]) = (2.into(), 2.into());
+    let batch = json!({"template": template, "input": {"uri": "s3://in"}, "output": {"uri": "s3://out"}, "maxWorkers": 2, "shards": 4});
+    [
+        manifests::object("TrainingJob", name, "run", json!({"template": template, "workers": 2, "warmup": "0s"})),
+        manifests::object("OfflineInference", name, "batch", batch),
+        on_cores,
+        on_gpus,
+    ]
+}

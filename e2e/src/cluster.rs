@@ -1,0 +1,171 @@
+//! kubectl and helm.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::{eventually, node, process::run};
+
+pub const NODE: &str = "lab-node";
+pub const SYSTEM: Namespace = Namespace("gleaner-system");
+
+/// The arguments are split at spaces.
+pub fn kubectl(arguments: &str) -> Result<String> {
+    run("kubectl", &arguments.split_whitespace().collect::<Vec<_>>(), "")
+}
+
+pub fn get(what: &str) -> Result<Value> {
+    Ok(serde_json::from_str(&kubectl(&format!("get {what} --output json"))?)?)
+}
+
+pub fn allocatable(resource: &str) -> Result<u32> {
+    Ok(get(&format!("node {NODE}"))?["status"]["allocatable"][resource].as_str().unwrap_or("0").parse()?)
+}
+
+pub fn install() -> Result<()> {
+    install_with("helm", "charts/gleaner")
+}
+
+/// `program` is `helm` or `helm3`, and the chart may be followed by more arguments.
+pub fn install_with(program: &str, chart: &str) -> Result<()> {
+    helm(program, &format!("upgrade --install gleaner --create-namespace --values e2e/lab/values.yaml {chart}"))?;
+    eventually("the operator and both agents are ready", || {
+        ["operator", "agent-cores", "agent-gpus"].into_iter().try_for_each(|name| component(name).map(drop))
+    })
+}
+
+pub fn uninstall() -> Result<()> {
+    helm("helm", "uninstall gleaner --ignore-not-found")?;
+    eventually("Gleaner's pods have gone", || {
+        let left = SYSTEM.kubectl("get pods --output name")?;
+        ensure!(left.is_empty(), "{left}");
+        Ok(())
+    })
+}
+
+/// One of the chart's pods, if it is ready.
+pub fn component(name: &str) -> Result<Value> {
+    SYSTEM.ready_pod(&format!("app.kubernetes.io/component={name}"))
+}
+
+pub fn helm(program: &str, arguments: &str) -> Result<String> {
+    run(program, &arguments.split_whitespace().chain(["--namespace", SYSTEM.0]).collect::<Vec<_>>(), "")
+}
+
+/// The text at a JSON pointer, or an empty one.
+pub fn text<'a>(object: &'a Value, pointer: &str) -> &'a str {
+    object.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
+}
+
+/// Succeeds if the object has this condition with this status and reason, such as `Ready=True/Serving`.
+pub fn has_condition(object: &Value, wanted: &str) -> Result<()> {
+    let conditions = &object["status"]["conditions"];
+    let describe = |it: &Value| format!("{}={}/{}", text(it, "/type"), text(it, "/status"), text(it, "/reason"));
+    ensure!(
+        conditions.as_array().into_iter().flatten().any(|it| describe(it).starts_with(wanted)),
+        "{wanted} is not among {conditions}"
+    );
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+pub struct Namespace(pub &'static str);
+
+impl Namespace {
+    pub fn create(name: &'static str) -> Result<Self> {
+        kubectl(&format!("create namespace {name}"))?;
+        let namespace = Self(name);
+        eventually(&format!("the namespace {name} exists"), || namespace.get("serviceaccount default"))?;
+        Ok(namespace)
+    }
+
+    pub fn kubectl(self, arguments: &str) -> Result<String> {
+        kubectl(&format!("--namespace {} {arguments}", self.0))
+    }
+
+    pub fn apply(self, manifest: &str) -> Result<String> {
+        run("kubectl", &["--namespace", self.0, "apply", "--filename", "-"], manifest)
+    }
+
+    /// `fields` is YAML, and is merged into the spec.
+    pub fn patch(self, object: &str, fields: &str) -> Result<()> {
+        let (object, patch) = (object.replace(' ', "/"), format!("spec: {fields}"));
+        run("kubectl", &["--namespace", self.0, "patch", &object, "--type=merge", "--patch", &patch], "").map(drop)
+    }
+
+    pub fn exec(self, pod: &str, script: &str) -> Result<String> {
+        run("kubectl", &["--namespace", self.0, "exec", pod, "--", "sh", "-c", script], "")
+    }
+
+    pub fn apply_example(self, name: &str) -> Result<String> {
+        self.kubectl(&format!("apply --filename examples/{name}.yaml"))
+    }
+
+    pub fn get(self, what: &str) -> Result<Value> {
+        get(&format!("--namespace {} {what}", self.0))
+    }
+
+    pub fn pods(self, selector: &str) -> Result<Vec<Value>> {
+        Ok(serde_json::from_value(self.get(&format!("pods --selector {selector}"))?["items"].take())?)
+    }
+
+    pub fn ready_pod(self, selector: &str) -> Result<Value> {
+        let mut pods = self.pods(selector)?.into_iter();
+        let pod =
+            pods.find(|pod| pod["metadata"]["deletionTimestamp"].is_null() && has_condition(pod, "Ready=True").is_ok());
+        pod.with_context(|| format!("no pod with {selector} is ready"))
+    }
+
+    pub fn wait_for(self, object: &str, condition: &str) -> Result<Value> {
+        eventually(&format!("{object} has {condition}"), || {
+            let object = self.get(object)?;
+            has_condition(&object, condition).map(|()| object)
+        })
+    }
+
+    /// By its cluster IP, which is routed through the node's kube-proxy.
+    pub fn service_url(self, name: &str) -> Result<String> {
+        Ok(format!("http://{}", text(&self.get(&format!("service {name}"))?, "/spec/clusterIP")))
+    }
+}
+
+/// With Gleaner installed.
+pub fn in_namespace(name: &'static str, test: impl FnOnce(Namespace) -> Result<()>) -> Result<()> {
+    install()?;
+    let namespace = Namespace::create(name)?;
+    let mut tidy = Tidy { namespace, has_passed: false };
+    test(namespace)?;
+    tidy.has_passed = true;
+    Ok(())
+}
+
+/// Shows the evidence after a failure, and leaves the lab fit for the next test.
+pub struct Tidy {
+    pub namespace: Namespace,
+    pub has_passed: bool,
+}
+
+impl Drop for Tidy {
+    fn drop(&mut self) {
+        let name = self.namespace.0;
+        if !self.has_passed {
+            show_evidence(self.namespace);
+        }
+        _ = node::shell("systemctl start kubelet");
+        _ = eventually("the namespace has gone", || {
+            kubectl(&format!("delete namespace {name} --ignore-not-found --timeout 60s"))
+        });
+    }
+}
+
+pub fn show_evidence(Namespace(name): Namespace) {
+    for command in [
+        "get pods --all-namespaces --output wide".into(),
+        format!("get nodeplan {NODE} --output yaml"),
+        format!("get gtj,gon,goff --namespace {name} --output jsonpath={{..status.conditions}}"),
+        format!("get events --namespace {name} --field-selector type=Warning"),
+        "logs --namespace gleaner-system --selector app.kubernetes.io/name=gleaner --all-containers --prefix --tail 20"
+            .into(),
+    ] {
+        eprintln!("$ kubectl {command}\n{}", kubectl(&command).unwrap_or_else(|error| error.to_string()));
+    }
+}

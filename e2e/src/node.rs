@@ -1,0 +1,142 @@
+//! What is really in force on the node, read over SSH from the kernel and the GPU double.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use gleaner_policy::cpuset::CpuSet;
+use serde_json::Value;
+
+use crate::{
+    cluster::{Namespace, get, text},
+    eventually,
+    process::lab,
+};
+
+/// The simulated GPU's clock when it is not locked.
+pub const DEFAULT_MHZ: u32 = 1410;
+
+pub fn shell(script: &str) -> Result<String> {
+    lab(&["ssh", script])
+}
+
+pub fn set_cpu_policy(policy: &str) -> Result<()> {
+    lab(&["cpu-policy", policy]).map(drop)
+}
+
+/// One container's cgroup.
+pub struct Container(String);
+
+impl Container {
+    /// The pod's first container.
+    pub fn of(pod: &Value) -> Result<Self> {
+        Self::named(pod, text(pod, "/spec/containers/0/name"))
+    }
+
+    pub fn named(pod: &Value, name: &str) -> Result<Self> {
+        let mut statuses = pod["status"]["containerStatuses"].as_array().into_iter().flatten();
+        let status = statuses.find(|status| status["name"] == name).context("no such container")?;
+        let id = text(status, "/containerID").trim_start_matches("containerd://");
+        let class = match text(pod, "/status/qosClass") {
+            "Guaranteed" => "kubepods".into(),
+            class => format!("kubepods-{0}.slice/kubepods-{0}", class.to_lowercase()),
+        };
+        let uid = text(pod, "/metadata/uid").replace('-', "_");
+        Ok(Self(format!("/sys/fs/cgroup/kubepods.slice/{class}-pod{uid}.slice/cri-containerd-{id}.scope")))
+    }
+
+    /// A pod's status can name a container that has since stopped.
+    pub fn alive(self) -> Result<Self> {
+        anyhow::ensure!(self.read("cgroup.events")?.contains("populated 1"), "it has stopped");
+        Ok(self)
+    }
+
+    /// A file of its cgroup. The pod's are under `../`.
+    pub fn read(&self, file: &str) -> Result<String> {
+        shell(&format!("echo \"$(<{}/{file})\"; test -e {0}/{file}", self.0))
+    }
+
+    /// Its scope in systemd.
+    pub fn unit(&self) -> &str {
+        self.0.rsplit('/').next().unwrap_or_default()
+    }
+
+    /// Where its processes may run.
+    pub fn cpus(&self) -> Result<CpuSet> {
+        Ok(self.read("cpuset.cpus.effective")?.parse()?)
+    }
+
+    pub fn is_frozen(&self) -> Result<bool> {
+        Ok(self.read("cgroup.events")?.contains("frozen 1"))
+    }
+
+    pub fn signal(&self, signal: &str) -> Result<()> {
+        shell(&format!("kill -{signal} $(<{}/cgroup.procs)", self.0)).map(drop)
+    }
+
+    pub fn variable(&self, name: &str) -> Result<String> {
+        shell(&format!("tr '\\0' '\\n' <{}/environ | sed -n 's/^{name}=//p'", self.first_process()))
+    }
+
+    /// For the example trainer. `kubectl exec` would itself count as the pod's demand.
+    pub fn set_busy(&self, busy: bool) -> Result<()> {
+        shell(&format!("{} {}/root/tmp/busy", if busy { "touch" } else { "rm -f" }, self.first_process())).map(drop)
+    }
+
+    /// Its first process's own memory in MiB, and its open files.
+    pub fn footprint(&self) -> Result<[f64; 2]> {
+        let text = shell(&format!("cd {} && grep RssAnon status && ls fd | wc -l", self.first_process()))?;
+        let numbers: Vec<f64> = text.split_whitespace().filter_map(|word| word.parse().ok()).collect();
+        let [kibibytes, files] = numbers[..] else { anyhow::bail!("{text}") };
+        Ok([kibibytes / 1024.0, files])
+    }
+
+    fn first_process(&self) -> String {
+        format!("/proc/$(sort -n {}/cgroup.procs | head -n 1)", self.0)
+    }
+}
+
+/// Containers' exit codes, from containerd's events. A busy kubelet can miss them.
+pub struct Exits {
+    watcher_pid: String,
+}
+
+impl Exits {
+    pub fn watch() -> Result<Self> {
+        let watcher_pid = shell("ctr --namespace k8s.io events >/run/events 2>&1 </dev/null & echo $!")?;
+        let make_an_event = "ctr --namespace k8s.io images label localhost/gleaner-doubles:latest probe=$RANDOM";
+        eventually("containerd's events are watched", || {
+            shell(&format!("{make_an_event} && grep images /run/events"))
+        })?;
+        Ok(Self { watcher_pid })
+    }
+
+    pub fn code_of(&self, container: &Container) -> Result<u64> {
+        let events = shell("cat /run/events")?;
+        let exits =
+            events.lines().filter_map(|line| serde_json::from_str::<Value>(line.split_once(" /tasks/exit ")?.1).ok());
+        let mut own = exits.filter(|exit| container.0.ends_with(&format!("-{}.scope", text(exit, "/id"))));
+        Ok(own.next().context("it has not exited")?["exit_status"].as_u64().unwrap_or(0))
+    }
+}
+
+impl Drop for Exits {
+    fn drop(&mut self) {
+        _ = shell(&format!("kill {}", self.watcher_pid));
+    }
+}
+
+/// The MHz of each GPU that is locked, by UUID.
+pub fn clock_locks() -> Result<BTreeMap<String, u32>> {
+    Ok(serde_json::from_str(&shell("echo \"$(</run/nvidia/driver/locks.json)\"")?)?)
+}
+
+/// The rows that the example offline job wrote.
+pub fn batch_output(namespace: Namespace) -> Result<Vec<Value>> {
+    let claim = namespace.get("persistentvolumeclaim results")?;
+    let volume = get(&format!("persistentvolume {}", text(&claim, "/spec/volumeName")))?;
+    let rows = shell(&format!(
+        "cd {}/embeddings && test -e _SUCCESS && cat part-*.jsonl",
+        text(&volume, "/spec/hostPath/path")
+    ))?;
+    Ok(rows.lines().map(serde_json::from_str).collect::<Result<_, _>>()?)
+}
