@@ -1,10 +1,11 @@
 //! Stands between one operator and the API server, with the operator's own rights. It counts writes, and misbehaves.
 
 use std::{
+    collections::BTreeMap,
     net::SocketAddr,
     sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering::SeqCst},
     },
     time::Duration,
 };
@@ -34,18 +35,30 @@ pub struct Faults {
 pub struct Gateway {
     client: Client,
     faults: Faults,
-    /// Leases aside.
-    pub writes: AtomicUsize,
+    writes: Mutex<BTreeMap<String, usize>>,
     pub is_spent: AtomicBool,
 }
 
 impl Gateway {
     pub async fn start(client: Client, faults: Faults) -> Result<(Arc<Self>, SocketAddr, JoinHandle<()>)> {
-        let gateway = Arc::new(Self { client, faults, writes: 0.into(), is_spent: false.into() });
+        let gateway = Arc::new(Self { client, faults, writes: Mutex::default(), is_spent: false.into() });
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let (address, routes) = (listener.local_addr()?, Router::new().fallback(handle).with_state(gateway.clone()));
         let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
         Ok((gateway, address, tokio::spawn(async { _ = axum::serve(listener, routes).await })))
+    }
+
+    /// By resource, Leases aside.
+    pub fn writes(&self) -> MutexGuard<'_, BTreeMap<String, usize>> {
+        self.writes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// True for the first.
+    fn count_write(&self, resource: &str) -> bool {
+        let mut writes = self.writes();
+        let is_first = writes.is_empty();
+        *writes.entry(resource.into()).or_default() += 1;
+        is_first
     }
 
     async fn forward(&self, request: Request) -> Result<Response> {
@@ -63,8 +76,9 @@ impl Gateway {
 }
 
 async fn handle(State(gateway): State<Arc<Gateway>>, request: Request) -> Response {
-    let is_write = request.method() != Method::GET && !request.uri().path().contains("/leases");
-    let is_first = is_write && gateway.writes.fetch_add(1, SeqCst) == 0;
+    let resource = resource(request.uri().path());
+    let is_write = request.method() != Method::GET && resource != "leases";
+    let is_first = is_write && gateway.count_write(resource);
     if is_write && gateway.faults.allows_one_write {
         if is_first {
             _ = gateway.forward(request).await;
@@ -73,6 +87,14 @@ async fn handle(State(gateway): State<Arc<Gateway>>, request: Request) -> Respon
         return std::future::pending().await;
     }
     gateway.forward(request).await.unwrap_or_else(|error| (StatusCode::BAD_GATEWAY, error.to_string()).into_response())
+}
+
+fn resource(path: &str) -> &str {
+    let mut after_version = path.split('/').skip(if path.starts_with("/apis/") { 4 } else { 3 });
+    match after_version.next() {
+        Some("namespaces") => after_version.nth(1).unwrap_or("namespaces"),
+        other => other.unwrap_or(path),
+    }
 }
 
 fn delayed(body: Body, lag: Duration) -> Body {

@@ -1,6 +1,7 @@
 //! The real operator, as a process of ours.
 
 use std::{
+    collections::BTreeMap,
     fs,
     net::{SocketAddr, TcpListener},
     process::{Child, Command},
@@ -52,7 +53,11 @@ impl Operator {
 
     /// Leases aside.
     pub fn writes(&self) -> usize {
-        self.gateway.writes.load(SeqCst)
+        self.gateway.writes().values().sum()
+    }
+
+    pub fn writes_by_resource(&self) -> BTreeMap<String, usize> {
+        self.gateway.writes().clone()
     }
 
     pub fn has_made_its_one_write(&self) -> bool {

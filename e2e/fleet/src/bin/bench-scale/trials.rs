@@ -35,9 +35,14 @@ pub fn steady(fleet: &Fleet, operator: &Operator, window: Duration) -> Result<Fi
             pass("count")?,
         ])
     };
-    let before = totals()?;
+    let (before, written_before) = (totals()?, operator.writes_by_resource());
     sleep(window);
-    let after = totals()?;
+    let (after, mut written) = (totals()?, operator.writes_by_resource());
+    written.retain(|resource, count| {
+        *count -= written_before.get(resource).unwrap_or(&0);
+        *count > 0
+    });
+    eprintln!("  The operator wrote {written:?}");
     let [own, reports, undamped, cores, pass_time, passes] =
         std::array::from_fn(|index| (after[index] - before[index]) / window.as_secs_f64());
     Ok(vec![
