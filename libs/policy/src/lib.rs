@@ -25,5 +25,6 @@ pub mod resources;
 pub mod scaling;
 pub mod serving;
 pub mod shards;
+pub mod steady;
 pub mod topology;
 pub mod wall_clock;

@@ -6,6 +6,7 @@ use gleaner_crds::{CpuServing, OnlineInference};
 use gleaner_policy::{
     peak::Peak,
     scaling::{self, Goal, Load},
+    steady::Steady,
 };
 
 use super::{
@@ -30,6 +31,7 @@ impl Size {
 #[derive(Default)]
 pub(super) struct Sizer {
     last: Option<Size>,
+    busy_cores: Steady,
     cores: Peak<u32>,
     replicas: Peak<u32>,
 }
@@ -44,7 +46,9 @@ impl Sizer {
         let planned = assignment.map_or(0, |it| it.cores.unwrap_or(it.rate.is_some_and(|rate| rate > 0.0).into()));
         let needed = match self.last {
             None => stored.unwrap_or(Size { cores: 1, replicas: (context.fewest_gpu_replicas() == 0).into() }),
-            Some(last) => load(context).map_or(last, |load| needed(context, cpu, load, last.cores, planned)),
+            Some(last) => {
+                self.steady_load(context).map_or(last, |load| needed(context, cpu, load, last.cores, planned))
+            }
         };
         let (now, memory, range) = (context.now(), spec.scaling.down_after.0, &cpu.cores_per_replica);
         let replicas = self.replicas.observe(now, needed.replicas, memory);
@@ -52,6 +56,14 @@ impl Sizer {
         let cores = self.cores.observe(now, needed.cores, memory);
         let cores = cores.min(replicas * range.max as u32).max(replicas * range.min as u32);
         *self.last.insert(Size { cores, replicas })
+    }
+
+    /// Sizing allows for random arrivals already. Every record that chance sets would otherwise cost a core, and writes.
+    fn steady_load(&mut self, context: &Context) -> Option<Load> {
+        let load = load(context)?;
+        let Some(cost) = load.core_seconds.filter(|cost| *cost > 0.0) else { return Some(load) };
+        let busy = self.busy_cores.observe(context.now(), load.requests_per_second * cost);
+        Some(Load { requests_per_second: busy / cost, ..load })
     }
 }
 

@@ -138,7 +138,7 @@ fn a_service_grows_in_place_then_out_and_shrinks_only_on_evidence() {
         let size = with_routers(minutes, load, |context| sizer.size(context, None));
         (size.replicas, size.cores)
     };
-    assert_eq!([size(0, None), size(1, Some(600.0)), size(2, Some(700.0))], [(1, 1), (1, 8), (2, 9)]);
+    assert_eq!([size(0, None), size(1, Some(550.0)), size(2, Some(650.0))], [(1, 1), (1, 8), (2, 9)]);
     assert_eq!([size(3, Some(0.0)), size(20, None), size(24, Some(0.0))], [(2, 9); 3]);
     assert_eq!([size(26, Some(0.0)), size(27, Some(0.2)), size(28, Some(1e5))], [(0, 0), (1, 1), (3, 48)]);
 }
@@ -155,7 +155,7 @@ fn nonsense_from_a_router_or_a_jump_of_the_wall_clock_moves_no_replica() {
             sizer.size(&Context { snapshot: &snapshot, service: &snapshot.all.services[0], ..*context }, None).cores
         })
     };
-    assert_eq!([size(0, 600.0), size(0, 600.0)], [1, 8]);
+    assert_eq!([size(0, 550.0), size(0, 550.0)], [1, 8]);
     assert_eq!([size(0, 1e300), size(0, -1.0), size(9, 0.0), size(-9, 0.0)], [8; 4]);
 }
 
