@@ -136,8 +136,11 @@ pub fn quantity_value(quantity: &Quantity) -> Option<f64> {
         ("E", 1e18),
     ];
     let text = quantity.0.as_str();
-    let (number, scale) =
-        SUFFIXES.iter().find_map(|(suffix, scale)| Some((text.strip_suffix(suffix)?, *scale))).unwrap_or((text, 1.0));
+    let number = text.trim_end_matches(|letter: char| letter.is_ascii_alphabetic());
+    let scale = match &text[number.len()..] {
+        "" => 1.0,
+        suffix => SUFFIXES.iter().find(|(known, _)| *known == suffix)?.1,
+    };
     let value = number.parse::<f64>().ok()? * scale;
     value.is_finite().then_some(value)
 }

@@ -26,6 +26,8 @@ use crate::{
 /// Changes that come within this time are handled together.
 const QUICK: Duration = Duration::from_millis(50);
 const SLOW: Duration = Duration::from_millis(250);
+/// In a large cluster that never rests, the slow loops must leave the quick ones time.
+const REST_PER_POD: Duration = Duration::from_micros(400);
 /// Warm-ups and backoffs end with no event to say so.
 const RESYNC: Duration = Duration::from_secs(2);
 const FIRST_POLL_WITHIN: Duration = Duration::from_secs(5);
@@ -84,11 +86,12 @@ impl Loops<'_> {
         loop {
             changes.mark_unchanged();
             let start = Instant::now();
-            let failures = pass(&writer, &self.cluster.snapshot()).await;
+            let snapshot = self.cluster.snapshot();
+            let (failures, pods) = (pass(&writer, &snapshot).await, snapshot.all.pods.len() as u32);
+            drop(snapshot);
             self.errors.with_label_values(&[name]).inc_by(failures as f64);
             self.durations.with_label_values(&[name]).observe(start.elapsed().as_secs_f64());
-            // In a large cluster that never rests, the slow loops must leave the quick ones time.
-            let rest = if pause == SLOW { pause.max(start.elapsed() * 3).min(RESYNC) } else { pause };
+            let rest = if pause == SLOW { (REST_PER_POD * pods).clamp(SLOW, RESYNC) } else { pause };
             self.cluster.catch_up_with(writer.finish_pass()).await;
             _ = tokio::time::timeout(RESYNC, changes.changed()).await;
             tokio::time::sleep(rest).await;

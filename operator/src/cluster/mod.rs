@@ -8,6 +8,7 @@ pub mod pods;
 mod snapshot;
 
 use std::{
+    cell::RefCell,
     fmt::Debug,
     sync::Arc,
     time::{Duration, Instant},
@@ -35,6 +36,7 @@ use tokio::sync::watch;
 use self::{
     cache::{Cache, Marks},
     children::Children,
+    pod_index::LatestIndex,
 };
 
 /// A write that no watch has shown by then never will be.
@@ -52,6 +54,7 @@ type Store<K> = Cache<Result<Arc<K>, Arc<Undecodable>>>;
 pub struct Cluster {
     start: Instant,
     seen: watch::Receiver<Marks>,
+    pod_index: RefCell<LatestIndex>,
     pub children: Children,
     configs: Store<GleanerConfig>,
     training_jobs: Store<TrainingJob>,
@@ -76,6 +79,7 @@ impl Cluster {
         let cluster = Self {
             start: Instant::now(),
             seen: seen.clone(),
+            pod_index: RefCell::default(),
             children: Children::watch(client, &watches.marks),
             configs: watches.all(),
             training_jobs: watches.all(),
@@ -126,7 +130,8 @@ impl Cluster {
             autoscalers: read(&self.autoscalers, &mut undecodable),
             undecodable,
         };
-        Snapshot::new(objects, Timestamp::now(), self.start.elapsed())
+        let pod_index = self.pod_index.borrow_mut().of(&objects.pods);
+        Snapshot::new(objects, pod_index, Timestamp::now(), self.start.elapsed())
     }
 }
 

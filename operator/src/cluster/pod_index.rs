@@ -1,8 +1,10 @@
 //! Finds pods without a search, so that a pass takes time in proportion to the cluster.
 
 use std::{
+    cell::OnceCell,
     collections::HashMap,
     hash::{BuildHasher, RandomState},
+    rc::Rc,
     sync::Arc,
 };
 
@@ -47,4 +49,31 @@ impl PodIndex {
     pub fn get(&self, mention: Mention) -> &[u32] {
         self.places.get(&self.hasher.hash_one(mention)).map_or(&[], Vec::as_slice)
     }
+}
+
+/// Made when it is first needed.
+pub(super) type SharedIndex = Rc<OnceCell<PodIndex>>;
+
+/// Most passes find the pods as the last one did, and can use its index.
+#[derive(Default)]
+pub(super) struct LatestIndex {
+    pods: Vec<Arc<Pod>>,
+    index: SharedIndex,
+}
+
+impl LatestIndex {
+    pub fn of(&mut self, pods: &[Arc<Pod>]) -> SharedIndex {
+        if !self.pods.iter().map(Arc::as_ptr).eq(pods.iter().map(Arc::as_ptr)) {
+            *self = Self { pods: pods.to_vec(), index: SharedIndex::default() };
+        }
+        self.index.clone()
+    }
+}
+
+#[test]
+fn an_index_is_shared_until_a_pod_changes() {
+    let (mut latest, pods) = (LatestIndex::default(), [Arc::default(), Arc::default()]);
+    let first = latest.of(&pods);
+    assert!(Rc::ptr_eq(&first, &latest.of(&pods)));
+    assert!(!Rc::ptr_eq(&first, &latest.of(&[pods[0].clone(), Arc::default()])));
 }

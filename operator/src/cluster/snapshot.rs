@@ -22,7 +22,7 @@ use kube::{
 
 use super::{
     Undecodable, controller, is_controlled_by, nodes,
-    pod_index::{Mention, PodIndex},
+    pod_index::{Mention, PodIndex, SharedIndex},
     pods,
 };
 
@@ -58,17 +58,17 @@ pub struct Snapshot {
     pub uptime: Duration,
     pub config: GleanerConfigSpec,
     pub all: Objects,
-    pod_index: OnceCell<PodIndex>,
+    pod_index: SharedIndex,
     lenders: OnceCell<Vec<(Arc<Node>, u32)>>,
 }
 
 impl Snapshot {
-    pub fn new(all: Objects, now: Timestamp, uptime: Duration) -> Self {
+    pub(super) fn new(all: Objects, pod_index: SharedIndex, now: Timestamp, uptime: Duration) -> Self {
         let mut config = all.configs.first().map(|config| config.spec.clone()).unwrap_or_default();
         if all.has_undecodable_config() {
             config.mode = Mode::Disabled;
         }
-        Self { now, uptime, config, pod_index: OnceCell::new(), all, lenders: OnceCell::new() }
+        Self { now, uptime, config, pod_index, all, lenders: OnceCell::new() }
     }
 
     pub fn plan(&self, node: &str) -> Option<&NodePlan> {
@@ -295,7 +295,7 @@ impl Snapshot {
                 kind => panic!("unexpected kind {kind}"),
             }
         }
-        Self::new(all, "2030-01-01T00:10:00Z".parse().unwrap(), Duration::from_mins(10))
+        Self::new(all, SharedIndex::default(), "2030-01-01T00:10:00Z".parse().unwrap(), Duration::from_mins(10))
     }
 
     pub fn advance(&mut self, time: Duration) {

@@ -1,6 +1,6 @@
 //! Trials, and what can be concluded from them.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use super::{Level, TRIALS_KEPT};
 
@@ -27,16 +27,15 @@ pub struct Observations {
 /// The trials from `since` on in which some node had offline work. A distributed job moves at its
 /// slowest rank, so its nodes all see the same thing, and a trial counts once however many saw it.
 pub(super) fn pool(nodes: &[Observations], since: Duration) -> Vec<Trial> {
-    let mut by_time = BTreeMap::<_, Vec<_>>::new();
-    for trial in nodes.iter().flat_map(|node| &node.trials).filter(|trial| trial.at >= since) {
-        by_time.entry(trial.at).or_default().push(trial);
-    }
-    let merge = |(at, views): (Duration, Vec<&Trial>)| {
+    let mut views: Vec<_> = nodes.iter().flat_map(|node| &node.trials).filter(|trial| trial.at >= since).collect();
+    views.sort_by_key(|view| view.at);
+    let merge = |views: &[&Trial]| {
         let level = views.iter().filter_map(|view| view.level).min()?;
-        let seen: Vec<_> = views.iter().filter_map(|view| view.slowdown).collect();
-        Some(Trial { at, level: Some(level), slowdown: (!seen.is_empty()).then(|| mean(&seen)) })
+        let seen = || views.iter().filter_map(|view| view.slowdown);
+        let slowdown = seen().reduce(|a, b| a + b).map(|sum| sum / seen().count() as f64);
+        Some(Trial { at: views[0].at, level: Some(level), slowdown })
     };
-    let mut trials: Vec<_> = by_time.into_iter().filter_map(merge).collect();
+    let mut trials: Vec<_> = views.chunk_by(|a, b| a.at == b.at).filter_map(merge).collect();
     trials.drain(..trials.len().saturating_sub(TRIALS_KEPT));
     trials
 }
