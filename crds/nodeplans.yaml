@@ -701,7 +701,7 @@ spec:
                           type: string
                         dedicatedCores:
                           default: 0
-                          description: The cores that it has to itself. Zero in the offline zone.
+                          description: The cores that it has to itself, when the surplus is as reported. Zero in the offline zone.
                           format: int32
                           type: integer
                         pod:

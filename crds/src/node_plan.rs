@@ -211,11 +211,17 @@ pub struct CoresStatus {
 impl Report for CoresStatus {
     fn has_same_facts(&self, other: &Self) -> bool {
         fn facts(it: &CoresStatus) -> impl PartialEq {
-            let grant = |it: &'_ GrantStatus| (it.pod.uid.clone(), it.cpus.is_empty(), it.dedicated_cores, it.starved);
+            let grant =
+                |it: &'_ GrantStatus| (it.pod.uid.clone(), it.cpus.is_empty(), it.dedicated_cores > 0, it.starved);
             let grants: Vec<_> = it.grants.iter().map(grant).collect();
             (it.observed_generation, &it.topology, &it.cgroups, it.guard_level, &it.conditions, grants)
         }
-        facts(self) == facts(other)
+        // Where replicas want the whole surplus, their shares wobble with it.
+        let follows_surplus = |(own, others): (&GrantStatus, &GrantStatus)| {
+            let change = own.dedicated_cores.cmp(&others.dedicated_cores);
+            change.is_eq() || change == self.surplus_cores.cmp(&other.surplus_cores)
+        };
+        facts(self) == facts(other) && self.grants.iter().zip(&other.grants).all(follows_surplus)
     }
 
     fn count(&self) -> u32 {
@@ -252,9 +258,21 @@ pub struct GrantStatus {
     pub pod: PodRef,
     /// Its CPUs. Empty while it is left without cores.
     pub cpus: String,
-    /// The cores that it has to itself. Zero in the offline zone.
+    /// The cores that it has to itself, when the surplus is as reported. Zero in the offline zone.
     #[serde(default)]
     pub dedicated_cores: i32,
     /// It has been without cores for so long that it should be evicted.
     pub starved: bool,
+}
+
+#[test]
+fn a_grant_that_only_follows_the_surplus_is_no_new_fact() {
+    let status = |surplus_cores, dedicated_cores| {
+        let pod = PodRef { namespace: "a".into(), name: "b".into(), uid: "c".into() };
+        let grants = vec![GrantStatus { pod, cpus: "0".into(), dedicated_cores, starved: false }];
+        CoresStatus { surplus_cores, grants, ..CoresStatus::default() }
+    };
+    let is_same = |(surplus, dedicated)| status(8, 4).has_same_facts(&status(surplus, dedicated));
+    assert_eq!([(9, 4), (9, 5), (7, 3)].map(is_same), [true; 3]);
+    assert_eq!([(8, 5), (9, 3), (7, 0)].map(is_same), [false; 3]);
 }
