@@ -6,11 +6,12 @@ use http_body_util::{BodyExt, Empty, Limited};
 use hyper::{StatusCode, Uri, body::Bytes};
 use hyper_util::{
     client::legacy::{Client, connect::HttpConnector},
-    rt::TokioExecutor,
+    rt::{TokioExecutor, TokioTimer},
 };
 
 const MAX_PAGE_BYTES: usize = 64 << 20;
 const MAX_KEPT_BYTES: usize = 8 << 20;
+const IDLE_FOR: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -34,7 +35,13 @@ pub struct Scraper {
 
 impl Scraper {
     pub fn new(timeout: Duration) -> Self {
-        Self { client: Client::builder(TokioExecutor::new()).build_http(), timeout }
+        Self::closing_idle_after(IDLE_FOR, timeout)
+    }
+
+    /// Without a timer, the pool would keep a connection to every pod that there ever was.
+    fn closing_idle_after(idle: Duration, timeout: Duration) -> Self {
+        let mut builder = Client::builder(TokioExecutor::new());
+        Self { client: builder.pool_timer(TokioTimer::new()).pool_idle_timeout(idle).build_http(), timeout }
     }
 
     pub async fn scrape(&self, address: SocketAddr, path: &str) -> Result<Page, Error> {
@@ -137,6 +144,8 @@ impl Page {
 
 #[cfg(test)]
 mod tests {
+    use std::io::{Read, Write};
+
     use axum::{Router, response::Redirect, routing::get};
 
     use super::*;
@@ -179,5 +188,21 @@ mod tests {
         assert_eq!(scraper.scrape_only(address, "/huge", &["up"]).await.unwrap().0, "up 2");
         let impatient = Scraper::new(Duration::from_millis(20));
         assert!(matches!(impatient.scrape(address, "/slow").await, Err(Error::Timeout(_))));
+    }
+
+    #[tokio::test]
+    async fn hangs_up_on_a_pod_that_is_no_longer_read() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let pod = tokio::task::spawn_blocking(move || {
+            let (mut stream, _) = listener.accept()?;
+            stream.set_read_timeout(Some(Duration::from_secs(30)))?;
+            stream.read_exact(&mut [0])?;
+            stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 4\r\n\r\nup 1")?;
+            stream.read_to_end(&mut Vec::new())
+        });
+        let scraper = Scraper::closing_idle_after(Duration::from_millis(10), Duration::from_secs(30));
+        assert_eq!(scraper.scrape(address, "/").await.unwrap().0, "up 1");
+        pod.await.unwrap().expect("the connection is closed");
     }
 }
