@@ -23,14 +23,26 @@ use crate::{
     writer::Writer,
 };
 
-/// Changes that come within this time are handled together.
-const QUICK: Duration = Duration::from_millis(50);
-const SLOW: Duration = Duration::from_millis(250);
-/// In a large cluster that never rests, the slow loops must leave the quick ones time.
-const REST_PER_POD: Duration = Duration::from_micros(400);
 /// Warm-ups and backoffs end with no event to say so.
 const RESYNC: Duration = Duration::from_secs(2);
 const FIRST_POLL_WITHIN: Duration = Duration::from_secs(5);
+
+/// How long a loop rests after a pass. Changes that come meanwhile are handled together.
+#[derive(Clone, Copy)]
+enum Pace {
+    Quick,
+    /// In a large cluster that never rests, these must leave the quick ones time.
+    Slow,
+}
+
+impl Pace {
+    fn rest(self, pods: usize) -> Duration {
+        match self {
+            Self::Quick => Duration::from_millis(50),
+            Self::Slow => (Duration::from_micros(400) * pods as u32).clamp(Duration::from_millis(250), RESYNC),
+        }
+    }
+}
 
 struct Loops<'a> {
     client: &'a Client,
@@ -51,14 +63,14 @@ pub async fn run(client: &Client, cluster: &Cluster, defaults: &Defaults, compon
     let mut power = Power::new(Api::default_namespaced(client.clone()));
     let nodes_to_wake = RefCell::new(HashSet::new());
 
-    let plans = loops.repeat("plans", QUICK, async |writer, snapshot| plans::reconcile(writer, snapshot).await);
-    let services = loops.repeat("services", QUICK, async |writer, snapshot| {
+    let plans = loops.repeat("plans", Pace::Quick, async |writer, snapshot| plans::reconcile(writer, snapshot).await);
+    let services = loops.repeat("services", Pace::Quick, async |writer, snapshot| {
         let loads = polled.borrow().routers.clone();
         let failures = online::reconcile(writer, snapshot, defaults, loads.as_deref(), &mut memory).await;
         nodes_to_wake.replace(memory.planner.nodes_to_wake.clone());
         failures
     });
-    let jobs = loops.repeat("jobs", SLOW, async |writer, snapshot| {
+    let jobs = loops.repeat("jobs", Pace::Slow, async |writer, snapshot| {
         let Polled { agents, workers, .. } = polled.borrow().clone();
         component.between_scrapes(|| metrics.update(snapshot));
         training::reconcile(writer, snapshot, agents.as_deref()).await
@@ -72,7 +84,7 @@ pub async fn run(client: &Client, cluster: &Cluster, defaults: &Defaults, compon
         services.await;
     };
     // A slow BMC holds up nothing else.
-    let power = loops.repeat("power", SLOW, async |writer, snapshot| {
+    let power = loops.repeat("power", Pace::Slow, async |writer, snapshot| {
         let planned = nodes_to_wake.borrow().clone();
         power.reconcile(writer, snapshot, &planned).await
     });
@@ -81,17 +93,16 @@ pub async fn run(client: &Client, cluster: &Cluster, defaults: &Defaults, compon
 
 impl Loops<'_> {
     /// Like every `reconcile`, a pass returns the number of objects that failed, and has logged why.
-    async fn repeat(&self, name: &str, pause: Duration, mut pass: impl AsyncFnMut(&Writer, &Snapshot) -> usize) {
+    async fn repeat(&self, name: &str, pace: Pace, mut pass: impl AsyncFnMut(&Writer, &Snapshot) -> usize) {
         let (writer, mut changes) = (Writer::new(self.client.clone(), self.cluster), self.cluster.changes());
         loop {
             changes.mark_unchanged();
             let start = Instant::now();
             let snapshot = self.cluster.snapshot();
-            let (failures, pods) = (pass(&writer, &snapshot).await, snapshot.all.pods.len() as u32);
+            let (failures, rest) = (pass(&writer, &snapshot).await, pace.rest(snapshot.all.pods.len()));
             drop(snapshot);
             self.errors.with_label_values(&[name]).inc_by(failures as f64);
             self.durations.with_label_values(&[name]).observe(start.elapsed().as_secs_f64());
-            let rest = if pause == SLOW { (REST_PER_POD * pods).clamp(SLOW, RESYNC) } else { pause };
             self.cluster.catch_up_with(writer.finish_pass()).await;
             _ = tokio::time::timeout(RESYNC, changes.changed()).await;
             tokio::time::sleep(rest).await;
