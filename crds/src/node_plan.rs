@@ -227,6 +227,10 @@ impl Report for CoresStatus {
     fn count(&self) -> u32 {
         self.surplus_cores.unsigned_abs()
     }
+
+    fn with_count(&self, count: u32) -> Self {
+        Self { surplus_cores: count as i32, ..self.clone() }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,7 +1,8 @@
 //! When a node's noisy count of surplus cores is worth a write to the API server.
 //!
 //! Others rely on it, so a fall is told at once. A small rise is told once it has lasted, and each one makes the
-//! next wait longer. So a count that wobbles comes to rest at the least of its values.
+//! next wait longer. So a count that wobbles comes to rest at the least of its values. Other news never waits, and
+//! leaves behind a rise that was waiting before it.
 
 use std::time::Duration;
 
@@ -16,6 +17,7 @@ pub trait Report: Clone + PartialEq {
     /// Leaving aside its count, and the detail that moves with it.
     fn has_same_facts(&self, other: &Self) -> bool;
     fn count(&self) -> u32;
+    fn with_count(&self, count: u32) -> Self;
 }
 
 pub struct Damper<R> {
@@ -41,10 +43,11 @@ impl<R: Report> Damper<R> {
         if was_calm || has_leapt {
             self.patience = FIRST_PATIENCE;
         }
+        self.take_on_facts(&report);
         let held_back = self.held_back.take();
-        let told = match self.told.take().filter(|told| told.has_same_facts(&report)) {
+        let told = match self.told.take() {
             None => report,
-            Some(told) if !has_differed || has_leapt || report.count() < told.count() => report,
+            Some(told) if told == report || has_leapt || report.count() < told.count() => report,
             Some(told) => {
                 let (since, least) = match held_back {
                     Some((since, least)) if least.count() < report.count() => (since, least),
@@ -60,6 +63,15 @@ impl<R: Report> Damper<R> {
             }
         };
         self.told.insert(told)
+    }
+
+    /// Only a rise that was already waiting goes on doing so: any other may be the new facts' doing.
+    fn take_on_facts(&mut self, report: &R) {
+        let Some(told) = self.told.take_if(|told| !told.has_same_facts(report)) else { return };
+        // The facts of a node that has something would not go with a count of none.
+        if let Some((_, least)) = self.held_back.as_mut().filter(|_| told.count() > 0) {
+            (self.told, *least) = (Some(report.with_count(told.count())), report.with_count(least.count()));
+        }
     }
 }
 
@@ -85,20 +97,40 @@ mod tests {
         fn count(&self) -> u32 {
             self.1
         }
+
+        fn with_count(&self, count: u32) -> Self {
+            (self.0, count)
+        }
     }
 
     /// One report a second.
-    fn told(reports: impl IntoIterator<Item = (char, u32)>, longest: u64) -> Vec<u32> {
+    fn reports_told(reports: impl IntoIterator<Item = (char, u32)>, longest: u64) -> Vec<(char, u32)> {
         let (mut damper, seconds) = (Damper::default(), Duration::from_secs);
-        (0..).zip(reports).map(|(at, report)| damper.observe(seconds(at), report, seconds(longest)).1).collect()
+        (0..).zip(reports).map(|(at, report)| *damper.observe(seconds(at), report, seconds(longest))).collect()
+    }
+
+    fn told(reports: impl IntoIterator<Item = (char, u32)>, longest: u64) -> Vec<u32> {
+        reports_told(reports, longest).into_iter().map(|(_, count)| count).collect()
     }
 
     #[test]
-    fn falls_large_rises_and_new_facts_are_told_at_once() {
+    fn falls_large_rises_and_rises_that_come_with_new_facts_are_told_at_once() {
+        assert_eq!(told([('a', 20), ('a', 19), ('a', 20), ('a', 40), ('b', 41)], 99), [20, 19, 19, 40, 41]);
+    }
+
+    #[test]
+    fn new_facts_neither_wait_for_a_rise_nor_hurry_it() {
         assert_eq!(
-            told([('a', 20), ('a', 19), ('a', 20), ('a', 40), ('a', 41), ('b', 41)], 99),
-            [20, 19, 19, 40, 40, 41]
+            reports_told([('a', 20), ('a', 21), ('b', 22), ('b', 22)], 99),
+            [('a', 20), ('a', 20), ('b', 20), ('b', 21)]
         );
+    }
+
+    #[test]
+    fn new_facts_bring_a_fall_a_leap_or_an_end_to_none_with_them() {
+        for (before, after) in [(20, 19), (20, 40), (0, 1)] {
+            assert_eq!(reports_told([('a', before), ('a', before + 1), ('b', after)], 99)[2], ('b', after));
+        }
     }
 
     #[test]
