@@ -75,7 +75,12 @@ fn bad_metrics_and_a_jump_of_the_wall_clock_release_clocks_and_move_no_replica()
         let set_fault =
             |name| client::get(&format!("http://{}:8000/fault/{name}", text(&server, "/status/podIP"))).map(drop);
         with_load(|| {
-            for (fault, reason) in [("missing", "NoMetrics"), ("renamed", "NoMetrics"), ("nonsense", "BadMetrics")] {
+            for (fault, reason) in [
+                ("missing", "NoMetrics"),
+                ("renamed", "NoMetrics"),
+                ("nonsense", "BadMetrics"),
+                ("stuck", "StuckMetrics"),
+            ] {
                 eventually("the GPU is governed", is_governed)?;
                 recovers(
                     &format!("a GPU server's metrics are {fault}"),

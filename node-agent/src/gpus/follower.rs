@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use gleaner_crds::{GpuProfile, MeasuredProfiles, Mode, PlannedGpuServer, PodRef, Swept};
 use gleaner_node::gpus::{Fault, Gpu, Hardware, Order};
 use gleaner_policy::{
-    clocks::{self, Governor, GpuReading, Prior, Reading, StockWindows, Supported, sweep::Recorder},
+    clocks::{self, Governor, GpuReading, Prior, Reading, Stillness, StockWindows, Supported, sweep::Recorder},
     profile::Target,
     wall_clock::WallClock,
 };
@@ -57,6 +57,7 @@ pub struct Follower {
     account: Account,
     learned_at: Option<Instant>,
     wall_clock: WallClock,
+    stillness: Stillness,
     /// A sweep is timed by the wall clock, so it must not go on after that has jumped.
     is_sweep_abandoned: bool,
 }
@@ -94,6 +95,7 @@ impl Follower {
         let follower = Self {
             around,
             server,
+            stillness: Stillness::new(&targets),
             targets,
             standing,
             published,
@@ -163,6 +165,10 @@ impl Follower {
         }
         let supported = gpus.first().and_then(|gpu| gpu.supported.as_ref());
         let supported = supported.ok_or_else(|| Fault::new("GpuLost", "NVML does not list one of the pod's GPUs"))?;
+        let utilisation = gpus.iter().filter_map(|gpu| gpu.readings.utilisation).fold(0.0, f64::max);
+        if self.stillness.is_stuck(self.start.elapsed(), &reading, utilisation) {
+            return Err(Fault::new("StuckMetrics", "the GPU is busy, but the server's figures stand still"));
+        }
         if let Some(mhz) = self.sweep(&reading, supported, joules) {
             self.governor.iter_mut().for_each(Governor::lose_track);
             return decided(Some(mhz), "Profiling", "gleaner profile is sweeping the clocks");

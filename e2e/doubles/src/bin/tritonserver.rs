@@ -36,8 +36,9 @@ struct Server {
     latest_microseconds: AtomicU64,
     /// Its metrics page hangs.
     is_silent: AtomicBool,
-    /// What is wrong with that page: `missing`, `renamed` or `nonsense`. With `reset`, its counters start again.
+    /// What is wrong with that page: `missing`, `renamed`, `nonsense` or `stuck`. With `reset`, its counters start again.
     fault: Mutex<String>,
+    page_at_fault: Mutex<String>,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -93,6 +94,7 @@ async fn set_fault(State(server): State<Arc<Server>>, Path(name): Path<String>) 
     if name == "reset" {
         [&server.answered, &server.microseconds].into_iter().for_each(|counter| counter.store(0, Relaxed));
     }
+    *server.page_at_fault.lock().await = page(&server).await;
     *server.fault.lock().await = name;
 }
 
@@ -102,6 +104,7 @@ async fn metrics(State(server): State<Arc<Server>>) -> Result<String, StatusCode
         "missing" => Err(StatusCode::NOT_FOUND),
         "renamed" => Ok(page.replace("nv_inference", "triton")),
         "nonsense" => Ok(page.replace("} ", "} -1")),
+        "stuck" => Ok(server.page_at_fault.lock().await.clone()),
         _ => Ok(page),
     }
 }

@@ -10,6 +10,7 @@ mod budget;
 mod governor;
 mod model;
 mod reading;
+mod stillness;
 mod supported;
 pub mod sweep;
 pub mod tail;
@@ -18,6 +19,7 @@ pub use baseline::{Comparison, StockWindows};
 pub use governor::{Governor, LOWER_AFTER, ModelledSaving, PERIOD, period_for};
 pub use model::Prior;
 pub use reading::{GpuReading, Lateness, Reading, Timing};
+pub use stillness::Stillness;
 pub use supported::Supported;
 
 /// Ordered by speed.
