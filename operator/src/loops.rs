@@ -23,24 +23,28 @@ use crate::{
     writer::Writer,
 };
 
-/// Warm-ups and backoffs end with no event to say so.
-const RESYNC: Duration = Duration::from_secs(2);
 const FIRST_POLL_WITHIN: Duration = Duration::from_secs(5);
 
-/// How long a loop rests after a pass. Changes that come meanwhile are handled together.
+/// A pass covers the whole cluster, so in a large one, what can wait waits longer.
 #[derive(Clone, Copy)]
-enum Pace {
-    Quick,
-    /// In a large cluster that never rests, these must leave the quick ones time.
-    Slow,
+struct Pace {
+    /// After each pass. News that comes meanwhile is handled together.
+    rest: RangeOfWaits,
+    /// How long news is waited for. Loads change, and warm-ups and backoffs end, with no event to say so.
+    turn: RangeOfWaits,
 }
 
+/// The shortest and the longest, in milliseconds. Between them a wait has one for each pod of the cluster.
+type RangeOfWaits = (u64, u64);
+
 impl Pace {
-    fn rest(self, pods: usize) -> Duration {
-        match self {
-            Self::Quick => Duration::from_millis(50),
-            Self::Slow => (Duration::from_micros(400) * pods as u32).clamp(Duration::from_millis(250), RESYNC),
-        }
+    const PLANS: Self = Self { rest: (50, 50), turn: (2000, 5000) };
+    const SERVICES: Self = Self { rest: (50, 50), turn: (2000, 2000) };
+    /// In a large cluster that never rests, these must leave the others time.
+    const SLOW: Self = Self { rest: (250, 4000), turn: (2000, 2000) };
+
+    fn rest_and_turn(self, pods: usize) -> [Duration; 2] {
+        [self.rest, self.turn].map(|(shortest, longest)| Duration::from_millis((pods as u64).clamp(shortest, longest)))
     }
 }
 
@@ -57,20 +61,20 @@ pub async fn run(client: &Client, cluster: &Cluster, defaults: &Defaults, compon
     let errors =
         component.counter("gleaner_operator_errors_total", "Objects that a pass could not reconcile.", &["loop"]);
     let loops = Loops { client, cluster, durations, errors };
-    let metrics = Metrics::new(component, client.default_namespace());
+    let metrics = Metrics::new(component);
     let (publisher, polled) = watch::channel(Polled::default());
     let (mut memory, mut complaints) = (online::Memory::default(), Complaints::default());
     let mut power = Power::new(Api::default_namespaced(client.clone()));
     let nodes_to_wake = RefCell::new(HashSet::new());
 
-    let plans = loops.repeat("plans", Pace::Quick, async |writer, snapshot| plans::reconcile(writer, snapshot).await);
-    let services = loops.repeat("services", Pace::Quick, async |writer, snapshot| {
+    let plans = loops.repeat("plans", Pace::PLANS, async |writer, snapshot| plans::reconcile(writer, snapshot).await);
+    let services = loops.repeat("services", Pace::SERVICES, async |writer, snapshot| {
         let loads = polled.borrow().routers.clone();
         let failures = online::reconcile(writer, snapshot, defaults, loads.as_deref(), &mut memory).await;
         nodes_to_wake.replace(memory.planner.nodes_to_wake.clone());
         failures
     });
-    let jobs = loops.repeat("jobs", Pace::Slow, async |writer, snapshot| {
+    let jobs = loops.repeat("jobs", Pace::SLOW, async |writer, snapshot| {
         let Polled { agents, workers, .. } = polled.borrow().clone();
         component.between_scrapes(|| metrics.update(snapshot));
         training::reconcile(writer, snapshot, agents.as_deref()).await
@@ -84,27 +88,28 @@ pub async fn run(client: &Client, cluster: &Cluster, defaults: &Defaults, compon
         services.await;
     };
     // A slow BMC holds up nothing else.
-    let power = loops.repeat("power", Pace::Slow, async |writer, snapshot| {
+    let power = loops.repeat("power", Pace::SLOW, async |writer, snapshot| {
         let planned = nodes_to_wake.borrow().clone();
         power.reconcile(writer, snapshot, &planned).await
     });
-    tokio::join!(plans, services, jobs, power, polls::run(cluster, client.default_namespace(), publisher));
+    tokio::join!(plans, services, jobs, power, polls::run(cluster, publisher));
 }
 
 impl Loops<'_> {
     /// Like every `reconcile`, a pass returns the number of objects that failed, and has logged why.
     async fn repeat(&self, name: &str, pace: Pace, mut pass: impl AsyncFnMut(&Writer, &Snapshot) -> usize) {
-        let (writer, mut changes) = (Writer::new(self.client.clone(), self.cluster), self.cluster.changes());
+        let (writer, mut news) = (Writer::new(self.client.clone(), self.cluster), self.cluster.news());
         loop {
-            changes.mark_unchanged();
+            news.mark_unchanged();
             let start = Instant::now();
             let snapshot = self.cluster.snapshot();
-            let (failures, rest) = (pass(&writer, &snapshot).await, pace.rest(snapshot.all.pods.len()));
+            let (failures, [rest, turn]) =
+                (pass(&writer, &snapshot).await, pace.rest_and_turn(snapshot.all.pods.len()));
             drop(snapshot);
             self.errors.with_label_values(&[name]).inc_by(failures as f64);
             self.durations.with_label_values(&[name]).observe(start.elapsed().as_secs_f64());
             self.cluster.catch_up_with(writer.finish_pass()).await;
-            _ = tokio::time::timeout(RESYNC, changes.changed()).await;
+            _ = tokio::time::timeout(turn, news.changed()).await;
             tokio::time::sleep(rest).await;
         }
     }

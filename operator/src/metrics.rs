@@ -31,11 +31,10 @@ pub struct Metrics {
     services: [GaugeVec; 4],
     power_phase: GaugeVec,
     agent_ready: GaugeVec,
-    own_namespace: String,
 }
 
 impl Metrics {
-    pub fn new(component: &Component, own_namespace: &str) -> Self {
+    pub fn new(component: &Component) -> Self {
         let phase = "1 for the phase that a node of nodePower is in.";
         Self {
             jobs: OF_JOBS.map(|(name, help)| component.gauge(name, help, &["namespace", "training_job", "signal"])),
@@ -47,7 +46,6 @@ impl Metrics {
                 "0 for an agent's pod that is not ready.",
                 &["node", "agent"],
             ),
-            own_namespace: own_namespace.into(),
         }
     }
 
@@ -56,7 +54,7 @@ impl Metrics {
         self.jobs.iter().chain(&self.services).chain([&self.power_phase, &self.agent_ready]).for_each(GaugeVec::reset);
         snapshot.all.training_jobs.iter().for_each(|job| self.set_job(job));
         snapshot.all.services.iter().for_each(|service| self.set_service(service));
-        snapshot.all.pods.iter().for_each(|pod| self.set_agent(pod));
+        snapshot.all.pods.iter().for_each(|pod| self.set_agent(snapshot, pod));
         let listed = snapshot.config.node_power.iter().flat_map(|power| &power.nodes);
         for node in listed.filter_map(|listed| snapshot.node(&listed.name)) {
             self.power_phase.with_label_values(&[node.name_any(), format!("{:?}", Record::of(node).phase)]).set(1.0);
@@ -64,10 +62,8 @@ impl Metrics {
     }
 
     /// A pod that never starts is never scraped, so Prometheus cannot tell that it is down.
-    fn set_agent(&self, pod: &Pod) {
-        let agent = [names::CORES_AGENT, names::GPUS_AGENT]
-            .into_iter()
-            .find(|name| pods::is_agent(pod, name, &self.own_namespace));
+    fn set_agent(&self, snapshot: &Snapshot, pod: &Pod) {
+        let agent = [names::CORES_AGENT, names::GPUS_AGENT].into_iter().find(|name| snapshot.is_agent(pod, name));
         if let Some((node, agent)) = pods::node(pod).zip(agent) {
             self.agent_ready.with_label_values(&[node, agent]).add(pods::is_ready(pod).into());
         }

@@ -59,10 +59,9 @@ impl Answers<GuardSamples> {
     }
 }
 
-pub async fn run(cluster: &Cluster, own_namespace: &str, latest: watch::Sender<Polled>) {
-    let is_agent = |snapshot: &Snapshot, pod: &Pod| {
-        pods::is_agent(pod, names::CORES_AGENT, own_namespace) && has_guard(snapshot, pod)
-    };
+pub async fn run(cluster: &Cluster, latest: watch::Sender<Polled>) {
+    let is_agent =
+        |snapshot: &Snapshot, pod: &Pod| snapshot.is_agent(pod, names::CORES_AGENT) && has_guard(snapshot, pod);
     let is_router = |_: &Snapshot, pod: &Pod| pods::has_label(pod, (names::ROLE_LABEL, crate::online::ROUTER_ROLE));
     let is_worker = |_: &Snapshot, pod: &Pod| pod.labels().contains_key(names::OFFLINE_INFERENCE_LABEL);
     // Each round of answers is a write for each batch job that runs.

@@ -19,7 +19,7 @@ use kube::{
 use serde_json::json;
 use tokio::sync::Notify;
 
-use crate::{Shared, api};
+use crate::{Shared, api, kubelets};
 
 pub const CORES: u32 = 64;
 /// The real agent publishes its state this often.
@@ -120,6 +120,7 @@ pub async fn run(shared: Arc<Shared>) {
         let agent = state.agents.entry(plan.name_any()).or_insert_with(|| {
             let woken = Arc::new(Notify::new());
             tokio::spawn(keep_reporting(shared.clone(), plan.name_any(), woken.clone()));
+            tokio::spawn(kubelets::keep_beating(shared.clone(), plan.name_any()));
             Agent {
                 plan: NodePlanSpec::default(),
                 generation: 0,

@@ -1,9 +1,10 @@
-//! Every pod that is bound runs at once, and stops at once when it is deleted.
+//! Every pod that is bound runs at once, and stops at once when it is deleted. Every node stays ready.
 
 use std::{
     collections::HashMap,
     net::{IpAddr, Ipv4Addr},
     sync::Arc,
+    time::Duration,
 };
 
 use futures::StreamExt;
@@ -22,6 +23,9 @@ use crate::{Shared, api};
 
 /// The lab routes this /16 to itself.
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 78, 0, 1);
+
+/// How often a kubelet writes a status that has not changed.
+const HEARTBEAT: Duration = Duration::from_mins(5);
 
 /// What answers at an address.
 pub struct Resident {
@@ -69,6 +73,16 @@ pub async fn run(shared: Arc<Shared>) {
                 Stage::Stopped => stop(&shared, &pod).await,
             }
         });
+    }
+}
+
+pub async fn keep_beating(shared: Arc<Shared>, node: String) {
+    let nodes = api::of(&shared.client, "v1", "Node", None);
+    tokio::time::sleep(HEARTBEAT.mul_f64(fastrand::f64())).await;
+    loop {
+        let ready = json!({"type": "Ready", "status": "True", "lastHeartbeatTime": Timestamp::now().to_string()});
+        api::patch_status(&nodes, &node, json!({"status": {"conditions": [ready]}})).await;
+        tokio::time::sleep(HEARTBEAT).await;
     }
 }
 

@@ -29,6 +29,15 @@ pub struct Mark {
 /// By kind.
 pub type Marks = HashMap<String, Mark>;
 
+/// What every watch tells the loops.
+#[derive(Clone, Default)]
+pub struct Signals {
+    /// It has a mark for each kind that has been listed.
+    pub seen: watch::Sender<Marks>,
+    /// Something has changed that should not wait for a loop's next turn.
+    pub news: watch::Sender<()>,
+}
+
 impl Mark {
     pub fn shows(&self, write: &Self) -> bool {
         self.version >= write.version || self.at > write.at
@@ -47,13 +56,14 @@ pub fn version(object: &impl Resource) -> u64 {
 pub struct Cache<T>(Arc<Mutex<BTreeMap<Key, T>>>);
 
 impl<T: Clone + Send + 'static> Cache<T> {
-    /// It holds what `keep` makes of each object. `seen` has a mark for this kind once it has been listed.
+    /// It holds what `keep` makes of each object. One that comes or goes is news, and `is_news` judges one that changes.
     pub fn follow<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static>(
         kind: String,
         api: Api<K>,
         config: watcher::Config,
-        seen: watch::Sender<Marks>,
+        signals: Signals,
         keep: impl Fn(K) -> T + Send + 'static,
+        is_news: impl Fn(&T, &T) -> bool + Send + 'static,
     ) -> Self {
         let cache = Self(Arc::default());
         let (own, mut listed, mut mark) = (cache.clone(), BTreeMap::new(), Mark { version: 0, at: Instant::now() });
@@ -63,17 +73,23 @@ impl<T: Clone + Send + 'static> Cache<T> {
                 mark.version = mark.version.max(version(object));
             }
             let is_visible = matches!(event, Ok(InitDone | Apply(_) | Delete(_)));
+            let mut has_news = is_visible;
             match event {
                 Err(error) => tracing::warn!(kind, %error, "the watch failed; retrying"),
                 Ok(Init) => (listed, mark) = (BTreeMap::new(), Mark { version: 0, at: Instant::now() }),
                 Ok(InitApply(object)) => _ = listed.insert(key(&object), keep(object)),
                 Ok(InitDone) => *own.objects() = std::mem::take(&mut listed),
-                Ok(Apply(object)) => _ = own.objects().insert(key(&object), keep(object)),
+                Ok(Apply(object)) => {
+                    let (key, after) = (key(&object), keep(object));
+                    let before = own.objects().insert(key, after.clone());
+                    has_news = before.is_none_or(|before| is_news(&before, &after));
+                }
                 Ok(Delete(object)) => _ = own.objects().remove(&key(&object)),
             }
             if is_visible {
-                seen.send_modify(|seen| _ = seen.insert(kind.clone(), mark));
+                signals.seen.send_modify(|seen| _ = seen.insert(kind.clone(), mark));
             }
+            signals.news.send_if_modified(|()| has_news);
         };
         let mut events = watcher(api, config).default_backoff().boxed();
         tokio::spawn(async move {

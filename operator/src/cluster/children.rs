@@ -11,10 +11,9 @@ use kube::{
     Api, Client, Resource, ResourceExt,
     api::{ApiResource, DynamicObject, PartialObjectMeta},
 };
-use tokio::sync::watch;
 
 use super::{
-    cache::{self, Cache, Key, Marks},
+    cache::{self, Cache, Key, Signals},
     controller, only_ours,
 };
 use crate::writer::MANAGER;
@@ -37,7 +36,7 @@ pub struct Child {
 pub struct Children(HashMap<String, Cache<Child>>);
 
 impl Children {
-    pub(super) fn watch(client: &Client, seen: &watch::Sender<Marks>) -> Self {
+    pub(super) fn watch(client: &Client, signals: &Signals) -> Self {
         let kinds = [
             ApiResource::erase::<ConfigMap>(&()),
             ApiResource::erase::<Deployment>(&()),
@@ -48,7 +47,16 @@ impl Children {
         ];
         let follow = |resource: ApiResource| {
             let api = Api::<PartialObjectMeta<DynamicObject>>::all_with(client.clone(), &resource);
-            (resource.kind.clone(), Cache::follow(resource.kind, api, only_ours(), seen.clone(), |it| Child::of(&it)))
+            // Most changes are our own. Another's edit is put right at the next turn.
+            let cache = Cache::follow(
+                resource.kind.clone(),
+                api,
+                only_ours(),
+                signals.clone(),
+                |it| Child::of(&it),
+                |_, _| false,
+            );
+            (resource.kind, cache)
         };
         Self(kinds.into_iter().map(follow).collect())
     }

@@ -34,7 +34,7 @@ pub use snapshot::{Objects, Snapshot, beside, learned_profile_name};
 use tokio::sync::watch;
 
 use self::{
-    cache::{Cache, Marks},
+    cache::{Cache, Marks, Signals},
     children::Children,
     pod_index::LatestIndex,
 };
@@ -49,11 +49,13 @@ pub struct Undecodable {
     pub error: String,
 }
 
-type Store<K> = Cache<Result<Arc<K>, Arc<Undecodable>>>;
+type Kept<K> = Result<Arc<K>, Arc<Undecodable>>;
+type Store<K> = Cache<Kept<K>>;
 
 pub struct Cluster {
     start: Instant,
-    seen: watch::Receiver<Marks>,
+    own_namespace: String,
+    signals: Signals,
     pod_index: RefCell<LatestIndex>,
     pub children: Children,
     configs: Store<GleanerConfig>,
@@ -74,40 +76,45 @@ pub struct Cluster {
 impl Cluster {
     /// Returns once every cache is full, since half a view would undo plans that are still right.
     pub async fn watch(client: &Client) -> Self {
-        let (marks, mut seen) = watch::channel(Marks::new());
-        let mut watches = Watches { client, marks, kinds: 0 };
+        let signals = Signals::default();
+        let mut watches = Watches { client, signals: &signals, kinds: 0 };
         let cluster = Self {
             start: Instant::now(),
-            seen: seen.clone(),
+            own_namespace: client.default_namespace().into(),
+            signals: signals.clone(),
             pod_index: RefCell::default(),
-            children: Children::watch(client, &watches.marks),
+            children: Children::watch(client, &signals),
             configs: watches.all(),
             training_jobs: watches.all(),
             services: watches.all(),
             batches: watches.all(),
             profiles: watches.all(),
-            plans: watches.all(),
-            nodes: watches.start(watcher::Config::default(), nodes::trim),
+            // A plan's spec is our own word, and counts once the agents have answered it.
+            plans: watches.sifting(|_| (), |before: &NodePlan, after| before.status != after.status),
+            nodes: watches.sifting(nodes::trim, nodes::is_news),
             namespaces: watches.all(),
-            pods: watches.start(watcher::Config::default(), pods::trim),
-            jobs: watches.start(only_ours(), |_| ()),
+            pods: watches.sifting(pods::trim, |_, _| true),
+            jobs: watches.start(only_ours(), |_| (), |_, _| true),
             quotas: watches.all(),
             limit_ranges: watches.all(),
-            autoscalers: watches.start(watcher::Config::default(), |it: &mut HorizontalPodAutoscaler| it.status = None),
+            autoscalers: watches.sifting(
+                |it: &mut HorizontalPodAutoscaler| it.status = None,
+                |before, after| before.spec != after.spec,
+            ),
         };
-        _ = seen.wait_for(|seen| seen.len() == watches.kinds + cluster.children.kinds()).await;
+        _ = signals.seen.subscribe().wait_for(|seen| seen.len() == watches.kinds + cluster.children.kinds()).await;
         cluster
     }
 
-    pub fn changes(&self) -> watch::Receiver<Marks> {
-        self.seen.clone()
+    pub fn news(&self) -> watch::Receiver<()> {
+        self.signals.news.subscribe()
     }
 
     /// A pass that did not see the last one's writes would do their work again, or undo it.
     pub async fn catch_up_with(&self, writes: Marks) {
         let shows_all =
             |seen: &Marks| writes.iter().all(|(kind, write)| seen.get(kind).is_none_or(|it| it.shows(write)));
-        if tokio::time::timeout(LONGEST_LAG, self.changes().wait_for(shows_all)).await.is_err() {
+        if tokio::time::timeout(LONGEST_LAG, self.signals.seen.subscribe().wait_for(shows_all)).await.is_err() {
             tracing::warn!("the watches have not shown our own writes; going on without them");
         }
     }
@@ -131,7 +138,7 @@ impl Cluster {
             undecodable,
         };
         let pod_index = self.pod_index.borrow_mut().of(&objects.pods);
-        Snapshot::new(objects, pod_index, Timestamp::now(), self.start.elapsed())
+        Snapshot::new(objects, &self.own_namespace, pod_index, Timestamp::now(), self.start.elapsed())
     }
 }
 
@@ -141,7 +148,7 @@ fn read<K: Watchable>(store: &Store<K>, undecodable: &mut Vec<Arc<Undecodable>>)
 
 struct Watches<'a> {
     client: &'a Client,
-    marks: watch::Sender<Marks>,
+    signals: &'a Signals,
     kinds: usize,
 }
 
@@ -150,11 +157,20 @@ impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + S
 
 impl Watches<'_> {
     fn all<K: Watchable>(&mut self) -> Store<K> {
-        self.start(watcher::Config::default(), |_| ())
+        self.sifting(|_| (), |_, _| true)
+    }
+
+    fn sifting<K: Watchable>(&mut self, trim: fn(&mut K), is_news: fn(&K, &K) -> bool) -> Store<K> {
+        self.start(watcher::Config::default(), trim, is_news)
     }
 
     /// `trim` drops what the operator never reads, to keep the cache small.
-    fn start<K: Watchable>(&mut self, config: watcher::Config, trim: fn(&mut K)) -> Store<K> {
+    fn start<K: Watchable>(
+        &mut self,
+        config: watcher::Config,
+        trim: fn(&mut K),
+        is_news: fn(&K, &K) -> bool,
+    ) -> Store<K> {
         self.kinds += 1;
         let keep = move |DeserializeGuard(decoded): DeserializeGuard<K>| match decoded {
             Ok(mut object) => {
@@ -169,7 +185,11 @@ impl Watches<'_> {
                 error: it.error,
             })),
         };
-        Cache::follow(K::kind(&()).into(), Api::all(self.client.clone()), config, self.marks.clone(), keep)
+        let is_news = move |before: &Kept<K>, after: &Kept<K>| match (before, after) {
+            (Ok(before), Ok(after)) => is_news(before, after),
+            _ => true,
+        };
+        Cache::follow(K::kind(&()).into(), Api::all(self.client.clone()), config, self.signals.clone(), keep, is_news)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use gleaner_crds::names;
 use k8s_openapi::api::core::v1::{Node, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint, Toleration};
-use kube::ResourceExt;
+use kube::{ResourceExt, api::ObjectMeta};
 
 use super::pods;
 use crate::power::Record;
@@ -10,7 +10,14 @@ use crate::power::Record;
 pub(super) fn trim(node: &mut Node) {
     if let Some(status) = &mut node.status {
         status.images = None;
+        status.conditions.iter_mut().flatten().for_each(|condition| condition.last_heartbeat_time = None);
     }
+}
+
+/// Of trimmed nodes. A thousand kubelets that have nothing new to tell still write three times a second.
+pub(super) fn is_news(before: &Node, after: &Node) -> bool {
+    let unversioned = |node: &Node| ObjectMeta { resource_version: None, ..node.metadata.clone() };
+    (unversioned(before), &before.spec, &before.status) != (unversioned(after), &after.spec, &after.status)
 }
 
 pub fn name(node: &Node) -> &str {
@@ -103,6 +110,21 @@ mod tests {
     use gleaner_crds::yaml;
 
     use super::*;
+
+    #[test]
+    fn a_heartbeat_is_no_news() {
+        let node = |second: u32, label: &str, ready: &str| {
+            let condition =
+                format!("{{type: Ready, status: '{ready}', lastHeartbeatTime: '2030-01-01T00:00:0{second}Z'}}");
+            let metadata = format!("{{resourceVersion: '{second}', labels: {{a: {label}}}}}");
+            let mut node =
+                yaml::from_str(&format!("{{metadata: {metadata}, status: {{conditions: [{condition}]}}}}")).unwrap();
+            trim(&mut node);
+            node
+        };
+        let later = [node(2, "b", "True"), node(2, "c", "True"), node(2, "b", "False")];
+        assert_eq!(later.map(|later| is_news(&node(1, "b", "True"), &later)), [false, true, true]);
+    }
 
     #[test]
     fn follows_the_schedulers_rules() {

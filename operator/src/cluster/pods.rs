@@ -112,11 +112,6 @@ pub fn has_label(pod: &Pod, (key, value): (&str, &str)) -> bool {
     pod.labels().get(key).is_some_and(|own| own == value)
 }
 
-/// Anyone can give a pod an agent's label, so it must also be in our own namespace.
-pub fn is_agent(pod: &Pod, agent: &str, own_namespace: &str) -> bool {
-    pod.metadata.namespace.as_deref() == Some(own_namespace) && has_label(pod, (names::COMPONENT_LABEL, agent))
-}
-
 /// Of the first container.
 pub fn named_port(pod: &Pod, name: &str) -> Option<u16> {
     let ports = pod.spec.as_ref()?.containers.first()?.ports.as_ref()?;

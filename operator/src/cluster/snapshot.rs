@@ -58,17 +58,24 @@ pub struct Snapshot {
     pub uptime: Duration,
     pub config: GleanerConfigSpec,
     pub all: Objects,
+    own_namespace: String,
     pod_index: SharedIndex,
     lenders: OnceCell<Vec<(Arc<Node>, u32)>>,
 }
 
 impl Snapshot {
-    pub(super) fn new(all: Objects, pod_index: SharedIndex, now: Timestamp, uptime: Duration) -> Self {
+    pub(super) fn new(
+        all: Objects,
+        own_namespace: &str,
+        pod_index: SharedIndex,
+        now: Timestamp,
+        uptime: Duration,
+    ) -> Self {
         let mut config = all.configs.first().map(|config| config.spec.clone()).unwrap_or_default();
         if all.has_undecodable_config() {
             config.mode = Mode::Disabled;
         }
-        Self { now, uptime, config, pod_index, all, lenders: OnceCell::new() }
+        Self { now, uptime, config, own_namespace: own_namespace.into(), pod_index, all, lenders: OnceCell::new() }
     }
 
     pub fn plan(&self, node: &str) -> Option<&NodePlan> {
@@ -135,6 +142,12 @@ impl Snapshot {
 
     fn pod_at(&self, place: &u32) -> &Pod {
         &self.all.pods[*place as usize]
+    }
+
+    /// Anyone can give a pod an agent's label, so it must also be in our own namespace.
+    pub fn is_agent(&self, pod: &Pod, agent: &str) -> bool {
+        pod.metadata.namespace.as_ref() == Some(&self.own_namespace)
+            && pods::has_label(pod, (names::COMPONENT_LABEL, agent))
     }
 
     /// The service whose replica it is.
@@ -295,7 +308,13 @@ impl Snapshot {
                 kind => panic!("unexpected kind {kind}"),
             }
         }
-        Self::new(all, SharedIndex::default(), "2030-01-01T00:10:00Z".parse().unwrap(), Duration::from_mins(10))
+        Self::new(
+            all,
+            "gleaner-system",
+            SharedIndex::default(),
+            "2030-01-01T00:10:00Z".parse().unwrap(),
+            Duration::from_mins(10),
+        )
     }
 
     pub fn advance(&mut self, time: Duration) {

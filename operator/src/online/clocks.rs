@@ -29,8 +29,7 @@ pub(super) fn governed(context: &Context, on_gpus: &[&Pod]) -> Finding {
         }
         // An agent's last report outlives it.
         let mut neighbours = snapshot.node_of(pod).into_iter().flat_map(|node| snapshot.pods_for(node));
-        let has_agent =
-            neighbours.any(|it| pods::has_label(it, (names::COMPONENT_LABEL, names::GPUS_AGENT)) && pods::is_ready(it));
+        let has_agent = neighbours.any(|it| snapshot.is_agent(it, names::GPUS_AGENT) && pods::is_ready(it));
         let Some(report) = snapshot.gpus_beside(pod).filter(|_| has_agent) else {
             return not("NoAgent", &format!("no GPUs agent reports from {}", pods::node(pod).unwrap_or_default()));
         };

@@ -246,3 +246,20 @@ fn an_autoscaler_on_gpu_utilisation_is_warned_of() {
     };
     assert!(warns("llm", "DCGM_FI_DEV_GPU_UTIL") && !warns("other", "DCGM_FI_DEV_GPU_UTIL") && !warns("llm", "queue"));
 }
+
+#[test]
+fn a_tenants_pod_cannot_pass_for_an_agent() {
+    let reason = |namespace: &str| {
+        let (key, value) = (names::COMPONENT_LABEL, names::GPUS_AGENT);
+        let agent = format!(
+            "{{kind: Pod, metadata: {{name: agent, namespace: {namespace}, labels: {{{key}: {value}}}}},
+              spec: {{nodeName: n, containers: []}}, status: {{conditions: [{{type: Ready, status: 'True'}}]}}}}"
+        );
+        let node = "{kind: Node, metadata: {name: n}}\n---\n{kind: NodePlan, metadata: {name: n}, spec: {}, status: {gpus: {}}}";
+        let snapshot = Snapshot::from_yaml(&[&service(ON_GPUS), &ready("one", "gpu"), &agent, node].join("\n---\n"));
+        let (service, defaults) = (&snapshot.all.services[0], &Defaults::example());
+        let context = Context { snapshot: &snapshot, defaults, service, loads: None };
+        clocks::governed(&context, &Vec::from_iter(context.replicas())).reason
+    };
+    assert_eq!(["a", "gleaner-system"].map(reason), ["NoAgent", "Pending"]);
+}
