@@ -31,6 +31,9 @@ impl Size {
 #[derive(Default)]
 pub(super) struct Sizer {
     last: Option<Size>,
+    generation: Option<i64>,
+    /// Those that the load has called for under this spec. Only they are kept through noise, so an undone edit leaves none.
+    earned_cores: u32,
     busy_cores: Steady,
     cores: Peak<u32>,
     replicas: Peak<u32>,
@@ -44,17 +47,21 @@ impl Sizer {
         let stored = Size::stored(context.service);
         // While GPUs have all the load, one core is needed to learn what a request would cost there.
         let planned = assignment.map_or(0, |it| it.cores.unwrap_or(it.rate.is_some_and(|rate| rate > 0.0).into()));
+        if self.generation != context.service.metadata.generation {
+            (self.generation, self.earned_cores) = (context.service.metadata.generation, 0);
+        }
         let needed = match self.last {
-            None => stored.unwrap_or(Size { cores: 1, replicas: (context.fewest_gpu_replicas() == 0).into() }),
-            Some(last) => {
-                self.steady_load(context).map_or(last, |load| needed(context, cpu, load, last.cores, planned))
-            }
+            None => stored.or(Some(Size { cores: 1, replicas: (context.fewest_gpu_replicas() == 0).into() })),
+            Some(_) => self.steady_load(context).map(|load| needed(context, cpu, load, self.earned_cores, planned)),
         };
+        let earned_cores = self.earned_cores.max(needed.map_or(0, |size| size.cores));
+        let needed = needed.or(self.last).unwrap_or_default();
         let (now, memory, range) = (context.now(), spec.scaling.down_after.0, &cpu.cores_per_replica);
         let replicas = self.replicas.observe(now, needed.replicas, memory);
         let replicas = replicas.min(cpu.max_replicas as u32).max(cpu.min_replicas as u32);
         let cores = self.cores.observe(now, needed.cores, memory);
         let cores = cores.min(replicas * range.max as u32).max(replicas * range.min as u32);
+        self.earned_cores = earned_cores.min(cores);
         *self.last.insert(Size { cores, replicas })
     }
 

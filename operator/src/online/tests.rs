@@ -144,6 +144,26 @@ fn a_service_grows_in_place_then_out_and_shrinks_only_on_evidence() {
 }
 
 #[test]
+fn cores_that_an_edit_called_for_go_when_it_is_undone() {
+    let load = RouterLoad { requests_per_second: 100.0, core_seconds: Some(0.02), ..RouterLoad::default() };
+    let loads = Answers::new([("r1", load)]);
+    let usual = service("model: {uri: 'hf://a/b'}, cpu: {}").replace("100ms", "200ms");
+    for edited in [usual.replace("cpu: {}", "cpu: {coresPerReplica: {min: 4}}"), usual.replace("200ms", "100ms")] {
+        let mut sizer = Sizer::default();
+        let steps = (0..).zip([(1, &usual), (1, &usual), (2, &edited), (3, &usual), (3, &usual), (3, &usual)]);
+        let cores = steps.map(|(step, (generation, service))| {
+            let service = service.replace("name: s,", &format!("name: s, generation: {generation},"));
+            let mut snapshot =
+                Snapshot::from_yaml(&[service, lender("n", 8, 8), ready("r1", "router")].join("\n---\n"));
+            snapshot.advance(Duration::from_mins(3 * step));
+            let (service, defaults) = (&snapshot.all.services[0], &Defaults::example());
+            sizer.size(&Context { snapshot: &snapshot, defaults, service, loads: Some(&loads) }, None).cores
+        });
+        assert!(matches!(Vec::from_iter(cores)[..], [_, 3, 4, _, 3, 3]), "{edited}");
+    }
+}
+
+#[test]
 fn nonsense_from_a_router_or_a_jump_of_the_wall_clock_moves_no_replica() {
     let mut sizer = Sizer::default();
     let mut size = |hours_jumped, requests_per_second| {
