@@ -6,7 +6,7 @@ mod job;
 mod tests;
 mod workers;
 
-use gleaner_crds::{Mode, OfflineInference, OfflineInferenceStatus, conditions};
+use gleaner_crds::{Mode, OfflineInference, OfflineInferenceStatus, conditions, names};
 use gleaner_policy::shards;
 use gleaner_telemetry::reports::ShardProgress;
 use k8s_openapi::{
@@ -17,7 +17,7 @@ use kube::ResourceExt;
 
 use self::{job::Stage, workers::Workers};
 use crate::{
-    cluster::{Snapshot, live},
+    cluster::{Snapshot, is_controlled_by, live},
     polls::Answers,
     workload::{
         Defaults,
@@ -83,7 +83,7 @@ fn decide<'a>(context: &Context<'a>) -> Decision<'a> {
 
     let ran_for = status.start_time.as_ref().map(|start| snapshot.age(start).as_secs() as i64);
     let planning = || Progress::Blocked("Planning", "listing the input".into());
-    let progress = match (jobs::progress(job, &status.conditions), suspension(context)) {
+    let progress = match (jobs::progress(job, &status.conditions), suspension(snapshot, batch)) {
         (Progress::Complete, _) if stage == Stage::Plan => planning(),
         (ended, _) if ended.has_ended() => ended,
         // Backups may have finished the shards whose first workers still run.
@@ -97,7 +97,7 @@ fn decide<'a>(context: &Context<'a>) -> Decision<'a> {
         (Progress::Running, _) if stage == Stage::Plan => planning(),
         (progress, _) => progress,
     };
-    let runs = !progress.has_ended() && suspension(context).is_none();
+    let runs = !progress.has_ended() && suspension(snapshot, batch).is_none();
     if !runs {
         (status.rows_per_second, status.time_left) = (None, None);
     }
@@ -124,8 +124,16 @@ fn stage(context: &Context, stored_shards: i32) -> Stage {
     shards.map_or(Stage::Plan, |shards| Stage::Work { shards })
 }
 
-fn suspension(context: &Context) -> Option<&'static str> {
-    let Context { snapshot, batch, .. } = *context;
+/// Whether its Job is about to stop it. An eviction would count as a failure, for which Kubernetes delays the Job's return.
+pub fn is_being_suspended(snapshot: &Snapshot, pod: &Pod) -> bool {
+    let name = pod.labels().get(names::OFFLINE_INFERENCE_LABEL);
+    live(&snapshot.all.batches)
+        .filter(|batch| batch.metadata.name.as_ref() == name && suspension(snapshot, batch).is_some())
+        .filter_map(|batch| snapshot.job_of(batch, &Stage::Work { shards: 0 }.job_name(batch)))
+        .any(|job| is_controlled_by(pod, job) && job.status.as_ref().and_then(|status| status.active) > Some(0))
+}
+
+fn suspension(snapshot: &Snapshot, batch: &OfflineInference) -> Option<&'static str> {
     if batch.spec.suspend {
         return Some("spec.suspend is true");
     }

@@ -16,6 +16,7 @@ use kube::ResourceExt;
 
 use crate::{
     cluster::{Snapshot, live, nodes, pods},
+    offline,
     online::Role,
     writer::{self, Writer, child_metadata},
 };
@@ -98,5 +99,6 @@ fn evictions<'a>(snapshot: &'a Snapshot, node: &'a Node, plan: &CorePlan) -> Vec
     let borrowers = snapshot
         .pods_for(node)
         .filter(|pod| pods::is_borrower(pod) && pods::is_placed(pod) && !pods::is_terminating(pod));
-    borrowers.filter_map(|pod| Some((pod, why(pod)?))).collect()
+    let evicted = borrowers.filter_map(|pod| Some((pod, why(pod)?)));
+    evicted.filter(|(pod, _)| !offline::is_being_suspended(snapshot, pod)).collect()
 }
