@@ -1,6 +1,6 @@
 use anyhow::{Result, ensure};
 use gleaner_e2e::{
-    cluster::{self, SYSTEM, kubectl, text},
+    cluster::{self, SYSTEM, kubectl, show_evidence, text},
     eventually,
     stage::{self, CPU_REPLICA, NAMESPACE, WORKER},
 };
@@ -67,4 +67,5 @@ fn pruning_in_the_worst_order_restores_the_node_and_leaves_nothing_stuck() -> Re
     recovers("a namespace with live objects is deleted, with no operator", delete, || {
         kubectl(&format!("wait --for delete namespace/{} --timeout 1s", NAMESPACE.0)).map(drop)
     })
+    .inspect_err(|_| show_evidence(NAMESPACE))
 }

@@ -150,6 +150,7 @@ fn each_edit_takes_effect_or_is_refused_and_undoing_it_equals_a_fresh_install() 
             for edit in edits {
                 let undoing = change_and_change_back(namespace, &format!("{kind} {name}"), edit, &fresh);
                 slowest = slowest.max(undoing.with_context(|| format!("{} of {kind}/{name}", edit.0))?);
+                forget_evictions(namespace, &fresh)?;
             }
         }
         assert_eq!(World::at_rest(namespace)?, fresh);
@@ -178,6 +179,15 @@ fn change_and_change_back(
     let (start, back) = (Instant::now(), json!([{"op": "replace", "path": "/spec", "value": original}]));
     namespace.kubectl(&format!("patch {object} --type json --patch {back}"))?;
     fresh.wait_for(namespace, "all is as it was").map(|()| start.elapsed())
+}
+
+/// Kubernetes doubles a Job's delay with each evicted pod, so one edit's would be added to the next one's.
+fn forget_evictions(namespace: Namespace, fresh: &World) -> Result<()> {
+    if namespace.get("job batch-batch")?["status"]["failed"].is_null() {
+        return Ok(());
+    }
+    namespace.kubectl("delete job batch-batch")?;
+    fresh.wait_for(namespace, "the Job is back")
 }
 
 fn has_an_edit_for_every_field(kind: &str) -> Result<()> {
