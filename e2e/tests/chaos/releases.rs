@@ -63,6 +63,8 @@ fn pruning_in_the_worst_order_restores_the_node_and_leaves_nothing_stuck() -> Re
         })?;
         Ok(())
     })?;
+    // While the real node was down, a GPU replica may have gone to this one, where no kubelet would ever end it.
+    kubectl("delete node a-stand-in")?;
     let delete = || kubectl(&format!("delete namespace {} --wait=false", stage::NAMESPACE.0)).map(drop);
     recovers("a namespace with live objects is deleted, with no operator", delete, || {
         kubectl(&format!("wait --for delete namespace/{} --timeout 1s", NAMESPACE.0)).map(drop)
