@@ -156,6 +156,13 @@ impl Snapshot {
         named(&self.all.services, pod.metadata.namespace.as_deref(), name).filter(|it| is_controlled_by(pod, *it))
     }
 
+    /// The live one that its label names. Whether it belongs to that is for its Job to say.
+    pub fn batch_of(&self, pod: &Pod) -> Option<&OfflineInference> {
+        let name = pod.labels().get(names::OFFLINE_INFERENCE_LABEL)?;
+        let batch = named(&self.all.batches, pod.metadata.namespace.as_deref(), name);
+        batch.filter(|it| it.metadata.deletion_timestamp.is_none())
+    }
+
     pub fn job_of(&self, owner: &impl Resource, name: &str) -> Option<&Job> {
         named(&self.all.jobs, owner.meta().namespace.as_deref(), name).filter(|job| is_controlled_by(*job, owner))
     }

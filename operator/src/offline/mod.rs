@@ -6,7 +6,7 @@ mod job;
 mod tests;
 mod workers;
 
-use gleaner_crds::{Mode, OfflineInference, OfflineInferenceStatus, conditions, names};
+use gleaner_crds::{Mode, OfflineInference, OfflineInferenceStatus, conditions};
 use gleaner_policy::shards;
 use gleaner_telemetry::reports::ShardProgress;
 use k8s_openapi::{
@@ -126,10 +126,12 @@ fn stage(context: &Context, stored_shards: i32) -> Stage {
 
 /// Whether its Job is about to stop it. An eviction would count as a failure, for which Kubernetes delays the Job's return.
 pub fn is_being_suspended(snapshot: &Snapshot, pod: &Pod) -> bool {
-    let name = pod.labels().get(names::OFFLINE_INFERENCE_LABEL);
-    live(&snapshot.all.batches)
-        .filter(|batch| batch.metadata.name.as_ref() == name && suspension(snapshot, batch).is_some())
-        .filter_map(|batch| snapshot.job_of(batch, &Stage::Work { shards: 0 }.job_name(batch)))
+    let Some(batch) = snapshot.batch_of(pod).filter(|batch| suspension(snapshot, batch).is_some()) else {
+        return false;
+    };
+    [Stage::Plan, Stage::Work { shards: 0 }]
+        .into_iter()
+        .filter_map(|stage| snapshot.job_of(batch, &stage.job_name(batch)))
         .any(|job| is_controlled_by(pod, job) && job.status.as_ref().and_then(|status| status.active) > Some(0))
 }
 

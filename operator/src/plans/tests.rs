@@ -81,20 +81,20 @@ fn a_starved_borrower_is_evicted() {
 
 #[test]
 fn a_worker_is_left_to_a_suspension_that_is_on_its_way() {
-    let evicted = |mode: &str, active: u32| {
+    let evicted = |mode: &str, job_name: &str, active: u32| {
         let batch = "{kind: OfflineInference, metadata: {name: b, namespace: a},
             spec: {input: {uri: 's3://in'}, output: {uri: 's3://out'}}}";
         let job = format!(
             "{{kind: Job, status: {{active: {active}}},
-              metadata: {{name: b-batch, namespace: a, ownerReferences: [{{uid: b, controller: true}}]}}}}"
+              metadata: {{name: {job_name}, namespace: a, ownerReferences: [{{uid: b, controller: true}}]}}}}"
         );
         let label = "labels: {gleaner.dev/offline-inference: b}";
-        let owned = format!("{label}, ownerReferences: [{{uid: b-batch, controller: true}}]");
+        let owned = format!("{label}, ownerReferences: [{{uid: {job_name}, controller: true}}]");
         let [worker, other] = [("worker", &*owned), ("other", label)].map(|(name, it)| pod(name, "a", it, BORROWS, 0));
         plan(&[&config(&format!("{{mode: {mode}}}")), batch, &job, &other, &worker]).1
     };
-    assert_eq!(evicted("Disabled", 1), ["other"]);
-    assert_eq!([evicted("Disabled", 0), evicted("Enforce", 1)], [["other", "worker"]; 2]);
+    assert_eq!(["b-plan", "b-batch"].map(|job| evicted("Disabled", job, 1)), [["other"]; 2]);
+    assert_eq!([evicted("Disabled", "b-batch", 0), evicted("Enforce", "b-batch", 1)], [["other", "worker"]; 2]);
 }
 
 #[test]
