@@ -25,6 +25,7 @@ pub mod resources;
 pub mod scaling;
 pub mod serving;
 pub mod shards;
+pub mod sizing;
 pub mod steady;
 pub mod topology;
 pub mod wall_clock;

@@ -17,7 +17,7 @@ mod tests;
 use std::{cell::RefCell, cmp::Reverse, collections::HashMap, time::Duration};
 
 use gleaner_crds::{GpuServer, GpuServing, Mode, OnlineInference, names};
-use gleaner_policy::{backoff, scaling::ActiveReplicas};
+use gleaner_policy::{backoff, scaling::ActiveReplicas, sizing::Sizer};
 use gleaner_telemetry::{
     presets::{self, Preset},
     reports::RouterLoad,
@@ -31,7 +31,6 @@ use self::{
     energy::{Assignment, Planner},
     placement::Placer,
     pools::Actions,
-    sizing::{Size, Sizer},
 };
 use crate::{
     cluster::{Snapshot, live, pods},
@@ -114,14 +113,14 @@ async fn reconcile_one(
     placer: &RefCell<Placer>,
     Recent { failures, sizer, drains, active }: &mut Recent,
 ) -> writer::Result {
-    let (service, size) = (context.service, sizer.size(context, assignment));
+    let (service, size) = (context.service, sizing::size(sizer, context, assignment));
     let Actions { create, delete, mut shortfall } =
         pools::actions(context, size.replicas as usize, assignment, &mut placer.borrow_mut(), failures);
     let standbys = standbys::choose(context, &delete, active);
     let status =
         |shortfall| status::status(context, size, &standbys, assignment.map(|it| it.finding.clone()), shortfall);
     // The next leader starts from the size in the status, and would remove a replica that was made ahead of it.
-    let resized = (Size::stored(service) != Some(size)).then(|| status(shortfall.clone()));
+    let resized = (sizing::stored(service) != Some(size)).then(|| status(shortfall.clone()));
     if let Some(resized) = &resized {
         writer.write_status(service, None, resized).await?;
     }

@@ -4,9 +4,8 @@ use std::collections::HashSet;
 
 use gleaner_crds::{CpuServing, OnlineInference};
 use gleaner_policy::{
-    peak::Peak,
-    scaling::{self, Goal, Load},
-    steady::Steady,
+    scaling::{Goal, Load},
+    sizing::{Service, Size, Sizer},
 };
 
 use super::{
@@ -16,62 +15,28 @@ use super::{
 };
 use crate::cluster::{is_controlled_by, nodes, pods};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Size {
-    pub cores: u32,
-    pub replicas: u32,
+pub(super) fn stored(service: &OnlineInference) -> Option<Size> {
+    service.status.as_ref().map(|it| Size { cores: it.wanted_cores as u32, replicas: it.wanted_replicas as u32 })
 }
 
-impl Size {
-    pub fn stored(service: &OnlineInference) -> Option<Self> {
-        service.status.as_ref().map(|it| Self { cores: it.wanted_cores as u32, replicas: it.wanted_replicas as u32 })
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Sizer {
-    last: Option<Size>,
-    generation: Option<i64>,
-    /// Those that the load has called for under this spec. Only they are kept through noise, so an undone edit leaves none.
-    earned_cores: u32,
-    busy_cores: Steady,
-    cores: Peak<u32>,
-    replicas: Peak<u32>,
-}
-
-impl Sizer {
-    pub fn size(&mut self, context: &Context, assignment: Option<&Assignment>) -> Size {
-        let spec = &context.service.spec;
-        let Some(cpu) = &spec.cpu else { return Size::default() };
-        // A new service starts awake, which shows whether its model loads.
-        let stored = Size::stored(context.service);
-        // While GPUs have all the load, one core is needed to learn what a request would cost there.
-        let planned = assignment.map_or(0, |it| it.cores.unwrap_or(it.rate.is_some_and(|rate| rate > 0.0).into()));
-        if self.generation != context.service.metadata.generation {
-            (self.generation, self.earned_cores) = (context.service.metadata.generation, 0);
-        }
-        let needed = match self.last {
-            None => stored.or(Some(Size { cores: 1, replicas: (context.fewest_gpu_replicas() == 0).into() })),
-            Some(_) => self.steady_load(context).map(|load| needed(context, cpu, load, self.earned_cores, planned)),
-        };
-        let earned_cores = self.earned_cores.max(needed.map_or(0, |size| size.cores));
-        let needed = needed.or(self.last).unwrap_or_default();
-        let (now, memory, range) = (context.now(), spec.scaling.down_after.0, &cpu.cores_per_replica);
-        let replicas = self.replicas.observe(now, needed.replicas, memory);
-        let replicas = replicas.min(cpu.max_replicas as u32).max(cpu.min_replicas as u32);
-        let cores = self.cores.observe(now, needed.cores, memory);
-        let cores = cores.min(replicas * range.max as u32).max(replicas * range.min as u32);
-        self.earned_cores = earned_cores.min(cores);
-        *self.last.insert(Size { cores, replicas })
-    }
-
-    /// Sizing allows for random arrivals already. Every record that chance sets would otherwise cost a core, and writes.
-    fn steady_load(&mut self, context: &Context) -> Option<Load> {
-        let load = load(context)?;
-        let Some(cost) = load.core_seconds.filter(|cost| *cost > 0.0) else { return Some(load) };
-        let busy = self.busy_cores.observe(context.now(), load.requests_per_second * cost);
-        Some(Load { requests_per_second: busy / cost, ..load })
-    }
+pub(super) fn size(sizer: &mut Sizer, context: &Context, assignment: Option<&Assignment>) -> Size {
+    let OnlineInference { metadata, spec, .. } = context.service;
+    let Some(cpu) = &spec.cpu else { return Size::default() };
+    // A new service starts awake, which shows whether its model loads.
+    let awake = || Size { cores: 1, replicas: (context.fewest_gpu_replicas() == 0).into() };
+    // While GPUs have all the load, one core is needed to learn what a request would cost there.
+    let planned = |it: &Assignment| it.cores.unwrap_or(it.rate.is_some_and(|rate| rate > 0.0).into());
+    let service = Service {
+        generation: metadata.generation.unwrap_or(0),
+        goals: goals(context),
+        replicas: cpu.min_replicas as u32..=cpu.max_replicas as u32,
+        cores_per_replica: cpu.cores_per_replica.min as u32..=cpu.cores_per_replica.max as u32,
+        down_after: spec.scaling.down_after.0,
+        initial: stored(context.service).unwrap_or_else(awake),
+        load: load(context),
+        planned_cores: assignment.map_or(0, planned),
+    };
+    sizer.size(context.now(), &service, |cores| rooms(context, cpu, cores))
 }
 
 pub(super) fn load(context: &Context) -> Option<Load> {
@@ -87,15 +52,6 @@ pub(super) fn load(context: &Context) -> Option<Load> {
 pub(super) fn goals(context: &Context) -> Vec<Goal> {
     let latencies = context.service.spec.latencies();
     latencies.map(|it| Goal { seconds: it.target.0.as_secs_f64(), late_share: 1.0 - it.percentile / 100.0 }).collect()
-}
-
-fn needed(context: &Context, cpu: &CpuServing, load: Load, has_cores: u32, planned_cores: u32) -> Size {
-    let cores = scaling::cores_to_keep(has_cores, load, &goals(context)).max(planned_cores);
-    let range = &cpu.cores_per_replica;
-    Size {
-        cores,
-        replicas: scaling::replicas_for(cores, range.min as u32, range.max as u32, &rooms(context, cpu, cores)),
-    }
 }
 
 /// The surplus that others do not hold on each node that has room for a replica: first the nodes of ours, and then

@@ -1,10 +1,11 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use gleaner_crds::{Finding, OnlineInferenceStatus, conditions};
+use gleaner_policy::sizing::Size;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-use super::{Context, clocks, gpu_pods, pools::Shortfall, sizing::Size};
+use super::{Context, clocks, gpu_pods, pools::Shortfall};
 use crate::cluster::{nodes, pods};
 
 const FIRST_REPORT_WITHIN: Duration = Duration::from_secs(15);

@@ -1,3 +1,5 @@
+use gleaner_policy::sizing::Size;
+
 use super::*;
 
 const ON_CORES: &str = "model: {uri: 'hf://a/b'}, cpu: {minReplicas: 2, coresPerReplica: {min: 2}, fallback: Reserved}";
@@ -28,7 +30,7 @@ fn plan(documents: &[&str], failures: &mut Vec<Failure>) -> (Vec<String>, Vec<St
     };
     let actions = pools::actions(
         &context,
-        Sizer::default().size(&context, None).replicas as usize,
+        sizing::size(&mut Sizer::default(), &context, None).replicas as usize,
         None,
         &mut Placer::default(),
         failures,
@@ -135,7 +137,7 @@ fn a_service_grows_in_place_then_out_and_shrinks_only_on_evidence() {
             core_seconds: Some(0.01),
             ..RouterLoad::default()
         });
-        let size = with_routers(minutes, load, |context| sizer.size(context, None));
+        let size = with_routers(minutes, load, |context| sizing::size(&mut sizer, context, None));
         (size.replicas, size.cores)
     };
     assert_eq!([size(0, None), size(1, Some(550.0)), size(2, Some(650.0))], [(1, 1), (1, 8), (2, 9)]);
@@ -157,7 +159,8 @@ fn cores_that_an_edit_called_for_go_when_it_is_undone() {
                 Snapshot::from_yaml(&[service, lender("n", 8, 8), ready("r1", "router")].join("\n---\n"));
             snapshot.advance(Duration::from_mins(3 * step));
             let (service, defaults) = (&snapshot.all.services[0], &Defaults::example());
-            sizer.size(&Context { snapshot: &snapshot, defaults, service, loads: Some(&loads) }, None).cores
+            sizing::size(&mut sizer, &Context { snapshot: &snapshot, defaults, service, loads: Some(&loads) }, None)
+                .cores
         });
         assert!(matches!(Vec::from_iter(cores)[..], [_, 3, 4, _, 3, 3]), "{edited}");
     }
@@ -172,7 +175,12 @@ fn nonsense_from_a_router_or_a_jump_of_the_wall_clock_moves_no_replica() {
             let documents = [service("model: {uri: 'hf://a/b'}, cpu: {}"), lender("n", 8, 8), ready("r1", "router")];
             let mut snapshot = Snapshot::from_yaml(&documents.join("\n---\n"));
             snapshot.now += k8s_openapi::jiff::SignedDuration::from_hours(hours_jumped);
-            sizer.size(&Context { snapshot: &snapshot, service: &snapshot.all.services[0], ..*context }, None).cores
+            sizing::size(
+                &mut sizer,
+                &Context { snapshot: &snapshot, service: &snapshot.all.services[0], ..*context },
+                None,
+            )
+            .cores
         })
     };
     assert_eq!([size(0, 550.0), size(0, 550.0)], [1, 8]);
