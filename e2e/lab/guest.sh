@@ -8,7 +8,7 @@ on_node() {
         "root@$NODE_IP" "$@"
 }
 
-boot_guest() {
+start_guest() {
     # Emulation is slow at five-level paging and memory protection, and at the byte-wise copies that the other flags invite.
     local accelerator=(-accel "tcg,thread=multi" -cpu "max,vendor=GenuineIntel,-la57,-smap,-pku,-erms,-fsrm,-fsrs,-fsrc,-fzrm")
     local how="emulated CPUs" libraries=$DISK/qemu/usr/lib/x86_64-linux-gnu
@@ -19,8 +19,6 @@ boot_guest() {
     # Emulation makes every wake-up and new address dear, so Go's runtime and the kernel are told to spare them.
     local thrift="mitigations=off nowatchdog init_on_alloc=0 norandmaps systemd.setenv=GOMAXPROCS=2 systemd.setenv=GOGC=400"
     say "Booting the node ($how)"
-    ssh-keygen -q -t ed25519 -N '' -f "$STATE/ssh-key"
-    copy_disk "$STATE/node.img"
     daemon qemu "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" "$DISK/qemu/usr/bin/qemu-system-x86_64" \
         -L "$DISK/qemu/usr/share/qemu" -L "$DISK/qemu/usr/share/seabios" -machine q35 "${accelerator[@]}" \
         -nodefaults -display none -serial "file:$STATE/logs/console.log" \
@@ -33,6 +31,12 @@ boot_guest() {
         -netdev tap,id=net,ifname=tap0,script=no,downscript=no -device virtio-net-pci,netdev=net,romfile= \
         -device virtio-rng-pci \
         -smbios "type=11,value=io.systemd.credential.binary:ssh.authorized_keys.root=$(base64 --wrap 0 "$STATE/ssh-key.pub")"
+}
+
+boot_guest() {
+    ssh-keygen -q -t ed25519 -N '' -f "$STATE/ssh-key"
+    copy_disk "$STATE/node.img"
+    start_guest
 }
 
 join_guest() {
@@ -48,12 +52,16 @@ join_guest() {
     in_lab kubectl label node lab-node nvidia.com/gpu.present=true nvidia.com/gpu.product=NVIDIA-A100-SXM4-40GB >/dev/null
 }
 
-# As after a crash, except that the disk is whole.
+# As after a power cut, except that the disk is whole. A warm reset can leave an emulated CPU without its timer.
 reboot_guest() {
-    on_node 'sync; (sleep 2; echo b >/proc/sysrq-trigger) >/dev/null 2>&1 & touch /run/before-reboot'
+    local qemu
+    qemu=$(<"$STATE/qemu.pid")
+    on_node sync
     on_node -O exit 2>/dev/null
-    sleep 10
-    wait_for "the node, after its reboot," 400 on_node test ! -e /run/before-reboot
+    kill -KILL "$qemu"
+    wait_for "the end of the old node" 60 test ! -e "/proc/$qemu/fd/0"
+    start_guest
+    wait_for "the node, after its reboot," 400 on_node true
     on_node systemctl start kubelet kube-proxy
 }
 
