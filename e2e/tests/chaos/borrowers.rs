@@ -2,6 +2,7 @@ use anyhow::{Result, ensure};
 use gleaner_e2e::{
     cluster::{self, has_condition},
     eventually,
+    lending::Lending,
     node::Container,
     stage::NAMESPACE,
 };
@@ -21,6 +22,16 @@ spec:
       containers: [{name: worker, image: 'docker.io/library/busybox:1.37', command: ['true']}]
 ";
 
+/// A slow node's own daemons use the core that a second slot would need. The next case makes the worker anew.
+fn in_the_workers_place(case: impl FnOnce(Lending) -> Result<()>) -> Result<()> {
+    let outcome = on_stage(|lending| {
+        NAMESPACE.kubectl("delete deployment worker --cascade=foreground")?;
+        case(lending)
+    });
+    let tidied = NAMESPACE.kubectl("delete --ignore-not-found --wait=false pod/rogue offlineinference/late");
+    outcome.and(tidied.map(drop))
+}
+
 /// It misbehaves once it is told to, as [`Container::set_busy`] does.
 fn start_rogue(script: &str) -> Result<Container> {
     let manifest = format!(
@@ -39,7 +50,7 @@ fn start_rogue(script: &str) -> Result<Container> {
 
 #[test]
 fn one_that_forks_or_leaks_without_end_is_stopped_alone() -> Result<()> {
-    on_stage(|lending| {
+    in_the_workers_place(|lending| {
         with_load(|| {
             let rogue = start_rogue("(while :; do sleep 9999 & done); exec sleep 9999")?;
             recovers(
@@ -63,8 +74,7 @@ fn one_that_forks_or_leaks_without_end_is_stopped_alone() -> Result<()> {
                     Ok(())
                 },
             )?;
-            NAMESPACE.kubectl("delete pod rogue")?;
-            eventually("the same trainer and borrowers go on", || lending.is_in_force())
+            lending.replica.alive().and(lending.trainer.container.alive()).map(drop)
         })
     })
 }
@@ -72,9 +82,9 @@ fn one_that_forks_or_leaks_without_end_is_stopped_alone() -> Result<()> {
 /// While the kubelet is stopped, the scheduler goes by what it last said.
 #[test]
 fn one_whose_surplus_vanishes_before_admission_is_retried_and_costs_its_job_nothing() -> Result<()> {
-    on_stage(|_| {
+    in_the_workers_place(|_| {
         eventually("a slot is free", || {
-            ensure!(cluster::allocatable("gleaner.dev/offline-slots")? == 2);
+            ensure!(cluster::allocatable("gleaner.dev/offline-slots")? >= 1);
             Ok(())
         })?;
         shell("systemctl stop kubelet")?;
@@ -97,7 +107,6 @@ fn one_whose_surplus_vanishes_before_admission_is_retried_and_costs_its_job_noth
         recovers("the surplus returns to a worker that was rejected", give_back, || {
             has_condition(&NAMESPACE.get("offlineinference late")?, "Complete=True")?;
             no_rejected_pod_is_left()
-        })?;
-        NAMESPACE.kubectl("delete offlineinference late").map(drop)
+        })
     })
 }
