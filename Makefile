@@ -14,10 +14,13 @@ SCRIPTS = .ci/run cli/kubectl_complete-gleaner e2e/lab/lab e2e/lab/with-lab e2e/
 in_lab = cargo test --locked --release --workspace --features gleaner-e2e/lab,gleaner-fleet/lab --test $(1) \
 	--config 'target."cfg(all())".runner = "$(CURDIR)/e2e/lab/with-lab $(2)"' -- --test-threads 1 --nocapture $(3)
 
+# These are compiled once more to be shipped, so their unit tests need not wait for the optimiser.
+unoptimised = $(foreach it,operator agent router server,--config profile.release.package.gleaner-$(it).opt-level=0)
+
 on_data = cargo build --locked --release --workspace --bin bench-$(1) && $(CARGO_TARGET_DIR)/release/bench-$(1) \
 	--data $(or $(DATA),$(error set DATA to the folder of measurements)) --output target/bench/$(1).json $(BENCH_FLAGS)
 
-.PHONY: help demo test lint test-unit test-server test-faults test-lab test-resilience test-gpus chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-energy lab-up lab-down image dist crds tools stage
+.PHONY: help demo test lint test-unit test-server test-faults test-lab test-platform test-resilience test-gpus chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-energy lab-up lab-down image dist crds tools stage
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand --tabs 18
@@ -35,7 +38,7 @@ lint: tools ## rustfmt, clippy, shellcheck, ruff, mypy, the chart and its alerts
 	scripts/check-chart
 
 test-unit: tools ## The Rust tests that need no cluster
-	cargo test --locked --release --workspace
+	cargo test --locked --release --workspace $(unoptimised)
 
 test-server: stage ## gleaner-server against real clients, Python's ONNX Runtime and S3
 	scripts/python-env tests pytest --quiet
@@ -45,6 +48,9 @@ test-faults: stage ## The operator under faults, on a control plane with stand-i
 
 test-lab: stage ## The end-to-end tests, in a throwaway cluster
 	$(call in_lab,cluster)
+
+test-platform: stage ## Longer ones: the packaged chart, failover and tenants
+	$(call in_lab,platform)
 
 test-resilience: stage ## Longer ones: kills, reclaims, rollouts, scaling and S3
 	$(call in_lab,resilience)

@@ -8,9 +8,7 @@ mod gpus;
 mod guard;
 mod lifecycle;
 mod monitoring;
-mod platform;
 mod repairs;
-mod tenants;
 
 use anyhow::Result;
 use gleaner_e2e::{
@@ -18,6 +16,7 @@ use gleaner_e2e::{
     lending::Trainer,
     node,
     prometheus::Prometheus,
+    repository,
 };
 
 const RESTRICTIONS: &str = "
@@ -41,6 +40,7 @@ spec:
 #[test]
 fn with_the_none_policy_in_an_open_namespace() -> Result<()> {
     journey("none", "open", |namespace| {
+        docs::every_manifest_is_accepted(namespace, &repository())?;
         let trainer = cores::train_from_a_template(namespace)?;
         Ok((trainer, "BestEffort"))
     })

@@ -1,16 +1,15 @@
 //! The packaged chart, from Helm 3 to Helm 4, with two operators and a tenant who is up to no good.
 
+mod tenants;
+
 use anyhow::{Result, ensure};
 use gleaner_e2e::{
     client,
     cluster::{self, Namespace, SYSTEM, Tidy, kubectl, text},
     eventually,
     node::Container,
-    repository,
 };
 use serde_json::Value;
-
-use crate::{docs, tenants};
 
 #[test]
 fn the_packaged_chart_fails_over_confines_tenants_and_upgrades() -> Result<()> {
@@ -23,7 +22,6 @@ fn the_packaged_chart_fails_over_confines_tenants_and_upgrades() -> Result<()> {
     let namespace = Namespace::create("platform")?;
     let mut tidy = Tidy { namespace, has_passed: false };
 
-    docs::every_manifest_is_accepted(namespace, &repository())?;
     a_standby_takes_over_from_a_hung_leader()?;
     tenants::an_agent_writes_only_its_own_nodes_status()?;
     tenants::stay_in_their_namespace(namespace)?;
