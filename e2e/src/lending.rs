@@ -3,7 +3,11 @@
 use anyhow::{Result, ensure};
 use gleaner_policy::{cpuset::CpuSet, topology::Topology};
 
-use crate::node::{self, Container};
+use crate::{
+    cluster::Namespace,
+    eventually,
+    node::{self, Container},
+};
 
 pub struct Trainer {
     pub container: Container,
@@ -47,6 +51,18 @@ impl Lending {
         ensure!(node::clock_locks()?.is_empty(), "a clock is still locked");
         self.is_undone()
     }
+}
+
+/// A pod with its name as its `app` label. It has no controller to try again, should the surplus dip before it is admitted.
+pub fn start_bare_borrower(namespace: Namespace, name: &str, manifest: &str) -> Result<Container> {
+    namespace.apply(manifest)?;
+    Container::of(&eventually(&format!("the borrower {name} runs"), || {
+        if namespace.get(&format!("pod {name}"))?["status"]["phase"] == "Failed" {
+            namespace.kubectl(&format!("delete pod {name}"))?;
+            namespace.apply(manifest)?;
+        }
+        namespace.ready_pod(&format!("app={name}"))
+    })?)
 }
 
 pub fn is_one_whole_core(cpus: CpuSet) -> bool {

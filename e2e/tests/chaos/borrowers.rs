@@ -2,7 +2,7 @@ use anyhow::{Result, ensure};
 use gleaner_e2e::{
     cluster::{self, has_condition},
     eventually,
-    lending::Lending,
+    lending::{Lending, start_bare_borrower},
     node::Container,
     stage::NAMESPACE,
 };
@@ -40,12 +40,7 @@ fn start_rogue(script: &str) -> Result<Container> {
             containers: [{{name: rogue, image: 'docker.io/library/busybox:1.37', resources: {{limits: {{gleaner.dev/offline-slots: 1}}}},
               command: [sh, -c, 'until [ -e /tmp/busy ]; do sleep 1; done; {script}']}}]}}}}"
     );
-    // It has no controller to try again, should the surplus dip before it is admitted.
-    Container::of(&eventually("the rogue runs", || {
-        NAMESPACE.kubectl("delete pods --selector app=rogue --field-selector status.phase=Failed")?;
-        NAMESPACE.apply(&manifest)?;
-        NAMESPACE.ready_pod("app=rogue")
-    })?)
+    start_bare_borrower(NAMESPACE, "rogue", &manifest)
 }
 
 #[test]

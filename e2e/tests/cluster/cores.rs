@@ -3,7 +3,7 @@ use gleaner_e2e::{
     client,
     cluster::{self, Namespace, text},
     eventually,
-    lending::{Lending, Trainer, is_one_whole_core},
+    lending::{Lending, Trainer, is_one_whole_core, start_bare_borrower},
     node::{self, Container},
     stage,
 };
@@ -25,6 +25,10 @@ spec:
       resources: {limits: {gleaner.dev/offline-slots: 1}}
       securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
 ";
+
+pub fn start_own_borrower(namespace: Namespace) -> Result<Container> {
+    start_bare_borrower(namespace, "own-borrower", OWN_BORROWER)
+}
 
 fn running_trainer(namespace: Namespace, selector: &str) -> Result<Trainer> {
     let container = Container::of(&eventually("the trainer runs", || namespace.ready_pod(selector))?)?;
@@ -136,8 +140,7 @@ pub fn training_takes_its_cores_back_and_lends_them_again(
     trainer: Trainer,
     replica: Container,
 ) -> Result<Lending> {
-    namespace.apply(OWN_BORROWER)?;
-    let worker = Container::of(&eventually("a user's own borrower runs", || namespace.ready_pod("app=own-borrower"))?)?;
+    let worker = start_own_borrower(namespace)?;
     let at_birth = eventually("it has told its first CPUs", || {
         Ok(namespace.kubectl("logs own-borrower")?.split_once(':').context("no log")?.1.parse::<CpuSet>()?)
     })?;

@@ -5,10 +5,11 @@ use gleaner_e2e::{
     client,
     cluster::{self, Namespace},
     eventually,
-    lending::Lending,
-    node::Container,
+    lending::{Lending, start_bare_borrower},
     prometheus::Prometheus,
 };
+
+use crate::cores::start_own_borrower;
 
 const COUNTING_JOB: &str = r#"
 apiVersion: gleaner.dev/v1alpha1
@@ -45,18 +46,22 @@ spec:
 
 pub fn pauses_offline_work_and_reports_the_slowdown(
     namespace: Namespace,
-    lending: &Lending,
+    lending: &mut Lending,
     prometheus: &Prometheus,
 ) -> Result<()> {
     namespace.wait_for("trainingjob trainer", "WithinBudget=Unknown/NoSignal")?;
-    namespace.apply(PROBED_BORROWER)?;
-    let probed = Container::of(&eventually("a borrower with probes runs", || namespace.ready_pod("app=probed"))?)?;
     namespace.apply(COUNTING_JOB)?;
     namespace.wait_for("trainingjob counting", "WithinBudget=Unknown/TooFewTrials")?;
+    eventually("a pause freezes the worker and spares the replica", || {
+        ensure!(lending.worker.is_frozen()? && !lending.replica.is_frozen()?);
+        Ok(())
+    })?;
 
-    eventually("a pause freezes one worker, throttles the other and spares the replica", || {
-        ensure!(lending.worker.is_frozen()? && probed.read("../cpu.max")? == "5001 100000");
-        ensure!(!probed.is_frozen()? && !lending.replica.is_frozen()?);
+    // The workers take turns, since a slow node's own daemons use the core that a second slot would need.
+    namespace.kubectl("delete pod own-borrower")?;
+    let probed = start_bare_borrower(namespace, "probed", PROBED_BORROWER)?;
+    eventually("a pause throttles a worker that has probes", || {
+        ensure!(probed.read("../cpu.max")? == "5001 100000" && !probed.is_frozen()? && !lending.replica.is_frozen()?);
         Ok(())
     })?;
     // One at a time, since the lab's noise spoils some.
@@ -73,5 +78,7 @@ pub fn pauses_offline_work_and_reports_the_slowdown(
     })?;
     assert!(client::metric(&cluster::component("agent-cores")?, "gleaner_offline_paused_seconds_total")? >= 4.0);
     assert_eq!(namespace.get("pod probed")?["status"]["containerStatuses"][0]["restartCount"], 0);
-    namespace.kubectl("delete trainingjob/counting pod/probed --timeout 120s").map(drop)
+    namespace.kubectl("delete trainingjob/counting pod/probed --timeout 120s")?;
+    lending.worker = start_own_borrower(namespace)?;
+    Ok(())
 }

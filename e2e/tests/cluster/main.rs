@@ -69,7 +69,7 @@ fn journey(policy: &str, name: &'static str, set_up: fn(Namespace) -> Result<(Tr
     namespace.apply_example("gpu-service")?;
     let replica = cores::online_inference_answers_from_dedicated_cores(namespace, &trainer, qos_class)?;
     cores::offline_inference_completes_on_the_rest(namespace, &replica)?;
-    let lending = cores::training_takes_its_cores_back_and_lends_them_again(namespace, trainer, replica)?;
+    let mut lending = cores::training_takes_its_cores_back_and_lends_them_again(namespace, trainer, replica)?;
     gpus::the_service_lands_on_the_efficient_gpu(namespace)?;
     // The slow checks each run in one journey.
     if policy == "static" {
@@ -80,7 +80,7 @@ fn journey(policy: &str, name: &'static str, set_up: fn(Namespace) -> Result<(Tr
         let prometheus = Prometheus::start()?;
         gpus::the_clock_follows_the_load(namespace)?;
         monitoring::observe_a_service_for_a_while(namespace, &prometheus)?;
-        guard::pauses_offline_work_and_reports_the_slowdown(namespace, &lending, &prometheus)?;
+        guard::pauses_offline_work_and_reports_the_slowdown(namespace, &mut lending, &prometheus)?;
         monitoring::every_dashboard_query_has_data(namespace, &prometheus)?;
         monitoring::the_alerts_see_their_series_and_none_fires(&prometheus)?;
         monitoring::the_report_sums_it_up(namespace)?;
