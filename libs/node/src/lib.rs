@@ -8,6 +8,7 @@ mod error;
 pub mod gpus;
 mod journal;
 pub mod lease;
+pub mod progress;
 pub mod stored;
 
 pub use error::{Error, Result};

@@ -1,0 +1,95 @@
+//! Follows the logs of a pod's containers, which the kubelet keeps as `CONTAINER/RESTARTS.log`.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use gleaner_policy::guard::Reading;
+use regex::Regex;
+
+use super::{
+    cri::Decoder,
+    formats::recognise,
+    steps::{ContainerId, StepCounter},
+    tail::Tail,
+};
+
+/// Counts the training steps that a pod logs.
+pub struct LogFollower {
+    pod_logs: PathBuf,
+    pattern: Option<Regex>,
+    /// Each container's log, by its folder.
+    logs: BTreeMap<PathBuf, ContainerLog>,
+    steps: StepCounter,
+}
+
+struct ContainerLog {
+    id: ContainerId,
+    restarts: u32,
+    tail: Tail,
+    decoder: Decoder,
+}
+
+impl LogFollower {
+    /// `pod_logs` is the pod's folder under `/var/log/pods`, which need not exist yet. If there is a `pattern`, it
+    /// replaces the built-in formats, and its first group is the step number.
+    pub fn new(pod_logs: PathBuf, pattern: Option<Regex>) -> Self {
+        Self { pod_logs, pattern, logs: BTreeMap::new(), steps: StepCounter::default() }
+    }
+
+    /// Returns the steps counted so far, with the runtime's timestamp of the last. The total never falls, and the
+    /// reading stays the same until another step is logged.
+    ///
+    /// It reads a bounded amount from the end of each log. A log that cannot be read is tried again next time.
+    pub fn read(&mut self) -> Option<Reading> {
+        for entry in fs::read_dir(&self.pod_logs).into_iter().flatten().flatten() {
+            self.follow(entry.path());
+        }
+        self.steps.reading()
+    }
+
+    fn follow(&mut self, folder: PathBuf) -> Option<()> {
+        let restarts = latest_restart(&folder)?;
+        let path = folder.join(format!("{restarts}.log"));
+        let pattern = self.pattern.as_ref();
+        let Some(log) = self.logs.get_mut(&folder) else {
+            let tail = Tail::open(&path).ok()?;
+            let log = ContainerLog { id: self.logs.len(), restarts, tail, decoder: Decoder::default() };
+            self.logs.entry(folder).or_insert(log).read(pattern, &mut self.steps);
+            return Some(());
+        };
+        // In the middle of a rotation, the latest file is that of the run before.
+        let is_replaced = restarts >= log.restarts && log.tail.is_replaced_by(&path);
+        log.read(pattern, &mut self.steps);
+        if is_replaced {
+            log.tail = Tail::open(&path).ok()?;
+            if std::mem::replace(&mut log.restarts, restarts) != restarts {
+                log.decoder = Decoder::default();
+                self.steps.restart(log.id);
+            }
+            log.read(pattern, &mut self.steps);
+        }
+        Some(())
+    }
+}
+
+impl ContainerLog {
+    fn read(&mut self, pattern: Option<&Regex>, steps: &mut StepCounter) {
+        let appended = self.tail.read().unwrap_or_default();
+        if appended.has_skipped {
+            self.decoder = Decoder::default();
+            steps.skip(self.id);
+        }
+        self.decoder.decode(&appended.records, |at, line| {
+            recognise(line, pattern).map(|report| steps.observe(self.id, at, report)).is_some()
+        });
+    }
+}
+
+/// Rotated files have a timestamp after `.log`, and so are passed over.
+fn latest_restart(folder: &Path) -> Option<u32> {
+    let restarts = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_suffix(".log")?.parse().ok();
+    fs::read_dir(folder).ok()?.flatten().filter_map(restarts).max()
+}
