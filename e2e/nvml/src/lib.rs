@@ -22,6 +22,7 @@ const SUCCESS: Status = 0;
 const NOT_FOUND: Status = 6;
 const INSUFFICIENT_SIZE: Status = 7;
 const DRIVER_NOT_LOADED: Status = 9;
+const UNSIGNED_LONG_LONG: u32 = 3;
 
 fn socket() -> Option<PathBuf> {
     let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
@@ -85,6 +86,27 @@ pub struct Process {
     instances: [u32; 2],
 }
 
+#[repr(C)]
+pub struct FieldValue {
+    id: u32,
+    scope: u32,
+    times: [i64; 2],
+    value_type: u32,
+    status: Status,
+    value: u64,
+}
+
+/// The start of `nvmlGpmMetricsGet_t`, as far as its first metric's value.
+#[repr(C)]
+pub struct GpmRequest {
+    version: u32,
+    count: u32,
+    samples: [Handle; 2],
+    metric: u32,
+    status: Status,
+    value: f64,
+}
+
 macro_rules! export {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
         #[unsafe(no_mangle)]
@@ -123,6 +145,17 @@ export! {
         fetch(&format!("utilisation {gpu}"), percents.cast::<u32>())
     }
     fn nvmlDeviceGetTotalEnergyConsumption(gpu: Handle, millijoules: *mut u64) { fetch(&format!("energy {gpu}"), millijoules) }
+    fn nvmlDeviceGetFieldValues(gpu: Handle, count: i32, fields: *mut FieldValue) {
+        for field in std::slice::from_raw_parts_mut(fields, count as usize) {
+            field.value_type = UNSIGNED_LONG_LONG;
+            field.status = fetch(&format!("field {gpu} {} {}", field.id, field.scope), &raw mut field.value);
+        }
+        SUCCESS
+    }
+    fn nvmlGpmSampleAlloc(_sample: *mut Handle) { SUCCESS }
+    fn nvmlGpmSampleFree(_sample: Handle) { SUCCESS }
+    fn nvmlGpmSampleGet(gpu: Handle, _sample: Handle) { tell(&format!("gpm-sample {gpu}")) }
+    fn nvmlGpmMetricsGet(request: *mut GpmRequest) { fetch(&format!("gpm-metric {}", (*request).metric), &raw mut (*request).value) }
     fn nvmlDeviceSetGpuLockedClocks(gpu: Handle, _min_mhz: u32, max_mhz: u32) { tell(&format!("lock {gpu} {max_mhz}")) }
     fn nvmlDeviceResetGpuLockedClocks(gpu: Handle) { tell(&format!("reset {gpu}")) }
 }

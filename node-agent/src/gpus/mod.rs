@@ -9,7 +9,7 @@ mod servers;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use clap::Args;
-use gleaner_node::gpus::{BusyTimes, Hardware};
+use gleaner_node::gpus::{GpuTotals, Hardware};
 use gleaner_policy::clocks;
 use gleaner_telemetry::Component;
 use kube::{Api, Client};
@@ -52,7 +52,7 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
     let mut reporter = Reporter::start(StatusWriter::new(api, &node.node_name, "gleaner-agent-gpus"), &component);
     let (period, lower_after) = (Duration::from_millis(1).max(*options.period), *options.lower_after);
     let mut servers = Servers::new(Surroundings::new(hardware.clone(), Accounts::new(&component), period, lower_after));
-    let mut busy_times = BusyTimes::default();
+    let mut totals = GpuTotals::default();
     component.set_ready(true);
 
     let mut ticks = tokio::time::interval(TICK);
@@ -62,8 +62,8 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
         hardware.set_released(planned.spec.releases_driver);
         let standings = servers.follow(&planned.spec.gpu_servers, &held);
         let gpus = hardware.gpus();
-        busy_times.advance(unix_time(), gpus.as_deref().unwrap_or_default());
-        _ = busy_times.write(&node.state).inspect_err(|error| tracing::debug!(%error, "cannot share GPU utilisation"));
+        totals.advance(unix_time(), gpus.as_deref().unwrap_or_default());
+        _ = totals.write(&node.state).inspect_err(|error| tracing::debug!(%error, "cannot share the GPUs' totals"));
         reporter.report(Arc::clone(&planned), gpus, &standings);
         lease.beat()?;
     }

@@ -2,14 +2,20 @@ use std::{collections::HashMap, path::Path};
 
 use gleaner_policy::clocks::Supported;
 use nvml_wrapper::{
-    Device, Nvml,
+    Device, GpmSample, Nvml,
     bitmasks::device::ThrottleReasons,
     enum_wrappers::device::Clock,
-    enums::device::GpuLockedClocksSetting,
+    enums::{
+        device::{GpuLockedClocksSetting, SampleValue},
+        gpm::GpmMetricId,
+    },
     error::{NvmlError, nvml_sym, nvml_try},
+    gpm::gpm_metrics_get,
+    struct_wrappers::device::FieldValueSample,
 };
+use nvml_wrapper_sys::bindings::{nvmlFieldValue_t, nvmlValue_t};
 
-use super::{Fault, Gpu};
+use super::{Counters, Fault, Gpu};
 use crate::{Error, Result};
 
 const THROTTLED: ThrottleReasons = ThrottleReasons::SW_POWER_CAP
@@ -45,6 +51,15 @@ pub struct Readings {
     pub utilisation: Option<f64>,
     /// Since the driver was loaded.
     pub joules: Option<f64>,
+    /// These are read only while the GPU has no clock order.
+    pub counters: Counters,
+}
+
+/// One of NVML's field values. For NVLink's, the scope is a link.
+#[derive(Clone, Copy)]
+pub(super) struct Field {
+    pub id: u32,
+    pub scope: u32,
 }
 
 impl Driver {
@@ -118,7 +133,44 @@ impl Driver {
             watts: device.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1e3),
             utilisation: device.utilization_rates().ok().map(|percent| f64::from(percent.gpu) / 100.0),
             joules: device.total_energy_consumption().ok().map(|millijoules| millijoules as f64 / 1e3),
+            counters: Counters::default(),
         })
+    }
+
+    /// Reads the fields in one call. nvml-wrapper's own method cannot set a scope, so it reads only link 0.
+    #[allow(unsafe_code)]
+    pub(super) fn fields(&self, uuid: &str, fields: &[Field]) -> Result<Vec<Result<u64>>> {
+        let device = self.device(uuid)?;
+        let get = nvml_sym(self.nvml.lib().nvmlDeviceGetFieldValues.as_ref())?;
+        let request = |field: &Field| nvmlFieldValue_t {
+            fieldId: field.id,
+            scopeId: field.scope,
+            timestamp: 0,
+            latencyUsec: 0,
+            valueType: 0,
+            nvmlReturn: 0,
+            value: nvmlValue_t { ullVal: 0 },
+        };
+        let mut values: Vec<_> = fields.iter().map(request).collect();
+        // SAFETY: the handle lives as long as `self`, and NVML writes only the entries that it is given.
+        nvml_try(unsafe { get(device.handle(), values.len() as i32, values.as_mut_ptr()) })?;
+        let count = |value| match FieldValueSample::try_from(value)?.value? {
+            SampleValue::U32(count) => Ok(count.into()),
+            SampleValue::U64(count) => Ok(count),
+            SampleValue::I64(_) | SampleValue::F64(_) => Err(NvmlError::NotSupported.into()),
+        };
+        Ok(values.into_iter().map(count).collect())
+    }
+
+    pub(super) fn gpm_sample(&self, uuid: &str) -> Result<GpmSample<'_>> {
+        Ok(self.device(uuid)?.gpm_sample()?)
+    }
+
+    /// Returns the cycles a second in which tensor cores were active between two samples, at the present SM clock.
+    pub(super) fn tensor_hertz(&self, uuid: &str, earlier: &GpmSample, later: &GpmSample) -> Result<f64> {
+        let mut metrics = gpm_metrics_get(&self.nvml, earlier, later, &[GpmMetricId::AnyTensorUtil])?;
+        let percent = metrics.pop().ok_or(NvmlError::NotSupported)??.value;
+        Ok(percent / 100.0 * f64::from(self.device(uuid)?.clock_info(Clock::SM)?) * 1e6)
     }
 
     /// Their IDs on the host.

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{
     Driver, Fault, Gpu, Order, Readings,
+    counters::CounterReader,
     hardware::{Shared, State},
 };
 
@@ -18,6 +19,7 @@ pub(super) struct Keeper<'a> {
     shared: &'a Shared,
     driver: &'a Driver,
     gpu: Gpu,
+    counters: CounterReader<'a>,
     /// What no retry can cure, such as MIG.
     lasting_fault: Option<Fault>,
     read_fault: Option<Fault>,
@@ -35,6 +37,7 @@ impl<'a> Keeper<'a> {
         Self {
             shared,
             driver,
+            counters: CounterReader::new(driver, gpu.uuid.clone()),
             gpu,
             lasting_fault,
             read_fault: None,
@@ -71,7 +74,9 @@ impl<'a> Keeper<'a> {
         self.check_users(order);
         self.set_clock(order.and_then(|order| order.mhz).filter(|_| self.fault().is_none()));
         (self.gpu.readings, self.read_fault) = match self.driver.read(&self.gpu.uuid) {
-            Ok(readings) => (readings, None),
+            // A GPU with an order serves requests, and its governor should not wait on counters that nobody uses.
+            Ok(readings) if order.is_some() => (readings, None),
+            Ok(readings) => (Readings { counters: self.counters.read(), ..readings }, None),
             Err(error) => (Readings::default(), Some(error.into())),
         };
         (self.gpu.fault, self.gpu.locked_mhz) = (self.fault().cloned(), self.shared.locks.locked_mhz(&self.gpu.uuid));
