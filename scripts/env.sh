@@ -35,7 +35,7 @@ as_root() {
 # rerun_as_root ARGUMENT...: returns only if this script already runs as root.
 rerun_as_root() {
     ((EUID == 0)) ||
-        exec sudo --preserve-env=GLEANER_CACHE,CARGO_TARGET_DIR,GLEANER_LAB_MIRROR,GLEANER_LAB_KUBERNETES,GLEANER_CHAOS_REPORT,http_proxy,https_proxy \
+        exec sudo --preserve-env=GLEANER_CACHE,CARGO_TARGET_DIR,GLEANER_LAB_MIRROR,GLEANER_LAB_KUBERNETES,GLEANER_LAB_KERNEL,GLEANER_CHAOS_REPORT,http_proxy,https_proxy \
             "$0" "$@"
 }
 

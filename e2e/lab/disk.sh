@@ -3,12 +3,12 @@
 
 DISK=$BUILT/disk-$(cat "$HERE/disk.sh" <(find "$HERE/node" -type f | sort | xargs cat) | sha256sum | cut -c 1-12)
 
-# bootstrap FOLDER VARIANT PACKAGES
+# bootstrap SUITE FOLDER VARIANT PACKAGES
 bootstrap() {
-    mmdebstrap --quiet --variant "$2" --include "$3" \
+    mmdebstrap --quiet --variant "$3" --include "$4" \
         --keyring /usr/share/keyrings/debian-archive-keyring.gpg \
         --dpkgopt 'path-exclude=/usr/share/doc/*' --dpkgopt 'path-exclude=/usr/share/locale/*' \
-        --dpkgopt force-unsafe-io trixie "$1" ${GLEANER_LAB_MIRROR:+"$GLEANER_LAB_MIRROR"}
+        --dpkgopt force-unsafe-io "$1" "$2" ${GLEANER_LAB_MIRROR:+"$GLEANER_LAB_MIRROR"}
 }
 
 build_disk() {
@@ -17,8 +17,8 @@ build_disk() {
     rm -rf "$BUILT"/disk-*
     local root=$DISK/root
     mkdir -p "$DISK"
-    bootstrap "$root" apt "$(
-        printf %s, linux-image-cloud-amd64 tiny-initramfs systemd-sysv dbus kmod procps iproute2 iptables \
+    bootstrap trixie "$root" apt "$(
+        printf %s, systemd-sysv dbus kmod procps iproute2 iptables \
             openssh-server ca-certificates containerd runc containernetworking-plugins conntrack
     )busybox-static"
     cp -r --no-preserve ownership "$HERE/node/." "$root"
@@ -27,18 +27,17 @@ build_disk() {
     : >"$root/etc/resolv.conf"
     chroot "$root" systemctl --quiet enable lab-network
     chroot "$root" systemctl --quiet mask apt-daily.timer apt-daily-upgrade.timer getty.target
-    cp "$root"/boot/vmlinuz-* "$DISK/vmlinuz"
     mke2fs -q -t ext4 -d "$root" "$DISK/node.img" 12G >/dev/null
 
     # What the Containerfile's default base holds: a C and C++ runtime, and root certificates.
-    bootstrap "$DISK/base" extract base-files,libc6,libstdc++6
+    bootstrap trixie "$DISK/base" extract base-files,libc6,libstdc++6
     rm -rf "$DISK/base"/{dev,var,usr/share,usr/lib/*/gconv}
     install -D --mode 644 {"$root","$DISK/base"}/etc/ssl/certs/ca-certificates.crt
     cp "$root/usr/bin/busybox" "$DISK/busybox"
     rm -rf "$root"
 
     # Debian 12's QEMU can run stale code while the guest's kernel patches itself, which crashes the guest.
-    bootstrap "$DISK/qemu" extract base-files,qemu-system-x86
+    bootstrap trixie "$DISK/qemu" extract base-files,qemu-system-x86
     touch "$DISK/complete"
 }
 

@@ -18,14 +18,14 @@ start_guest() {
     fi
     # Emulation makes every wake-up and new address dear, so Go's runtime and the kernel are told to spare them.
     local thrift="mitigations=off nowatchdog init_on_alloc=0 norandmaps systemd.setenv=GOMAXPROCS=2 systemd.setenv=GOGC=400"
-    say "Booting the node ($how)"
+    say "Booting the node (Linux $KERNEL_VERSION, $how)"
     daemon qemu "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" "$DISK/qemu/usr/bin/qemu-system-x86_64" \
         -L "$DISK/qemu/usr/share/qemu" -L "$DISK/qemu/usr/share/seabios" -machine q35 "${accelerator[@]}" \
         -nodefaults -display none -serial "file:$STATE/logs/console.log" \
         -smp 8,sockets=2,cores=2,threads=2 -m 6G \
         -object memory-backend-ram,id=ram0,size=3G -numa node,nodeid=0,cpus=0-3,memdev=ram0 \
         -object memory-backend-ram,id=ram1,size=3G -numa node,nodeid=1,cpus=4-7,memdev=ram1 \
-        -kernel "$DISK/vmlinuz" \
+        -kernel "$KERNEL/vmlinuz" \
         -append "root=/dev/nvme0n1 rootwait rw console=ttyS0 net.ifnames=0 quiet $thrift" \
         -drive "file=$STATE/node.img,format=raw,if=none,id=disk,cache=unsafe" -device nvme,drive=disk,serial=lab \
         -netdev tap,id=net,ifname=tap0,script=no,downscript=no -device virtio-net-pci,netdev=net,romfile= \
@@ -36,6 +36,7 @@ start_guest() {
 boot_guest() {
     ssh-keygen -q -t ed25519 -N '' -f "$STATE/ssh-key"
     copy_disk "$STATE/node.img"
+    install_modules "$STATE/node.img"
     start_guest
 }
 
