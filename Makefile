@@ -20,7 +20,7 @@ unoptimised = $(foreach it,operator agent router server,--config profile.release
 on_data = cargo build --locked --release --workspace --bin bench-$(1) && $(CARGO_TARGET_DIR)/release/bench-$(1) \
 	--data $(or $(DATA),$(error set DATA to the folder of measurements)) --output target/bench/$(1).json $(BENCH_FLAGS)
 
-.PHONY: help demo test lint test-unit test-server test-faults test-lab test-platform test-resilience test-gpus chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-energy lab-up lab-down image dist crds tools stage
+.PHONY: help demo test lint test-unit test-server test-faults test-lab test-ranks test-old-kernel test-platform test-resilience test-gpus chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-energy lab-up lab-down image dist crds tools stage
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand --tabs 18
@@ -48,6 +48,12 @@ test-faults: stage ## The operator under faults, on a control plane with stand-i
 
 test-lab: stage ## The end-to-end tests, in a throwaway cluster
 	$(call in_lab,cluster)
+
+test-ranks: stage ## One of those alone: a job with bound ranks and no counter
+	$(call in_lab,cluster,,ranks::)
+
+test-old-kernel: export GLEANER_LAB_KERNEL = 6.1
+test-old-kernel: test-ranks ## That test on Linux 6.1
 
 test-platform: stage ## Longer ones: the packaged chart, failover and tenants
 	$(call in_lab,platform)

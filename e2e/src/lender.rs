@@ -17,7 +17,7 @@ spec:
       containers: [{name: trainer, image: 'docker.io/library/busybox:1.37', command: [sleep, '100000']}]
 ";
 
-/// It leaves three of the node's four cores idle.
+/// It keeps one of the node's four cores, and the node's own daemons may need another.
 pub fn start(namespace: Namespace) -> Result<()> {
     namespace.apply(LENDER)?;
     namespace.wait_for("trainingjob lender", "Lending=True").map(drop)

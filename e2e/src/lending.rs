@@ -6,13 +6,22 @@ use gleaner_policy::{cpuset::CpuSet, topology::Topology};
 use crate::{
     cluster::Namespace,
     eventually,
-    node::{self, Container},
+    node::{Container, Pace},
 };
 
 pub struct Trainer {
     pub container: Container,
     /// Where it could run before anything was lent.
     pub own_cpus: CpuSet,
+}
+
+impl Trainer {
+    /// Succeeds if it can still run on all of its own CPUs, as it must at all times.
+    pub fn is_untouched(&self) -> Result<()> {
+        let state = self.container.state()?;
+        ensure!(state.cpus == self.own_cpus && state.pace == Pace::Running, "the trainer is {state}");
+        Ok(())
+    }
 }
 
 /// A node on which all three zones are in use.
@@ -22,34 +31,46 @@ pub struct Lending {
     pub worker: Container,
 }
 
+/// The CPUs that the two borrowers had at some moment.
+#[derive(Clone, Copy)]
+pub struct Grants {
+    pub replica: CpuSet,
+    pub worker: CpuSet,
+}
+
 impl Lending {
+    /// Succeeds if the replica runs on a core of its own, and the worker on others that leave training a core.
     pub fn is_in_force(&self) -> Result<()> {
-        let (trainer, replica, worker) = (self.trainer.container.cpus()?, self.replica.cpus()?, self.worker.cpus()?);
-        ensure!(is_one_whole_core(replica), "the replica has {replica}");
+        self.grants_in_force().map(drop)
+    }
+
+    fn grants_in_force(&self) -> Result<Grants> {
+        let (replica, worker) = (self.replica.state()?, self.worker.state()?);
+        ensure!(replica.pace == Pace::Running && is_one_whole_core(replica.cpus), "the replica is {replica}");
         ensure!(
-            trainer == self.trainer.own_cpus - replica && trainer != self.trainer.own_cpus,
-            "the trainer has {trainer}"
+            worker.pace == Pace::Running && !worker.cpus.overlaps(&replica.cpus) && worker.cpus.len() <= 4,
+            "the worker is {worker}"
         );
-        ensure!(!worker.overlaps(&replica) && worker.len() < 6 && !self.worker.is_frozen()?, "the worker has {worker}");
-        Ok(())
+        self.trainer.is_untouched()?;
+        Ok(Grants { replica: replica.cpus, worker: worker.cpus })
     }
 
-    pub fn is_undone(&self) -> Result<()> {
-        let trainer = self.trainer.container.cpus()?;
-        ensure!(trainer == self.trainer.own_cpus, "the trainer has {trainer}");
-        // What the kubelet gives any pod that has no CPUs of its own.
-        let all: CpuSet = (0..8).collect();
-        let shared_pool = if trainer == all { all } else { all - trainer };
-        for borrower in [&self.replica, &self.worker] {
-            ensure!(borrower.cpus()? == shared_pool && !borrower.is_frozen()?, "a borrower has {}", borrower.cpus()?);
-        }
-        Ok(())
+    /// Sends SIGSTOP to the agents at a moment when both borrowers run. A live agent moves borrowers as the node's
+    /// load changes, so only this tells what they had when it ended.
+    pub fn suspend_agents(&self, agents: &[Container]) -> Result<Grants> {
+        let signal = |name| agents.iter().try_for_each(|agent| agent.signal(name));
+        eventually("the agents are suspended while both borrowers run", || {
+            self.is_in_force()?;
+            signal("STOP")?;
+            self.grants_in_force().inspect_err(|_| _ = signal("CONT"))
+        })
     }
 
-    /// And no clock is locked.
-    pub fn is_restored(&self) -> Result<()> {
-        ensure!(node::clock_locks()?.is_empty(), "a clock is still locked");
-        self.is_undone()
+    /// Succeeds if both borrowers are throttled on the CPUs that they had, as a watchdog leaves them.
+    pub fn is_throttled_on(&self, grants: Grants) -> Result<()> {
+        self.replica.is(Pace::Throttled, grants.replica)?;
+        self.worker.is(Pace::Throttled, grants.worker)?;
+        self.trainer.is_untouched()
     }
 }
 
@@ -65,6 +86,11 @@ pub fn start_bare_borrower(namespace: Namespace, name: &str, manifest: &str) -> 
     })?)
 }
 
+/// The CPUs of each of the node's physical cores.
+pub fn cores() -> impl Iterator<Item = CpuSet> {
+    Topology::regular(2, 2, 2).cores.into_iter().map(|core| core.cpus)
+}
+
 pub fn is_one_whole_core(cpus: CpuSet) -> bool {
-    Topology::regular(2, 2, 2).cores.iter().any(|core| core.cpus == cpus)
+    cores().any(|core| core == cpus)
 }

@@ -10,6 +10,7 @@ pub mod lending;
 pub mod node;
 pub mod process;
 pub mod prometheus;
+pub mod ranks;
 pub mod stage;
 mod wait;
 

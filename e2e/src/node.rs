@@ -1,8 +1,8 @@
 //! What is really in force on the node, read over SSH from the kernel and the GPU double.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use gleaner_policy::cpuset::CpuSet;
 use serde_json::Value;
 
@@ -22,6 +22,33 @@ pub fn shell(script: &str) -> Result<String> {
 pub fn set_cpu_policy(policy: &str) -> Result<()> {
     lab(&["cpu-policy", policy]).map(drop)
 }
+
+/// The `cpu.max` of a borrower's pod while it is throttled.
+pub const THROTTLED: &str = "5001 100000";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pace {
+    Running,
+    /// It is thawed, and its pod has a twentieth of a CPU.
+    Throttled,
+    Frozen,
+}
+
+/// How fast a container may run, and where.
+#[derive(Clone, Copy, PartialEq)]
+pub struct State {
+    pub pace: Pace,
+    pub cpus: CpuSet,
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{:?} on CPUs {}", self.pace, self.cpus)
+    }
+}
+
+/// Each thread's `Cpus_allowed`, by its ID.
+pub type Affinities = BTreeMap<u32, CpuSet>;
 
 /// One container's cgroup.
 pub struct Container(String);
@@ -46,7 +73,7 @@ impl Container {
 
     /// A pod's status can name a container that has since stopped.
     pub fn alive(self) -> Result<Self> {
-        anyhow::ensure!(self.read("cgroup.events")?.contains("populated 1"), "it has stopped");
+        ensure!(self.read("cgroup.events")?.contains("populated 1"), "it has stopped");
         Ok(self)
     }
 
@@ -67,6 +94,36 @@ impl Container {
 
     pub fn is_frozen(&self) -> Result<bool> {
         Ok(self.read("cgroup.events")?.contains("frozen 1"))
+    }
+
+    /// Reads its files in one call, so that they describe nearly the same moment.
+    pub fn state(&self) -> Result<State> {
+        let files = shell(&format!("cd {} && cat cpuset.cpus.effective ../cpu.max cgroup.events", self.0))?;
+        let lines: Vec<_> = files.lines().collect();
+        let [cpus, quota, events @ ..] = &lines[..] else { anyhow::bail!("cannot parse {files:?}") };
+        let pace = match (events.contains(&"frozen 1"), *quota == THROTTLED) {
+            (true, _) => Pace::Frozen,
+            (false, true) => Pace::Throttled,
+            (false, false) => Pace::Running,
+        };
+        Ok(State { pace, cpus: cpus.parse()? })
+    }
+
+    /// Succeeds if it has this pace on exactly these CPUs.
+    pub fn is(&self, pace: Pace, cpus: CpuSet) -> Result<()> {
+        let (found, wanted) = (self.state()?, State { pace, cpus });
+        ensure!(found == wanted, "a container is {found}, and not {wanted}");
+        Ok(())
+    }
+
+    pub fn affinities(&self) -> Result<Affinities> {
+        let files = format!("$(printf '%s/status ' $(<{}/cgroup.threads))", self.0);
+        let lines = shell(&format!("cd /proc && grep --with-filename Cpus_allowed_list {files}"))?;
+        let parse = |line: &str| {
+            let (thread, cpus) = line.split_once("/status:Cpus_allowed_list:").with_context(|| line.to_owned())?;
+            Ok((thread.parse()?, cpus.trim().parse()?))
+        };
+        lines.lines().map(parse).collect()
     }
 
     pub fn signal(&self, signal: &str) -> Result<()> {

@@ -71,13 +71,12 @@ pub fn in_force() -> Result<Lending> {
     })
 }
 
-/// Returns once it has every core, and the borrowers are frozen.
+/// Returns once the borrowers are frozen, so that training has every core to itself.
 pub fn make_training_busy(lending: &Lending) -> Result<()> {
     lending.trainer.container.set_busy(true)?;
     eventually("the busy trainer has every core back, and borrowers are frozen", || {
-        ensure!(lending.trainer.container.cpus()? == lending.trainer.own_cpus);
         ensure!(lending.replica.is_frozen()? && lending.worker.is_frozen()?);
-        Ok(())
+        lending.trainer.is_untouched()
     })
 }
 

@@ -18,7 +18,7 @@ use gleaner_e2e::{
     cluster::{show_evidence, text},
     eventually,
     lending::Lending,
-    node,
+    node::{self, Container, Pace},
     stage::{self, NAMESPACE, TRAINER},
 };
 
@@ -89,15 +89,11 @@ fn no_clock_is_locked() -> Result<()> {
     Ok(())
 }
 
-/// Each need be seen only once, since new agents soon lend and lock again.
-fn training_is_let_go(lending: &Lending) -> impl FnMut() -> Result<()> {
-    let (mut was_unfenced, mut was_reset) = (false, false);
-    move || {
-        was_unfenced = was_unfenced || lending.trainer.container.cpus()? == lending.trainer.own_cpus;
-        was_reset = was_reset || no_clock_is_locked().is_ok();
-        ensure!(was_unfenced && was_reset, "unfenced: {was_unfenced}, reset: {was_reset}");
-        Ok(())
-    }
+/// Succeeds if a borrower has one of these paces, and has not been given all of the node's CPUs.
+fn is_held(borrower: &Container, paces: &[Pace]) -> Result<()> {
+    let state = borrower.state()?;
+    ensure!(paces.contains(&state.pace) && state.cpus.len() < 8, "a borrower is {state}");
+    Ok(())
 }
 
 fn no_rejected_pod_is_left() -> Result<()> {

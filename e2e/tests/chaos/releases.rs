@@ -2,10 +2,12 @@ use anyhow::{Result, ensure};
 use gleaner_e2e::{
     cluster::{self, SYSTEM, kubectl, show_evidence, text},
     eventually,
+    lending::is_one_whole_core,
+    node::Pace,
     stage::{self, CPU_REPLICA, NAMESPACE, WORKER},
 };
 
-use crate::{kubelets::held_devices, on_stage, recovers, shell, training_is_let_go, with_gpu_load, with_load};
+use crate::{is_held, kubelets::held_devices, no_clock_is_locked, on_stage, recovers, shell, with_gpu_load, with_load};
 
 const NEXT_IMAGE: &str = "localhost/gleaner:next";
 
@@ -41,7 +43,7 @@ fn disabled_leaves_the_node_as_it_was_found() -> Result<()> {
                 || {
                     ensure!(NAMESPACE.pods(CPU_REPLICA)?.is_empty() && NAMESPACE.ready_pod(WORKER).is_err());
                     shell("! ls /run/gleaner/*/journal.json")?;
-                    training_is_let_go(&lending)()
+                    no_clock_is_locked().and_then(|()| lending.trainer.is_untouched())
                 },
             )
         });
@@ -51,17 +53,25 @@ fn disabled_leaves_the_node_as_it_was_found() -> Result<()> {
 
 /// No hook runs, and the agents lose their rights and their operator before they are told to stop.
 #[test]
-fn pruning_in_the_worst_order_restores_the_node_and_leaves_nothing_stuck() -> Result<()> {
+fn pruning_in_the_worst_order_frees_no_borrower_and_leaves_nothing_stuck() -> Result<()> {
     on_stage(|lending| {
         kubectl("delete clusterrolebindings,clusterroles --selector app.kubernetes.io/name=gleaner")?;
         SYSTEM.kubectl("delete serviceaccounts,deployments --all")?;
         eventually("the agents go on with their last plan", || lending.is_in_force())?;
         let prune = || kubectl(&format!("delete namespace {} --wait=false", SYSTEM.0)).map(drop);
-        recovers("the chart's objects are deleted, rights first", prune, || lending.is_restored())?;
+        recovers("the chart's objects are deleted, rights first", prune, || {
+            no_clock_is_locked().and_then(|()| is_held(&lending.worker, &[Pace::Throttled]))
+        })?;
         eventually("its namespace has gone", || {
             kubectl(&format!("wait --for delete namespace/{} --timeout 5s", SYSTEM.0))
         })?;
-        Ok(())
+        is_held(&lending.worker, &[Pace::Throttled])?;
+        // The work of stopping pods can take the replica's core just before the agent ends, and then it is throttled too.
+        let replica = lending.replica.state()?;
+        if replica.pace != Pace::Running || !is_one_whole_core(replica.cpus) {
+            is_held(&lending.replica, &[Pace::Throttled])?;
+        }
+        lending.trainer.is_untouched()
     })?;
     // While the real node was down, a GPU replica may have gone to this one, where no kubelet would ever end it.
     kubectl("delete node a-stand-in")?;

@@ -4,7 +4,7 @@ use gleaner_e2e::{
     cluster::{self, Namespace, text},
     eventually,
     lending::{Lending, Trainer, is_one_whole_core, start_bare_borrower},
-    node::{self, Container},
+    node::{self, Container, Pace},
     stage,
 };
 use gleaner_policy::cpuset::CpuSet;
@@ -41,10 +41,10 @@ pub fn train_from_a_template(namespace: Namespace) -> Result<Trainer> {
     let seen = eventually("the trainer finds its leader by name", || {
         namespace.exec(
             "job/trainer-train",
-            "echo $PET_NODE_RANK/$PET_NNODES; nslookup -type=a $MASTER_ADDR.open.svc.cluster.local",
+            "echo $PET_NODE_RANK/$PET_NNODES/${PET_NPROC_PER_NODE-unset}; nslookup -type=a $MASTER_ADDR.open.svc.cluster.local",
         )
     })?;
-    assert!(seen.starts_with("0/1") && seen.contains("10.244.0."), "{seen}");
+    assert!(seen.starts_with("0/1/unset") && seen.contains("10.244.0."), "{seen}");
     namespace.wait_for("trainingjob trainer", "Lending=True")?;
     Ok(trainer)
 }
@@ -96,14 +96,13 @@ pub fn online_inference_answers_from_dedicated_cores(
     assert!(events.contains(cluster::NODE), "the scheduler did not place it: {events}");
 
     let replica = Container::of(&pod)?;
-    eventually("the replica has a core that the trainer is fenced off", || {
-        let (lent, kept) = (replica.cpus()?, trainer.container.cpus()?);
-        ensure!(
-            is_one_whole_core(lent) && lent.is_subset(&trainer.own_cpus) && kept == trainer.own_cpus - lent,
-            "{lent} and {kept}"
-        );
+    eventually("the replica runs on one of the trainer's cores", || {
+        let state = replica.state()?;
+        let has_a_lent_core = is_one_whole_core(state.cpus) && state.cpus.is_subset(&trainer.own_cpus);
+        ensure!(state.pace == Pace::Running && has_a_lent_core, "it is {state}");
         Ok(())
     })?;
+    trainer.is_untouched()?;
     assert_eq!(replica.read("../memory.max")?, (512 << 20).to_string());
     let quota = replica.read("cpu.max")?;
     assert!(quota == "max 100000" || quota == "200000 100000", "a limit throttles the grant: {quota}");

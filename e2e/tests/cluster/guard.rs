@@ -1,4 +1,4 @@
-//! The guard's whole path: a job's counter, the agent's pauses, the operator's poll, and the status.
+//! The guard's path from a job's own counter to its status and to Prometheus.
 
 use anyhow::{Result, ensure};
 use gleaner_e2e::{
@@ -6,17 +6,21 @@ use gleaner_e2e::{
     cluster::{self, Namespace},
     eventually,
     lending::{Lending, start_bare_borrower},
+    node::Pace,
     prometheus::Prometheus,
+    ranks::measured_slowdown,
 };
 
 use crate::cores::start_own_borrower;
 
+/// Its pod is BestEffort. The wide budget gives trials the soonest.
 const COUNTING_JOB: &str = r#"
 apiVersion: gleaner.dev/v1alpha1
 kind: TrainingJob
 metadata: {name: counting}
 spec:
   warmup: 1s
+  maxSlowdown: 10%
   progress: {prometheus: {port: 9400, metric: steps_total}}
   template:
     spec:
@@ -44,41 +48,41 @@ spec:
       livenessProbe: {httpGet: {port: 9400, path: /metrics}, periodSeconds: 1, timeoutSeconds: 5, failureThreshold: 1}
 ";
 
-pub fn pauses_offline_work_and_reports_the_slowdown(
+pub fn measures_a_job_by_its_counter(
     namespace: Namespace,
     lending: &mut Lending,
     prometheus: &Prometheus,
 ) -> Result<()> {
     namespace.wait_for("trainingjob trainer", "WithinBudget=Unknown/NoSignal")?;
+    let paused_seconds = || client::metric(&cluster::component("agent-cores")?, "gleaner_offline_paused_seconds_total");
+    let paused_before = paused_seconds()?;
+    assert_eq!(lending.replica.read("../cpu.idle")?, "0");
+    // The workers take turns, since a slow node's own daemons use the core that a second slot would need.
+    namespace.kubectl("delete pod own-borrower")?;
     namespace.apply(COUNTING_JOB)?;
     namespace.wait_for("trainingjob counting", "WithinBudget=Unknown/TooFewTrials")?;
-    eventually("a pause freezes the worker and spares the replica", || {
-        ensure!(lending.worker.is_frozen()? && !lending.replica.is_frozen()?);
+    eventually("the replica yields to a BestEffort trainer", || {
+        ensure!(lending.replica.read("../cpu.idle")? == "1");
         Ok(())
     })?;
 
-    // The workers take turns, since a slow node's own daemons use the core that a second slot would need.
-    namespace.kubectl("delete pod own-borrower")?;
     let probed = start_bare_borrower(namespace, "probed", PROBED_BORROWER)?;
-    eventually("a pause throttles a worker that has probes", || {
-        ensure!(probed.read("../cpu.max")? == "5001 100000" && !probed.is_frozen()? && !lending.replica.is_frozen()?);
+    eventually("a pause throttles a worker that has probes, and spares the replica", || {
+        let (worker, replica) = (probed.state()?, lending.replica.state()?);
+        ensure!(worker.pace == Pace::Throttled && replica.pace == Pace::Running, "they are {worker} and {replica}");
         Ok(())
     })?;
-    // One at a time, since the lab's noise spoils some.
-    for trials in 1..=3 {
-        eventually(&format!("the job's status counts {trials} trials"), || {
-            let guard = namespace.get("trainingjob counting")?["status"]["guard"].take();
-            ensure!(guard["signal"] == "Counter" && guard["trials"].as_u64() >= Some(trials), "{guard}");
-            Ok(())
-        })?;
-    }
+    measured_slowdown(namespace, "trainingjob counting", "Counter")?;
     eventually("Prometheus has the slowdown", || {
         ensure!(!prometheus.query("count_over_time(gleaner_training_slowdown_ratio[1h]) > 1")?.is_empty());
         Ok(())
     })?;
-    assert!(client::metric(&cluster::component("agent-cores")?, "gleaner_offline_paused_seconds_total")? >= 4.0);
+    assert!(paused_seconds()? - paused_before >= 4.0);
     assert_eq!(namespace.get("pod probed")?["status"]["containerStatuses"][0]["restartCount"], 0);
     namespace.kubectl("delete trainingjob/counting pod/probed --timeout 120s")?;
     lending.worker = start_own_borrower(namespace)?;
-    Ok(())
+    eventually("the replica has its weight back", || {
+        ensure!(lending.replica.read("../cpu.idle")? == "0");
+        Ok(())
+    })
 }

@@ -8,6 +8,7 @@ mod gpus;
 mod guard;
 mod lifecycle;
 mod monitoring;
+mod ranks;
 mod repairs;
 
 use anyhow::Result;
@@ -80,24 +81,24 @@ fn journey(policy: &str, name: &'static str, set_up: fn(Namespace) -> Result<(Tr
         let prometheus = Prometheus::start()?;
         gpus::the_clock_follows_the_load(namespace)?;
         monitoring::observe_a_service_for_a_while(namespace, &prometheus)?;
-        guard::pauses_offline_work_and_reports_the_slowdown(namespace, &mut lending, &prometheus)?;
+        guard::measures_a_job_by_its_counter(namespace, &mut lending, &prometheus)?;
         monitoring::every_dashboard_query_has_data(namespace, &prometheus)?;
         monitoring::the_alerts_see_their_series_and_none_fires(&prometheus)?;
         monitoring::the_report_sums_it_up(namespace)?;
     }
 
     lifecycle::every_component_serves_its_endpoints(namespace)?;
-    lifecycle::the_watchdogs_restore_the_node(&lending, "KILL")?;
+    lifecycle::the_watchdogs_throttle_borrowers_and_reset_clocks(&lending, "KILL")?;
     if policy == "static" {
         repairs::after_systemd_reloads(&lending)?;
         repairs::after_the_kubelet_restarts(&lending)?;
-        lifecycle::the_watchdogs_restore_the_node(&lending, "STOP")?;
+        lifecycle::the_watchdogs_throttle_borrowers_and_reset_clocks(&lending, "STOP")?;
         // Last, since the kubelet takes its time to put that CPU back in the shared pool.
         repairs::after_a_new_exclusive_pod(namespace, &lending)?;
     } else {
         lifecycle::components_stop_cleanly_on_sigterm(namespace, &lending)?;
     }
-    lifecycle::uninstalling_restores_the_node(namespace, &lending)?;
+    lifecycle::uninstalling_drains_borrowers_and_resets_clocks(namespace, &lending)?;
     tidy.has_passed = true;
     Ok(())
 }

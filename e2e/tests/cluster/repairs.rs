@@ -1,4 +1,4 @@
-//! The kubelet and systemd overwrite cpusets, and the agent puts them right.
+//! The kubelet and systemd overwrite cpusets, and the agent puts the borrowers' right.
 
 use anyhow::{Result, ensure};
 use gleaner_e2e::{

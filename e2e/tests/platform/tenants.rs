@@ -136,8 +136,14 @@ fn cannot_lend_a_neighbours_request(tenant: Namespace) -> Result<()> {
             securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}}]";
     apply_as_tenant("TrainingJob", "idler", &format!("warmup: 1s, template: {{spec: {{{pod}}}}}"))?;
     tenant.wait_for("trainingjob idler", "Lending=True")?;
+    // The node's own daemons can take the surplus for a while.
+    let surplus = eventually("the node has a surplus", || {
+        let surplus = cluster::get(&format!("nodeplan {NODE}"))?["status"]["cores"]["surplusCores"].take();
+        ensure!(surplus.as_u64() > Some(0));
+        Ok(surplus)
+    })?;
     // Of four cores, the idler keeps one, and the neighbour's four CPUs are two.
-    assert_eq!(cluster::get(&format!("nodeplan {NODE}"))?["status"]["cores"]["surplusCores"], 1);
+    assert_eq!(surplus, 1);
     tenant.kubectl("delete gtj/idler").map(drop)
 }
 
