@@ -5,7 +5,7 @@ use std::{fmt, ops, str::FromStr};
 /// As in glibc's `cpu_set_t`.
 pub const MAX_CPUS: usize = 1024;
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CpuSet([u64; MAX_CPUS / 64]);
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -23,6 +23,12 @@ impl CpuSet {
 
     pub fn contains(&self, cpu: usize) -> bool {
         self.0.get(cpu / 64).is_some_and(|word| word >> (cpu % 64) & 1 == 1)
+    }
+
+    pub fn insert(&mut self, cpu: usize) {
+        if let Some(word) = self.0.get_mut(cpu / 64) {
+            *word |= 1 << (cpu % 64);
+        }
     }
 
     pub fn overlaps(&self, other: &Self) -> bool {
@@ -58,9 +64,7 @@ impl CpuSet {
 impl FromIterator<usize> for CpuSet {
     fn from_iter<I: IntoIterator<Item = usize>>(cpus: I) -> Self {
         let mut set = Self::default();
-        for cpu in cpus.into_iter().filter(|cpu| *cpu < MAX_CPUS) {
-            set.0[cpu / 64] |= 1 << (cpu % 64);
-        }
+        cpus.into_iter().for_each(|cpu| set.insert(cpu));
         set
     }
 }

@@ -1,34 +1,46 @@
-//! How many CPUs a group of processes wants. It rises at once and falls slowly.
+//! How many CPUs a group of threads wants. It rises at once and falls slowly.
 
 use std::{collections::VecDeque, time::Duration};
 
 use crate::peak::Peak;
 
-/// Waiting for half of this time skips the smoothing. It spans several of the kernel's ticks, at
-/// which its counters move.
-const PINCH: Duration = Duration::from_millis(18);
-/// The share of its CPUs above which a group is taken to be waiting, where the kernel does not say.
-const SATURATED: f64 = 0.9;
+/// Room for demand to grow before the next decision.
+pub const HEADROOM: f64 = 1.25;
+/// A group that is short of CPUs for this long skips the smoothing. The kernel's counters move at its ticks,
+/// which can be 10 ms apart.
+const STARVATION: Duration = Duration::from_millis(18);
+const LONGEST_TICK: Duration = Duration::from_millis(10);
 
-/// A cgroup's running totals.
+/// Time on a CPU, and time spent runnable but waiting for one.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct CpuTotals {
+pub struct CpuTime {
     pub used: Duration,
-    /// Time during which at least one of its threads was runnable but not running, if that is known.
-    pub waited: Option<Duration>,
+    pub waited: Duration,
 }
 
-/// What holds a group back, in CPUs.
-#[derive(Clone, Copy, Debug)]
-pub struct Bounds {
-    /// Those on which it may run.
-    pub cpuset: f64,
-    /// Its CFS quota. Waiting for that is no reason to give it more cores.
-    pub quota: f64,
+impl CpuTime {
+    pub fn since(self, before: Self) -> Self {
+        Self { used: self.used.saturating_sub(before.used), waited: self.waited.saturating_sub(before.waited) }
+    }
+
+    /// Moves this count of one thread's time towards the kernel's, and returns by how much. The kernel reports
+    /// in lumps, so no more than `elapsed` is counted at once, and up to a tick of the rest is counted next time.
+    pub fn catch_up(&mut self, actual: Self, elapsed: Duration) -> Self {
+        let advance = |counted: &mut Duration, actual: Duration, most: Duration| {
+            let step = actual.saturating_sub(*counted).min(most);
+            *counted = (*counted + step).clamp(actual.saturating_sub(LONGEST_TICK), actual);
+            step
+        };
+        let used = advance(&mut self.used, actual.used, elapsed);
+        Self { used, waited: advance(&mut self.waited, actual.waited, elapsed - used) }
+    }
 }
 
-impl Bounds {
-    pub const NONE: Self = Self { cpuset: f64::INFINITY, quota: f64::INFINITY };
+impl std::ops::AddAssign for CpuTime {
+    fn add_assign(&mut self, other: Self) {
+        self.used += other.used;
+        self.waited += other.waited;
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,59 +49,73 @@ pub struct Tuning {
     pub smoothing: Duration,
     /// How long a peak is remembered.
     pub hold: Duration,
+    /// Whether starvation skips that average.
+    pub is_urgent: bool,
 }
 
 #[derive(Clone, Debug)]
 pub struct Demand {
     tuning: Tuning,
-    first_seen: Option<Duration>,
-    /// The fewest readings that span [`PINCH`].
-    recent: VecDeque<(Duration, CpuTotals)>,
-    smoothed: f64,
+    /// The fewest running totals that span [`STARVATION`].
+    recent: VecDeque<(Duration, CpuTime)>,
+    wanted: f64,
+    used: f64,
     peak: Peak<f64>,
 }
 
 impl Demand {
     pub fn new(tuning: Tuning) -> Self {
-        Self { tuning, first_seen: None, recent: VecDeque::new(), smoothed: 0.0, peak: Peak::default() }
+        Self { tuning, recent: VecDeque::new(), wanted: 0.0, used: 0.0, peak: Peak::default() }
     }
 
-    pub fn observe(&mut self, now: Duration, totals: CpuTotals, bounds: Bounds) {
-        self.first_seen.get_or_insert(now);
+    /// Takes the group's running totals, and its CFS quota in CPUs, since waiting for that is no reason to give it
+    /// more cores. If it is starved and now claims more cores, returns the moment since which that was seen.
+    pub fn observe(&mut self, now: Duration, totals: CpuTime, quota: f64) -> Option<Duration> {
         let last = self.recent.back().map(|(at, _)| *at);
         self.recent.push_back((now, totals));
-        while self.recent.get(1).is_some_and(|(at, _)| now - *at >= PINCH) {
+        while self.recent.get(1).is_some_and(|(at, _)| now - *at >= STARVATION) {
             self.recent.pop_front();
         }
         let (then, before) = self.recent[0];
-        let Some(last) = last.filter(|_| now - then >= PINCH) else { return };
+        let last = last.filter(|_| now - then >= STARVATION)?;
 
-        let share = |total: Duration, before| total.saturating_sub(before).div_duration_f64(now - then);
-        let used = share(totals.used, before.used);
-        let waiting = match totals.waited.zip(before.waited) {
-            Some((waited, before)) => share(waited, before).min(1.0),
-            None => f64::from(used >= bounds.cpuset * SATURATED),
-        };
-        // The kernel says how long threads waited, not how many did. Assuming as many as ran
-        // doubles the estimate for a group that is short of CPUs, until it no longer is.
-        let wanted = (used + waiting * used.max(1.0)).min(used.max(bounds.quota));
-        let weight = 1.0 - (-(now - last).div_duration_f64(self.tuning.smoothing)).exp();
-        self.smoothed += weight * (wanted - self.smoothed);
-        if waiting >= 0.5 {
-            self.smoothed = self.smoothed.max(wanted.min(bounds.quota));
+        let cpus = |total: Duration, before| total.saturating_sub(before).div_duration_f64(now - then);
+        let used = cpus(totals.used, before.used);
+        // Many threads that wake together wait a lot and need little, so demand at most doubles at a time.
+        let waiting = cpus(totals.waited, before.waited).min(used.max(1.0));
+        let wanted = (used + waiting).min(used.max(quota));
+        let weight = weight(now - last, self.tuning.smoothing);
+        self.wanted += weight * (wanted - self.wanted);
+        self.used += weight * (used - self.used);
+
+        // Training outweighs borrowers, so it may spill onto their cores with no waiting at all.
+        let cores = self.cores();
+        let is_starved = self.tuning.is_urgent && (waiting >= 0.5 || wanted > cores + 0.1);
+        if is_starved {
+            self.wanted = self.wanted.max(wanted.min(quota));
         }
-        self.peak.observe(now, self.smoothed, self.tuning.hold);
+        self.peak.observe(now, self.wanted, self.tuning.hold);
+        (is_starved && self.cores() > cores).then_some(then)
     }
 
-    /// The recent peak, in CPUs.
+    /// The recent peak of use plus waiting, in CPUs.
     pub fn cpus(&self) -> f64 {
         self.peak.highest()
     }
 
-    /// Whether it has been watched for long enough to have shown a peak.
-    pub fn is_settled(&self) -> bool {
-        self.first_seen.zip(self.recent.back()).is_some_and(|(first, (last, _))| *last - first >= self.tuning.hold)
+    /// The smoothed use, in CPUs.
+    pub fn used_cpus(&self) -> f64 {
+        self.used
     }
+
+    fn cores(&self) -> f64 {
+        (self.cpus() * HEADROOM).ceil().max(1.0)
+    }
+}
+
+/// The weight of a sample that covers `elapsed`, in an average with this time constant.
+pub fn weight(elapsed: Duration, smoothing: Duration) -> f64 {
+    1.0 - (-elapsed.div_duration_f64(smoothing)).exp()
 }
 
 /// Dedicated cores that an online replica should have, given what it wants of the CPUs it has.
@@ -109,69 +135,59 @@ mod tests {
     struct Group {
         demand: Demand,
         now: Duration,
-        totals: CpuTotals,
-        bounds: Bounds,
+        totals: CpuTime,
+        quota: f64,
     }
 
     impl Group {
         fn new() -> Self {
-            let tuning = Tuning { smoothing: Duration::from_millis(100), hold: Duration::from_secs(10) };
-            let totals = CpuTotals { used: Duration::ZERO, waited: Some(Duration::ZERO) };
-            Self { demand: Demand::new(tuning), now: Duration::ZERO, totals, bounds: Bounds::NONE }
+            let tuning =
+                Tuning { smoothing: Duration::from_millis(200), hold: Duration::from_secs(10), is_urgent: true };
+            Self { demand: Demand::new(tuning), now: Duration::ZERO, totals: CpuTime::default(), quota: f64::INFINITY }
         }
 
         fn run(&mut self, seconds: f64, cpus: f64, waiting: f64) -> f64 {
             for _ in 0..(seconds / STEP.as_secs_f64()).round() as u32 {
                 self.now += STEP;
-                self.totals.used += STEP.mul_f64(cpus);
-                self.totals.waited = self.totals.waited.map(|waited| waited + STEP.mul_f64(waiting));
-                self.demand.observe(self.now, self.totals, self.bounds);
+                self.totals += CpuTime { used: STEP.mul_f64(cpus), waited: STEP.mul_f64(waiting) };
+                self.demand.observe(self.now, self.totals, self.quota);
             }
             self.demand.cpus()
         }
     }
 
     #[test]
-    fn rises_within_a_fraction_of_a_second_and_falls_only_after_the_hold() {
+    fn rises_at_once_and_falls_only_after_the_hold() {
         let mut group = Group::new();
         group.run(20.0, 0.5, 0.0);
-        assert!(group.run(0.4, 6.0, 0.0) > 5.5);
+        assert!(group.run(0.02, 6.0, 0.0) > 5.5);
         assert!(group.run(9.0, 0.5, 0.0) > 5.5);
-        assert!(group.run(2.0, 0.5, 0.0) < 0.6);
+        assert!(group.run(2.5, 0.5, 0.0) < 0.6);
     }
 
     #[test]
-    fn waiting_for_a_cpu_doubles_demand_at_once() {
-        let mut group = Group::new();
-        group.run(1.0, 0.5, 0.0);
-        assert!(group.run(0.02, 2.0, 1.0) > 3.9);
-    }
-
-    #[test]
-    fn where_waiting_is_not_known_a_full_cpuset_stands_for_it() {
-        let mut group = Group::new();
-        (group.totals.waited, group.bounds.cpuset) = (None, 2.0);
-        assert!(group.run(1.0, 1.5, 0.0) < 1.6);
-        assert!(group.run(0.02, 2.0, 0.0) > 3.9);
+    fn waiting_threads_count_at_once_but_at_most_double_the_demand() {
+        for (waiting, expected) in [(1.0, 3.0), (50.0, 4.0)] {
+            let mut group = Group::new();
+            group.run(3.0, 2.0, 0.0);
+            assert!((group.run(0.02, 2.0, waiting) - expected).abs() < 0.01);
+        }
     }
 
     #[test]
     fn waiting_for_a_quota_is_not_demand() {
-        let mut group = Group::new();
-        group.bounds.quota = 2.0;
+        let mut group = Group { quota: 2.0, ..Group::new() };
         assert!((1.9..2.1).contains(&group.run(1.0, 2.0, 1.0)));
     }
 
     #[test]
-    fn a_loaders_bursts_are_covered_and_a_launch_loops_are_not() {
-        let peak = |burst, gap| {
-            let mut group = Group::new();
-            (0..50).fold(0.0, |_, _| {
-                group.run(burst, 4.0, 0.0);
-                group.run(gap, 0.0, 0.0)
-            })
-        };
-        assert!(peak(0.5, 4.5) > 3.9 && peak(0.01, 0.09) < 0.7);
+    fn bursts_that_fit_in_a_core_are_averaged() {
+        let mut group = Group::new();
+        for _ in 0..50 {
+            group.run(0.03, 1.0, 0.0);
+            group.run(0.07, 0.0, 0.0);
+        }
+        assert!(group.demand.cpus() < 0.4);
     }
 
     #[test]
@@ -180,12 +196,16 @@ mod tests {
     }
 
     #[test]
-    fn is_not_settled_until_a_whole_hold_has_been_seen() {
-        let mut group = Group::new();
-        group.run(9.0, 0.1, 0.0);
-        assert!(!group.demand.is_settled());
-        group.run(2.0, 0.1, 0.0);
-        assert!(group.demand.is_settled());
+    fn at_100_hz_a_busy_thread_counts_as_one_cpu_and_never_more() {
+        let (mut counted, mut sum) = (CpuTime::default(), Duration::ZERO);
+        let elapsed = Duration::from_micros(10_700);
+        for look in 1..=1000 {
+            let used = Duration::from_millis((elapsed * look).as_millis() as u64 / 10 * 10);
+            let step = counted.catch_up(CpuTime { used, waited: Duration::ZERO }, elapsed);
+            assert!(step.used <= elapsed);
+            sum += step.used;
+        }
+        assert!(sum.div_duration_f64(elapsed * 1000) > 0.995);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use crate::guard::Level;
+use crate::{guard::Level, memory::DEFAULT_CAP};
 
 /// A total that follows its input only once the input has stayed on one side of it for a while.
 #[derive(Clone, Debug)]
@@ -41,9 +41,32 @@ pub fn device_numbers(total: usize, allocated: &BTreeSet<usize>) -> BTreeSet<usi
     free.take(total.saturating_sub(allocated.len())).chain(allocated.iter().copied()).collect()
 }
 
-/// One slot for each surplus core that no online floor needs, unless the guard has stopped offline work.
-pub fn offline_slots(surplus_cores: usize, online_floors: impl Iterator<Item = usize>, level: Level) -> usize {
-    if level < Level::NoOffline { surplus_cores.saturating_sub(online_floors.sum()) } else { 0 }
+/// What a node can lend, and what it has promised already.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Supply {
+    pub surplus_cores: usize,
+    /// The most cores that the guard lets online replicas have.
+    pub online_limit: usize,
+    pub level: Level,
+    /// The bytes that are left after the caps of the borrowers that have been admitted.
+    pub free_memory: u64,
+    /// The floors and the slots of the node's borrowers.
+    pub promised_cores: usize,
+    pub promised_slots: usize,
+}
+
+impl Supply {
+    pub fn cores(&self) -> usize {
+        let cores = self.surplus_cores.min(self.online_limit);
+        if self.free_memory == 0 { cores.min(self.promised_cores) } else { cores }
+    }
+
+    /// One slot for each surplus core that no online floor needs, as far as there is memory for more workers.
+    pub fn slots(&self) -> usize {
+        let within_memory = self.promised_slots + self.free_memory.div_ceil(DEFAULT_CAP) as usize;
+        let slots = self.surplus_cores.saturating_sub(self.promised_cores).min(within_memory);
+        if self.level < Level::NoOffline { slots } else { 0 }
+    }
 }
 
 #[cfg(test)]
@@ -63,6 +86,20 @@ mod tests {
     #[test]
     fn ignores_a_short_dip() {
         assert_eq!(follow(&[4, 4, 4, 0, 0, 4, 0, 1, 0]), [0, 0, 4, 4, 4, 4, 4, 4, 1]);
+    }
+
+    #[test]
+    fn no_more_is_offered_than_memory_and_the_guard_allow() {
+        let supply =
+            Supply { surplus_cores: 40, online_limit: 10, promised_cores: 4, promised_slots: 2, ..Supply::default() };
+        let offer = |free_memory, level| {
+            let supply = Supply { free_memory, level, ..supply };
+            (supply.cores(), supply.slots())
+        };
+        assert_eq!(offer(1 << 40, Level::Soak), (10, 36));
+        assert_eq!(offer(3 << 30, Level::Apart), (10, 5));
+        assert_eq!(offer(0, Level::Apart), (4, 2));
+        assert_eq!(offer(1 << 40, Level::NoOffline), (10, 0));
     }
 
     #[test]

@@ -7,6 +7,8 @@ pub struct Core {
     /// Its SMT threads.
     pub cpus: CpuSet,
     pub numa_node: usize,
+    /// Cores that share a last-level cache have the same number here.
+    pub cache: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -15,11 +17,12 @@ pub struct Topology {
 }
 
 impl Topology {
-    /// A regular machine whose siblings have adjacent numbers.
+    /// A regular machine whose siblings have adjacent numbers, with a last-level cache for every eight cores.
     pub fn regular(numa_nodes: usize, cores_per_node: usize, threads: usize) -> Self {
         let core = |index: usize| Core {
             cpus: (index * threads..(index + 1) * threads).collect(),
             numa_node: index / cores_per_node,
+            cache: index - index % cores_per_node % 8,
         };
         Self { cores: (0..numa_nodes * cores_per_node).map(core).collect() }
     }
@@ -51,10 +54,8 @@ impl Topology {
         self.cores.iter().filter(|core| is_wanted(core.numa_node)).map(|core| core.cpus).collect()
     }
 
-    /// These CPUs and the rest of their NUMA nodes.
-    pub fn whole_numa_nodes(&self, cpus: CpuSet) -> CpuSet {
-        let nodes: CpuSet = self.cores_of(cpus).map(|core| core.numa_node).collect();
-        self.numa_cpus(|node| nodes.contains(node))
+    pub fn numa_node_of(&self, cpu: usize) -> Option<usize> {
+        self.cores.iter().find(|core| core.cpus.contains(cpu)).map(|core| core.numa_node)
     }
 
     pub fn count_cores(&self, cpus: CpuSet) -> usize {

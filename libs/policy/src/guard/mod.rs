@@ -1,18 +1,21 @@
-//! Holds a job's slowdown to its budget. Cpusets do not isolate caches or memory bandwidth, so the
-//! guard measures: now and then it pauses offline work, and compares progress with and without.
+//! Holds a job's slowdown to its budget. Cpusets do not isolate caches or memory bandwidth, so the guard
+//! measures. Time is cut into windows, offline work runs in a share of them, and progress is compared between
+//! each window and the next.
 //!
-//! Each node's [`Sampler`] turns those pauses into trials. The operator pools them, and moves the
-//! job's [`Regime`] on. Times here are since the Unix epoch, which a job's nodes agree on.
+//! On each node a [`Sampler`] picks a progress [`Signal`] and records [`Window`]s. The operator adds those of
+//! all the job's nodes to its [`Evidence`], from which its [`Regime`] follows. Times here are since the Unix
+//! epoch, which a job's nodes agree on.
 
+mod dose;
 mod evidence;
 mod regime;
 mod sampler;
-mod schedule;
+mod signal;
+mod window;
 
-pub use evidence::{Estimate, Observations, Trial, student_t};
-pub use regime::{Level, Phase, Regime};
-pub use sampler::{Offline, Reading, Sampler};
-pub use schedule::Schedule;
-
-/// How many trials are kept, and the most that are spent on one question.
-const TRIALS_KEPT: usize = 64;
+pub use dose::{Dose, Reach};
+pub use evidence::{Estimate, Evidence, TERMS};
+pub use regime::{Level, OnlineLimit, Phase, Regime, Restraint, cautious_cores};
+pub use sampler::{Borrowing, Sampler, rate};
+pub use signal::{Reading, Signal};
+pub use window::{Load, Observations, Window};

@@ -1,248 +1,292 @@
-//! Turns readings of a job's progress into trials.
+//! Turns one node's readings of a job's progress into a record of each window.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
 
-use super::{Level, Schedule, TRIALS_KEPT, Trial};
+use super::{
+    Load, Observations, Reading, Signal, Window,
+    signal::Tracker,
+    window::{STALLS_BRIDGED, is_measurable},
+};
 
-/// The part of a pause in which a prefetch queue still holds batches from before it.
+const WINDOWS_KEPT: usize = 64;
+/// The start of a window, in which a prefetch queue still holds batches from the one before, is left out.
 const DISCARDED_SHARE: f64 = 0.2;
-/// No progress for this part of a window is a checkpoint or an epoch's end, and spoils the trial.
-const STALL_SHARE: f64 = 0.2;
-/// Offline work that uses less than this would prove any level harmless.
+/// No progress for this many steps is a checkpoint, an evaluation or an epoch's end.
+const STALL_STEPS: f64 = 2.25;
+/// Offline work that uses fewer CPUs than this would prove any dose harmless.
 const FEWEST_OFFLINE_CPUS: f64 = 0.1;
-const STALL_STEPS: usize = 2;
-const STEPS_TIMED: usize = 16;
-const STEPS_UNTIL_LOST: u32 = 200;
+const FULL_ONLINE_CPUS: f64 = 0.5;
+/// A job that uses fewer CPUs than this is not training.
+const RESTING_CPUS: f64 = 0.005;
+/// A signal with steps up to this long is not passed over for a finer one.
+const FINE_ENOUGH: Duration = Duration::from_secs(15);
+const ROUNDS_PER_CHOICE: u32 = 8;
 
-/// A total that grows as the job works: steps, samples, or a GPU's busy time.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Reading {
-    pub at: Duration,
-    pub total: f64,
-}
-
-/// The node's offline work at one moment.
+/// What the node's borrowers did since the last call.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Offline {
-    pub level: Level,
-    pub is_paused: bool,
-    /// The CPU time that it has used since the last call.
-    pub used: Duration,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Sampler {
-    last: Option<Reading>,
-    last_change: Option<Duration>,
-    steps: VecDeque<Duration>,
-    running: Option<Running>,
-    trials: Vec<Trial>,
-}
-
-impl Sampler {
-    /// To be called at an even pace, with the latest reading.
-    pub fn observe(&mut self, now: Duration, schedule: Option<Schedule>, reading: Option<Reading>, offline: Offline) {
-        let trial = schedule.and_then(|schedule| Some((schedule.trial_at(now)?, schedule.window)));
-        if let Some(ended) = self.running.take_if(|running| Some((running.pause, running.window)) != trial) {
-            self.trials.retain(|trial| trial.at < ended.pause);
-            self.trials.drain(..self.trials.len().saturating_sub(TRIALS_KEPT - 1));
-            self.trials.push(ended.finish());
-        }
-        let reading = reading.filter(|reading| reading.total.is_finite() && Some(*reading) != self.last);
-        if let Some((pause, window)) = trial {
-            self.running
-                .get_or_insert_with(|| Running::new(pause, window, offline.level))
-                .observe(now, reading, offline);
-        }
-        if let Some(reading) = reading {
-            self.time_steps(reading);
-        }
-    }
-
-    /// The time between changes of the total, which is never less than that between readings.
-    pub fn step(&self, now: Duration) -> Option<Duration> {
-        let mut steps: Vec<_> = self.steps.iter().copied().collect();
-        steps.sort();
-        // The longest may be checkpoints.
-        steps.truncate(steps.len() - steps.len() / 8);
-        let step = steps.iter().sum::<Duration>().checked_div(steps.len() as u32).filter(|_| steps.len() >= 4)?;
-        (now.abs_diff(self.last_change?) < step * STEPS_UNTIL_LOST).then_some(step)
-    }
-
-    pub fn trials(&self) -> &[Trial] {
-        &self.trials
-    }
-
-    fn time_steps(&mut self, reading: Reading) {
-        if self.last.replace(reading).is_some_and(|last| last.total != reading.total)
-            && let Some(before) = self.last_change.replace(reading.at)
-        {
-            self.steps.truncate(STEPS_TIMED - 1);
-            self.steps.push_front(reading.at.saturating_sub(before));
-        }
-    }
+pub struct Borrowing {
+    pub is_offline_running: bool,
+    pub is_soaking: bool,
+    pub offline_used: Duration,
+    pub online_used: Duration,
+    /// The share of the idle core-time that is off training's cores.
+    pub apart_yield: f64,
 }
 
 #[derive(Clone, Debug)]
-struct Running {
-    pause: Duration,
-    window: Duration,
-    level: Level,
-    has_level_changed: bool,
-    offline_used: Duration,
-    /// Calls before the pause, and those of them in which no other job had paused offline work.
-    calls: (u32, u32),
-    before: Fit,
-    during: Fit,
+pub struct Sampler {
+    node_cpus: f64,
+    trackers: BTreeMap<Signal, Tracker>,
+    chosen: Option<(Signal, Duration)>,
+    rounds: u32,
+    last_call: Duration,
+    running: Option<Running>,
+    /// The job's rate in the last window that was timed.
+    previous_rate: Option<f64>,
+    windows: VecDeque<Window>,
 }
 
-impl Running {
-    fn new(pause: Duration, window: Duration, level: Level) -> Self {
-        let (before, during) = Default::default();
-        Self {
-            pause,
-            window,
-            level,
-            has_level_changed: false,
-            offline_used: Duration::ZERO,
-            calls: (0, 0),
-            before,
-            during,
-        }
-    }
-
-    fn observe(&mut self, now: Duration, reading: Option<Reading>, offline: Offline) {
-        if now < self.pause {
-            self.has_level_changed |= offline.level != self.level;
-            self.offline_used += offline.used;
-            self.calls = (self.calls.0 + 1, self.calls.1 + u32::from(!offline.is_paused));
-        }
-        match reading {
-            Some(reading) if reading.at < self.pause => self.before.add(reading),
-            Some(reading) if reading.at >= self.pause + self.window.mul_f64(DISCARDED_SHARE) => {
-                self.during.add(reading);
-            }
-            _ => {}
-        }
-    }
-
-    fn finish(self) -> Trial {
-        let exposure = f64::from(self.calls.1) / f64::from(self.calls.0);
-        let has_worked = self.offline_used >= self.window.mul_f64(FEWEST_OFFLINE_CPUS);
-        let rates = self.before.rate(self.window).zip(self.during.rate(self.window));
-        let rates = rates.filter(|_| exposure >= 0.5 && !self.has_level_changed);
-        Trial {
-            at: self.pause,
-            level: has_worked.then_some(self.level),
-            slowdown: rates.map(|(before, during)| (during / before - 1.0) / exposure),
-        }
-    }
-}
-
-/// A least-squares line. Counting steps between two readings would be out by up to a whole step.
+/// The sums over the running window, in seconds.
 #[derive(Clone, Debug, Default)]
-struct Fit {
+struct Running {
+    start: Duration,
+    length: Duration,
+    watched: f64,
+    offline: f64,
+    soak: f64,
+    offline_used: f64,
+    online_used: f64,
+    apart_yield: f64,
+    has_signal_changed: bool,
     readings: Vec<Reading>,
 }
 
-impl Fit {
-    fn add(&mut self, reading: Reading) {
-        self.readings.push(reading);
+impl Sampler {
+    pub fn new(node_cpus: usize) -> Self {
+        Self {
+            node_cpus: node_cpus as f64,
+            trackers: BTreeMap::new(),
+            chosen: None,
+            rounds: 0,
+            last_call: Duration::ZERO,
+            running: None,
+            previous_rate: None,
+            windows: VecDeque::new(),
+        }
     }
 
-    /// One slope through every stretch between stalls.
-    fn rate(&self, window: Duration) -> Option<f64> {
-        let (mut rise, mut run, mut covered) = (0.0, 0.0, Duration::ZERO);
-        for stretch in self.stretches(window.mul_f64(STALL_SHARE))? {
-            let (first, last) = (stretch.first()?, stretch.last()?);
-            let seconds = |reading: &Reading| reading.at.saturating_sub(first.at).as_secs_f64();
-            let middle = stretch.iter().map(seconds).sum::<f64>() / stretch.len() as f64;
-            for reading in stretch {
-                let offset = seconds(reading) - middle;
-                (rise, run) = (rise + offset * (reading.total - first.total), run + offset * offset);
+    /// Takes one round of readings. `training_cpus` is the job's recent use of this node.
+    pub fn read(&mut self, now: Duration, readings: &[(Signal, Reading)], training_cpus: f64) {
+        let steps_have_stopped = self.chosen.is_some_and(|(signal, step)| {
+            signal.counts_steps() && self.trackers[&signal].stillness(now) > step.mul_f64(STALL_STEPS)
+        });
+        for &(signal, reading) in readings {
+            let tracker = self.trackers.entry(signal).or_insert_with(|| Tracker::new(signal));
+            let work = tracker.observe(reading, steps_have_stopped || training_cpus < RESTING_CPUS);
+            if let Some(running) = &mut self.running
+                && self.chosen.is_some_and(|(chosen, _)| chosen == signal)
+            {
+                let start = running.start + running.length.mul_f64(DISCARDED_SHARE);
+                running.readings.extend(work.filter(|work| work.at >= start));
             }
-            covered += last.at.saturating_sub(first.at);
         }
-        Some(rise / run).filter(|rate| covered >= window / 2 && rate.is_normal() && *rate > 0.0)
+        self.rounds = (self.rounds + 1) % ROUNDS_PER_CHOICE;
+        if self.rounds == 0 {
+            self.choose(now);
+        }
     }
 
-    /// `None` if it restarts, or stalls for longer than this. A short stall is cut out, with the readings on
-    /// each side of it, which it has partly touched.
-    fn stretches(&self, longest_stall: Duration) -> Option<Vec<&[Reading]>> {
-        let levels: Vec<_> = self.readings.chunk_by(|a, b| a.total == b.total).collect();
-        let lasted = |level: &[Reading]| level[level.len() - 1].at.saturating_sub(level[0].at);
-        if !self.readings.is_sorted_by(|a, b| a.total <= b.total) || levels.iter().any(|it| lasted(it) > longest_stall)
-        {
-            return None;
+    /// Accounts for the time since the last call. `window` is the length of the job's windows, if it has any.
+    pub fn account(&mut self, now: Duration, window: Option<Duration>, borrowing: Borrowing) {
+        let seconds = now.saturating_sub(std::mem::replace(&mut self.last_call, now)).as_secs_f64();
+        if let Some(running) = self.running.as_mut().filter(|_| seconds > 0.0) {
+            running.watched += seconds;
+            running.offline += seconds * f64::from(borrowing.is_offline_running);
+            running.soak += seconds * f64::from(borrowing.is_soaking);
+            running.offline_used += borrowing.offline_used.as_secs_f64();
+            running.online_used += borrowing.online_used.as_secs_f64();
+            running.apart_yield += seconds * borrowing.apart_yield;
         }
-        let usual = self.readings.len().checked_div(levels.len())?;
-        let (mut stretches, mut start, mut at) = (Vec::new(), 0, 0);
-        for level in levels {
-            if level.len() > usual * STALL_STEPS {
-                stretches.extend(self.readings.get(start..at));
-                start = at + level.len() + 1;
-            }
-            at += level.len();
+        let current = window.map(|length| {
+            let into = now.as_nanos() % length.as_nanos().max(1);
+            (now - Duration::from_nanos(into as u64), length)
+        });
+        if let Some(ended) = self.running.take_if(|running| Some((running.start, running.length)) != current) {
+            let is_followed = current == Some((ended.start + ended.length, ended.length));
+            self.finish(&ended, is_followed);
         }
-        stretches.extend(self.readings.get(start..));
-        stretches.retain(|stretch| stretch.len() > 1);
-        Some(stretches)
+        if let Some((start, length)) = current {
+            self.running.get_or_insert_with(|| Running { start, length, ..Running::default() });
+        }
     }
+
+    pub fn signal(&self) -> Option<(Signal, Duration)> {
+        self.chosen
+    }
+
+    pub fn newest_window(&self) -> Option<&Window> {
+        self.windows.back()
+    }
+
+    pub fn observations(&self) -> Observations {
+        Observations { signal: self.chosen, windows: self.windows.iter().copied().collect() }
+    }
+
+    fn choose(&mut self, now: Duration) {
+        let steady = self.trackers.iter().filter_map(|(signal, tracker)| Some((*signal, tracker.step(now)?)));
+        let steady: Vec<_> = steady.filter(|(_, step)| is_measurable(*step)).collect();
+        let finest = steady.iter().map(|(_, step)| *step).min().unwrap_or_default();
+        let chosen = steady.into_iter().find(|(_, step)| *step <= FINE_ENOUGH.max(finest * 2));
+        if let Some(running) = &mut self.running {
+            running.has_signal_changed |= chosen.map(|it| it.0) != self.chosen.map(|it| it.0);
+        }
+        self.chosen = chosen;
+    }
+
+    /// A window that was cut short, or joined late, is dropped.
+    fn finish(&mut self, ended: &Running, is_followed: bool) {
+        let before = self.previous_rate.take();
+        if !is_followed || ended.watched < ended.length.as_secs_f64() * (1.0 - DISCARDED_SHARE) {
+            return;
+        }
+        let step = self.chosen.filter(|_| !ended.has_signal_changed).map(|(_, step)| step);
+        let rate = step.and_then(|step| rate(&ended.readings, step, ended.length.mul_f64(0.4)));
+        let is_stalled = step.is_some() && rate.is_none();
+        let earlier_stalls = self.windows.iter().rev().take_while(|window| window.is_stalled).count();
+        self.previous_rate = if is_stalled && earlier_stalls < STALLS_BRIDGED { before } else { rate };
+        let has_worked = ended.offline_used > FEWEST_OFFLINE_CPUS * ended.offline;
+        let offline_share = |seconds: f64| if has_worked { (seconds / ended.watched).min(1.0) } else { 0.0 };
+        let online_cpus = ended.online_used / ended.watched;
+        let load = Load {
+            offline: offline_share(ended.offline),
+            offline_cpus: offline_share(ended.offline_used / self.node_cpus),
+            soak: offline_share(ended.soak),
+            online: (online_cpus / FULL_ONLINE_CPUS).min(1.0),
+            online_cpus: (online_cpus / self.node_cpus).min(1.0),
+        };
+        self.windows.retain(|window| window.start < ended.start);
+        self.windows.drain(..self.windows.len().saturating_sub(WINDOWS_KEPT - 1));
+        self.windows.push_back(Window {
+            start: ended.start,
+            load,
+            change: before.zip(rate).map(|(before, rate)| (before / rate).ln()),
+            is_stalled,
+            apart_yield: ended.apart_yield / ended.watched,
+        });
+    }
+}
+
+/// The slope of a least-squares line, since counting steps between two readings would be out by up to a whole
+/// step. Stalls are cut out. Returns `None` if less than `least_time` is left.
+pub fn rate(readings: &[Reading], step: Duration, least_time: Duration) -> Option<f64> {
+    let (mut rise, mut run, mut covered) = (0.0, 0.0, Duration::ZERO);
+    for stretch in between_stalls(readings, step.mul_f64(STALL_STEPS)) {
+        let (first, last) = (stretch[0], stretch[stretch.len() - 1]);
+        let seconds = |reading: &Reading| (reading.at - first.at).as_secs_f64();
+        let middle = stretch.iter().map(seconds).sum::<f64>() / stretch.len() as f64;
+        for reading in stretch {
+            let offset = seconds(reading) - middle;
+            rise += offset * (reading.total - first.total);
+            run += offset * offset;
+        }
+        covered += last.at - first.at;
+    }
+    Some(rise / run).filter(|rate| covered >= least_time && rate.is_normal() && *rate > 0.0)
+}
+
+/// The readings at a stall's two ends go with it, since it has partly touched them.
+fn between_stalls(readings: &[Reading], shortest_stall: Duration) -> Vec<&[Reading]> {
+    let (mut stretches, mut start, mut level_start) = (Vec::new(), 0, 0);
+    for level in readings.chunk_by(|a, b| a.total == b.total) {
+        let next = level_start + level.len();
+        let end = readings.get(next).unwrap_or(&level[level.len() - 1]);
+        if end.at - level[0].at > shortest_stall {
+            stretches.extend(readings.get(start..level_start));
+            start = next + 1;
+        }
+        level_start = next;
+    }
+    stretches.extend(readings.get(start..));
+    stretches.retain(|stretch| stretch.len() > 1);
+    stretches
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const SCHEDULE: Schedule = Schedule { window: Duration::from_secs(8), is_dense: true };
+    const WINDOW: Duration = Duration::from_secs(8);
     const TICK: Duration = Duration::from_millis(100);
 
-    /// The one trial of the first slot. `speed` is told the time, and whether offline work is paused.
-    fn trial(offline_cpus: f64, speed: impl Fn(f64, bool) -> f64) -> Trial {
-        let (mut sampler, mut total) = (Sampler::default(), 1e9);
+    /// The last two windows of five. Offline work runs in all but the last, and `speed` is told the time.
+    fn windows(offline_cpus: f64, speed: impl Fn(f64) -> f64) -> [Window; 2] {
+        let (mut sampler, mut total) = (Sampler::new(4), 1e9);
         for now in (0..=400).map(|tick| TICK * tick) {
-            let is_paused = SCHEDULE.is_paused(now);
-            let offline = Offline { level: Level::Soak, is_paused, used: TICK.mul_f64(offline_cpus) };
-            sampler.observe(now, Some(SCHEDULE), Some(Reading { at: now, total }), offline);
-            total += speed(now.as_secs_f64(), is_paused);
+            let is_offline_running = now <= WINDOW * 4;
+            let offline_used = TICK.mul_f64(offline_cpus * f64::from(is_offline_running));
+            sampler.account(now, Some(WINDOW), Borrowing { is_offline_running, offline_used, ..Borrowing::default() });
+            sampler.read(now, &[(Signal::Counter, Reading { at: now, total })], 1.0);
+            total += speed(now.as_secs_f64());
         }
-        assert_eq!(sampler.trials().len(), 1);
-        sampler.trials()[0]
+        *sampler.observations().windows.last_chunk().unwrap()
     }
 
     #[test]
-    fn measures_how_much_longer_steps_take() {
-        let trial = trial(1.0, |_, is_paused| if is_paused { 1.1 } else { 1.0 });
-        assert!((trial.slowdown.unwrap() - 0.1).abs() < 1e-6 && trial.level == Some(Level::Soak), "{trial:?}");
+    fn measures_how_much_longer_steps_take_and_beside_what() {
+        let [running, paused] = windows(2.0, |second| if second < 32.0 { 1.0 } else { 1.1 });
+        assert!((paused.change.unwrap() + 1.1f64.ln()).abs() < 1e-6 && running.change.unwrap().abs() < 1e-6);
+        assert!((running.load.offline - 1.0).abs() < 1e-6 && (running.load.offline_cpus - 0.5).abs() < 1e-6);
+        assert_eq!(paused.load, Load::default());
     }
 
     #[test]
     fn idle_offline_work_proves_nothing() {
-        assert_eq!(trial(0.05, |_, _| 1.0).level, None);
+        assert_eq!(windows(0.05, |_| 1.0)[0].load, Load::default());
     }
 
     #[test]
-    fn a_checkpoint_a_restart_or_nonsense_spoils_the_trial() {
-        let within = |second: f64| (3.0..5.0).contains(&(second % 8.0));
-        for spoilt in [0.0, -1e6, f64::NAN] {
-            assert_eq!(trial(1.0, |second, _| if within(second) { spoilt } else { 1.0 }).slowdown, None);
+    fn a_short_stall_or_a_reset_is_left_out_and_a_long_stall_is_told() {
+        for during in [0.0, -1e6] {
+            let [running, _] = windows(1.0, |second| if (28.0..29.0).contains(&second) { during } else { 1.0 });
+            assert!(running.change.unwrap().abs() < 1e-6, "{running:?}");
         }
+        let [running, paused] = windows(1.0, |second| f64::from(!(26.0..31.0).contains(&second)));
+        assert_eq!((running.is_stalled, running.change, paused.is_stalled), (true, None, false));
+        assert!(paused.change.unwrap().abs() < 1e-6);
     }
 
-    #[test]
-    fn a_short_stall_is_left_out() {
-        let trial = trial(1.0, |second, is_paused| f64::from(is_paused || !(3.0..4.0).contains(&(second % 8.0))));
-        assert!(trial.slowdown.unwrap().abs() < 1e-6, "{trial:?}");
-    }
-
-    #[test]
-    fn steps_are_timed_whatever_the_total_counts_and_until_it_stops() {
-        let mut sampler = Sampler::default();
-        for tick in 0..200 {
-            let reading = Reading { at: TICK * tick, total: f64::from(tick / 5 * 256) };
-            sampler.observe(reading.at, None, Some(reading), Offline::default());
+    /// The signal that is chosen after ten minutes. `log` and `bytes` are told the time in seconds.
+    fn choice(log: impl Fn(f64) -> f64, bytes: impl Fn(f64) -> f64) -> Option<Signal> {
+        let mut sampler = Sampler::new(4);
+        for at in (0..1200).map(|tick| Duration::from_millis(500) * tick) {
+            let reading = |total| Reading { at, total };
+            let second = at.as_secs_f64();
+            sampler.read(
+                at,
+                &[(Signal::Log, reading(log(second))), (Signal::NetworkBytes, reading(bytes(second)))],
+                1.0,
+            );
         }
-        assert_eq!(sampler.step(TICK * 200), Some(TICK * 5));
-        assert_eq!(sampler.step(TICK * 2000), None);
+        sampler.signal().map(|(signal, _)| signal)
+    }
+
+    #[test]
+    fn the_log_is_preferred_unless_it_is_much_coarser() {
+        assert_eq!(choice(|second| (second / 5.0).floor(), |second| second * 1e8), Some(Signal::Log));
+        assert_eq!(choice(|second| (second / 60.0).floor(), |second| second * 1e8), Some(Signal::NetworkBytes));
+        assert_eq!(choice(|second| (second / 60.0).floor(), |_| 0.0), Some(Signal::Log));
+    }
+
+    #[test]
+    fn a_flow_that_went_on_when_the_steps_stopped_does_not_take_their_place() {
+        let steps = |second: f64| second.min(100.0).floor();
+        assert_eq!(choice(steps, |second| second * 1e8), None);
+        assert_eq!(
+            choice(steps, |second| (second.min(100.0) + (second - 400.0).max(0.0)) * 1e8),
+            Some(Signal::NetworkBytes)
+        );
     }
 }

@@ -2,47 +2,71 @@
 
 use std::cmp::Reverse;
 
-use super::{Grant, Node, pick};
-use crate::{cpuset::CpuSet, guard::Level, topology::Topology};
+use super::{
+    Borrower, Grant, Node,
+    cores::{Cores, Layout, pick},
+    spread::Spread,
+    training::Kept,
+};
+use crate::guard::{Level, cautious_cores};
 
-/// Each borrower's grant, and the online zone.
-pub(super) fn grants(node: &Node, training: CpuSet, shared_pool: CpuSet) -> (Vec<Grant>, CpuSet) {
-    let topology = node.topology;
-    let surplus = topology.cpus() - training;
-    let counts = dedicated_counts(node, topology.count_cores(surplus));
-    let held = node.borrowers.iter().map(|borrower| borrower.current.dedicated());
-    // Other pods run on the shared pool and are not fenced, which costs more than sharing a NUMA node.
-    let quiet = surplus.avoiding(shared_pool);
-    let avoid = surplus - quiet.avoiding(node.near_gpus());
-    let dedicated = deal(topology, surplus, &counts, held, avoid);
-    let online: CpuSet = dedicated.iter().copied().collect();
+pub(super) struct Lent {
+    pub grants: Vec<Grant>,
+    pub online: Cores,
+    pub withheld: Cores,
+    pub online_limit: usize,
+}
 
-    // An online replica that lost all its cores joins the offline zone, with one slot.
-    let slots = node.borrowers.iter().zip(&dedicated);
-    let mut slots: Vec<_> =
-        slots.map(|(borrower, cpus)| if cpus.is_empty() { borrower.offline_slots.max(1) } else { 0 }).collect();
-    let apart = offline_shares(node, open_to_offline(node, surplus - online, training), &slots);
-    slots.iter_mut().zip(&node.borrowers).for_each(|(slots, borrower)| *slots *= usize::from(borrower.may_soak));
-    let soaked = soak_shares(node, training, &slots);
+pub(super) fn lend(node: &Node, layout: &Layout, kept: &Kept, shared_pool: Cores) -> Lent {
+    let restraint = node.restraint;
+    let idle = layout.all - kept.all;
+    // Other pods run all over the shared pool, so trainers' exclusive cores are the quieter ones.
+    let quiet = idle - shared_pool;
+    let surplus = if restraint.is_cautious { cautious_share(node, layout, idle, quiet) } else { idle };
+    let online_limit = restraint.online.cores(layout.all.len(), idle.len()).min(surplus.len());
+    let dedicated = dedicate(node, layout, surplus, quiet, &dedicated_counts(&node.borrowers, online_limit));
+    let online: Cores = dedicated.iter().copied().collect();
 
-    let grant = |index: usize| match (dedicated[index], apart[index] | soaked[index]) {
-        (cpus, _) if !cpus.is_empty() => Grant::Dedicated(cpus),
-        (_, cpus) if !cpus.is_empty() => Grant::Offline(cpus),
-        _ => Grant::Nothing,
+    let gaps = kept.all - kept.guarded;
+    let slots = |may_have: &dyn Fn(&Borrower) -> bool| -> Vec<_> {
+        let is_served = |borrower| may_have(borrower) && restraint.level < Level::NoOffline;
+        node.borrowers.iter().map(|it| if it.min_cores == 0 && is_served(it) { it.offline_slots } else { 0 }).collect()
     };
-    ((0..node.borrowers.len()).map(grant).collect(), online)
+    let apart = offline_shares(node, layout, surplus - online, &slots(&|_| true));
+    let soaks = |it: &Borrower| it.may_soak && it.max_offline_cores.is_none() && restraint.level == Level::Soak;
+    let soaked = offline_shares(node, layout, gaps, &slots(&soaks));
+
+    // A replica's use of the gaps is measured as any other of its use, so it needs a guard that can measure.
+    let may_displace = !restraint.is_cautious && restraint.online.most.is_none() && online == surplus;
+    let grant = |(index, borrower): (usize, &Borrower)| {
+        let count = if may_displace && borrower.may_soak { borrower.min_cores * 2 } else { 0 };
+        let displaced = pick(gaps, count, &[layout.cores(borrower.current.cpus())]);
+        match [dedicated[index], displaced, apart[index], soaked[index]].map(|cores| layout.cpus(cores)) {
+            [cpus, ..] if !cpus.is_empty() => Grant::Dedicated(cpus),
+            [_, cpus, ..] if !cpus.is_empty() => Grant::Displaced(cpus),
+            [.., apart, gaps] if !(apart | gaps).is_empty() => Grant::Offline { apart, gaps },
+            _ => Grant::Nothing,
+        }
+    };
+    let grants = node.borrowers.iter().enumerate().map(grant).collect();
+    Lent { grants, online, withheld: idle - surplus, online_limit }
+}
+
+fn cautious_share(node: &Node, layout: &Layout, idle: Cores, quiet: Cores) -> Cores {
+    let count = cautious_cores(idle.len());
+    let held = pick(idle & layout.cores(node.current.surplus()), count, &[layout.cores(node.current.online)]);
+    held | Spread::new(node, layout, held).take(idle - held, count - held.len(), &[quiet])
 }
 
 /// Floors in order, then growth a core at a time, so that busy replicas share what is left.
-fn dedicated_counts(node: &Node, mut cores: usize) -> Vec<usize> {
-    let borrowers = &node.borrowers;
+fn dedicated_counts(borrowers: &[Borrower], mut cores: usize) -> Vec<usize> {
     let mut counts = Vec::with_capacity(borrowers.len());
     for borrower in borrowers {
         let floor = borrower.min_cores.min(cores);
         counts.push(floor);
         cores -= floor;
     }
-    for _ in 0..if node.level < Level::OnlineFloors { cores } else { 0 } {
+    for _ in 0..cores {
         let growing = (0..counts.len()).filter(|&index| counts[index] < borrowers[index].wanted_cores);
         let neediest =
             |&index: &usize| (Reverse(borrowers[index].priority), counts[index] - borrowers[index].min_cores);
@@ -52,86 +76,62 @@ fn dedicated_counts(node: &Node, mut cores: usize) -> Vec<usize> {
     counts
 }
 
-/// The part of the offline zone that the guard leaves.
-fn open_to_offline(node: &Node, zone: CpuSet, training: CpuSet) -> CpuSet {
-    let topology = node.topology;
-    let elsewhere = || zone.avoiding(topology.whole_numa_nodes(training));
-    match node.level {
-        Level::Soak | Level::Apart => zone,
-        Level::OtherNuma => elsewhere(),
-        Level::Halved => {
-            let (open, held) = (elsewhere(), node.borrowers.iter().map(|it| it.current.cpus()).collect::<CpuSet>());
-            pick(topology, open, topology.count_cores(open) / 2, |core| !core.cpus.overlaps(&held))
-        }
-        Level::NoOffline | Level::OnlineFloors => CpuSet::default(),
+/// A replica keeps to one NUMA node where it fits, and its cores are spread within that.
+fn dedicate(node: &Node, layout: &Layout, surplus: Cores, quiet: Cores, counts: &[usize]) -> Vec<Cores> {
+    let held = node.borrowers.iter().map(|borrower| layout.cores(borrower.current.dedicated()));
+    let mut hands = keep_held(surplus, counts, held);
+    let mut spread = Spread::new(node, layout, hands.iter().copied().collect());
+    for (hand, count) in hands.iter_mut().zip(counts).filter(|(hand, count)| hand.len() < **count) {
+        let free = surplus - spread.lent;
+        let home = home_of(layout, *hand).unwrap_or_else(|| spread.home(free.avoiding(free - quiet), *count));
+        *hand = *hand | spread.take(free, count - hand.len(), &[home, quiet]);
     }
+    hands
 }
 
-/// A displaced online replica may use every gap, since it outweighs offline work wherever they meet.
-fn soak_shares(node: &Node, training: CpuSet, slots: &[usize]) -> Vec<CpuSet> {
-    let is_warm = node.trainers.iter().all(|trainer| trainer.keeps_cpus.is_none());
-    if node.level != Level::Soak || node.trainers.is_empty() || !is_warm {
-        return vec![CpuSet::default(); slots.len()];
-    }
-    let gaps = training - node.topology.whole_cores(node.foreign_exclusive);
-    let is_displaced = |index: usize| slots[index] > 0 && node.borrowers[index].min_cores > 0;
-    let workers: Vec<_> = (0..slots.len()).map(|index| if is_displaced(index) { 0 } else { slots[index] }).collect();
-    let shares = offline_shares(node, gaps, &workers).into_iter().enumerate();
-    shares.map(|(index, share)| if is_displaced(index) { gaps } else { share }).collect()
-}
-
-/// Cores of their own where there are enough, so that each worker sizes its threads rightly.
-fn offline_shares(node: &Node, zone: CpuSet, slots: &[usize]) -> Vec<CpuSet> {
-    let cores = node.topology.count_cores(zone);
+/// Workers get cores of their own where there are enough, so that each sizes its threads rightly.
+fn offline_shares(node: &Node, layout: &Layout, zone: Cores, slots: &[usize]) -> Vec<Cores> {
+    let most = |index: usize| node.borrowers[index].max_offline_cores.unwrap_or(usize::MAX);
     let mut counts: Vec<_> = slots.iter().map(|slots| usize::from(*slots > 0)).collect();
-    let Some(spare) = cores.checked_sub(counts.iter().sum()) else {
-        return slots.iter().map(|slots| if *slots > 0 { zone } else { CpuSet::default() }).collect();
+    let Some(spare) = zone.len().checked_sub(counts.iter().sum()) else {
+        return (0..slots.len()).map(|index| pick(zone, counts[index] * most(index), &[])).collect();
     };
-    let mut sharing: Vec<_> = (0..slots.len()).filter(|&index| slots[index] > 0).collect();
-    let highest = sharing.iter().map(|&index| node.borrowers[index].priority).max();
-    sharing.retain(|&index| Some(node.borrowers[index].priority) == highest);
     for _ in 0..spare {
-        let poorest = sharing.iter().min_by(|&&a, &&b| (counts[a] * slots[b]).cmp(&(counts[b] * slots[a])));
-        let Some(&index) = poorest else { break };
+        let growing = (0..slots.len()).filter(|&index| slots[index] > 0 && counts[index] < most(index));
+        let neediest = |&a: &usize, &b: &usize| {
+            let priorities = node.borrowers[b].priority.cmp(&node.borrowers[a].priority);
+            priorities.then((counts[a] * slots[b]).cmp(&(counts[b] * slots[a])))
+        };
+        let Some(index) = growing.min_by(neediest) else { break };
         counts[index] += 1;
     }
-    let held = node.borrowers.iter().map(|borrower| borrower.current.cpus());
-    deal(node.topology, zone, &counts, held, CpuSet::default())
-}
-
-/// Gives each borrower its count of cores: first those it holds, then the best of the rest.
-fn deal(
-    topology: &Topology,
-    mut free: CpuSet,
-    counts: &[usize],
-    held: impl Iterator<Item = CpuSet>,
-    avoid: CpuSet,
-) -> Vec<CpuSet> {
-    let mut hands = Vec::with_capacity(counts.len());
-    for (held, count) in held.zip(counts) {
-        let kept = pick(topology, held & free, *count, |_| ());
-        free = free - kept;
-        hands.push(kept);
-    }
-    for (hand, count) in hands.iter_mut().zip(counts) {
-        let missing = count - topology.count_cores(*hand);
-        if missing == 0 {
-            continue;
-        }
-        let home = topology.cores_of(*hand).next().map(|core| core.numa_node);
-        let home =
-            home.or_else(|| roomiest_numa_node(topology, free - avoid)).or_else(|| roomiest_numa_node(topology, free));
-        let added = pick(topology, free, missing, |core| (Some(core.numa_node) != home, core.cpus.overlaps(&avoid)));
-        free = free - added;
+    let held = node.borrowers.iter().map(|borrower| layout.cores(borrower.current.cpus()));
+    let mut hands = keep_held(zone, &counts, held);
+    let mut spread = Spread::new(node, layout, hands.iter().copied().collect());
+    for (hand, count) in hands.iter_mut().zip(&counts).filter(|(hand, count)| hand.len() < **count) {
+        let free = zone - spread.lent;
+        let home = home_of(layout, *hand).unwrap_or_else(|| spread.home(free, *count));
+        // When the whole zone is dealt there is nothing to spread, and neighbouring cores suit a worker best.
+        let added = match counts.iter().sum::<usize>() == zone.len() {
+            true => pick(free, count - hand.len(), &[home]),
+            false => spread.take(free, count - hand.len(), &[home]),
+        };
+        spread.lent = spread.lent | added;
         *hand = *hand | added;
     }
     hands
 }
 
-fn roomiest_numa_node(topology: &Topology, free: CpuSet) -> Option<usize> {
-    let mut room = std::collections::BTreeMap::<usize, usize>::new();
-    for core in topology.cores_of(free) {
-        *room.entry(core.numa_node).or_default() += 1;
-    }
-    room.into_iter().max_by_key(|(node, cores)| (*cores, Reverse(*node))).map(|(node, _)| node)
+/// Gives each borrower as many of the cores that it holds as its count allows.
+fn keep_held(mut free: Cores, counts: &[usize], held: impl Iterator<Item = Cores>) -> Vec<Cores> {
+    let keep = |(held, count): (Cores, &usize)| {
+        let kept = pick(held & free, *count, &[]);
+        free = free - kept;
+        kept
+    };
+    held.zip(counts).map(keep).collect()
+}
+
+fn home_of(layout: &Layout, hand: Cores) -> Option<Cores> {
+    layout.numa_nodes.values().copied().filter(|cores| cores.overlaps(&hand)).max_by_key(|cores| (*cores & hand).len())
 }
