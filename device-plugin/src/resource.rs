@@ -99,7 +99,7 @@ impl Resource for LentResource {
         match self.agent.clone().await_confinement(Pod { namespace, name }).await {
             Ok(_) => Ok(()),
             Err(status) => Err(Status::unavailable(format!(
-                "Gleaner has no cores for this pod: training needs them, or GleanerConfig does not let it borrow ({})",
+                "Gleaner has no cores for this pod: training needs them, the node has no memory to spare for it, or GleanerConfig does not let it borrow ({})",
                 status.message()
             ))),
         }

@@ -6,6 +6,7 @@ use futures::StreamExt;
 use gleaner_crds::{NodePlan, NodePlanSpec};
 use gleaner_kubelet::pod_resources::{Lister, PodResources};
 use gleaner_node::stored;
+use gleaner_policy::cpuset::CpuSet;
 use kube::{
     Api,
     runtime::{WatchStreamExt, watcher::watch_object},
@@ -25,7 +26,15 @@ pub struct Planned {
 
 pub type PlanFeed = watch::Receiver<Arc<Planned>>;
 /// `None` until the kubelet first answers.
-pub type AllocationFeed = watch::Receiver<Option<Arc<Vec<PodResources>>>>;
+pub type AllocationFeed = watch::Receiver<Option<Arc<Allocations>>>;
+
+/// What the kubelet has handed out, and what it could.
+#[derive(Debug, Default, PartialEq)]
+pub struct Allocations {
+    pub pods: Vec<PodResources>,
+    /// Empty unless the kubelet's CPU policy is static.
+    pub allocatable_cpus: CpuSet,
+}
 
 /// Starts from the copy on disk, so that a restarted agent needs no API server.
 pub fn plans(api: Api<NodePlan>, node_name: &str, state_folder: &Path) -> PlanFeed {
@@ -59,11 +68,15 @@ pub fn allocations(kubelet_root: &Path) -> anyhow::Result<AllocationFeed> {
     tokio::spawn(async move {
         let mut was_answering = true;
         loop {
-            let answer = lister.list().await;
+            let answer = tokio::try_join!(lister.list(), lister.allocatable_cpus());
             if let Some(status) = answer.as_ref().err().filter(|_| was_answering) {
                 tracing::warn!(cause = status.message(), "the kubelet's PodResources socket does not answer");
             }
-            was_answering = answer.map(|pods| sender.send_replace(Some(Arc::new(pods)))).is_ok();
+            was_answering = answer.is_ok();
+            if let Ok((pods, cpus)) = answer {
+                let allocatable_cpus = cpus.into_iter().map(|cpu| cpu as usize).collect();
+                sender.send_replace(Some(Arc::new(Allocations { pods, allocatable_cpus })));
+            }
             tokio::time::sleep(KUBELET_POLL_PERIOD).await;
         }
     });

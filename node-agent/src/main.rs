@@ -24,7 +24,7 @@ enum Command {
     Cores(cores::Options),
     /// Govern the clocks of the GPUs that opted in
     Gpus(gpus::Options),
-    /// Kill an agent that hangs, and restore the node for one that died
+    /// Kill an agent that hangs, and stop the borrowers or reset the clocks of one that died
     Watchdog(watchdog::Options),
 }
 

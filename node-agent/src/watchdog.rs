@@ -8,7 +8,7 @@ use std::{
 
 use clap::Args;
 use gleaner_node::{
-    cores::{Cgroups, Edits},
+    cores::{Cgroups, Confinement},
     gpus::{ClockLocks, Driver},
     lease::Lease,
 };
@@ -40,7 +40,7 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
     let actions =
         component.counter("gleaner_watchdog_actions_total", "Hung agents killed, and nodes restored.", &["action"]);
     let [kills, restores] = ["kill", "restore"].map(|action| actions.with_label_values(&[action]));
-    let stale = "1 while the journal lists changes that no agent looks after, and that cannot be undone.";
+    let stale = "1 while a dead agent's borrowers cannot be stopped, or its clocks cannot be reset.";
     let is_stale = component.plain_gauge("gleaner_watchdog_stale_journal", stale);
     let lease = Lease::open(&options.state)?;
     component.serve_routes(options.metrics_listen).await?;
@@ -85,15 +85,14 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
 }
 
 impl Options {
-    /// False if there was nothing to undo.
+    /// Stops a dead agent's borrowers, or resets its clocks. Returns false if there was nothing to do.
     fn restore(&self) -> gleaner_node::Result<bool> {
         if !gleaner_node::has_changes(&self.state) {
             return Ok(false);
         }
         match &self.cgroup_root {
-            Some(root) => Edits::open(&Cgroups::open(root)?, &self.state).undo_all()?,
-            None => ClockLocks::open(&self.state).reset_all(&Driver::load(&self.driver_root)?)?,
+            Some(root) => Confinement::open(&Cgroups::open(root)?, &self.state)?.stop_abandoned(),
+            None => ClockLocks::open(&self.state).reset_all(&Driver::load(&self.driver_root)?).map(|()| true),
         }
-        Ok(true)
     }
 }

@@ -5,7 +5,9 @@ use std::{collections::BTreeSet, path::Path, time::Duration};
 use tonic::{Status, transport::Channel};
 
 pub use self::api::PodResources;
-use self::api::{ListPodResourcesRequest, pod_resources_lister_client::PodResourcesListerClient};
+use self::api::{
+    AllocatableResourcesRequest, ListPodResourcesRequest, pod_resources_lister_client::PodResourcesListerClient,
+};
 
 pub mod api {
     tonic::include_proto!("v1");
@@ -23,11 +25,21 @@ impl Lister {
     pub async fn list(&self) -> Result<Vec<PodResources>, Status> {
         Ok(self.0.clone().list(ListPodResourcesRequest {}).await?.into_inner().pod_resources)
     }
+
+    /// The CPUs that the kubelet does not reserve for the host. There are none unless its CPU policy is static.
+    pub async fn allocatable_cpus(&self) -> Result<Vec<i64>, Status> {
+        Ok(self.0.clone().get_allocatable_resources(AllocatableResourcesRequest {}).await?.into_inner().cpu_ids)
+    }
 }
 
 impl PodResources {
     pub fn is(&self, namespace: &str, name: &str) -> bool {
         self.namespace == namespace && self.name == name
+    }
+
+    pub fn exclusive_cpus(&self) -> impl Iterator<Item = usize> {
+        let of_containers = self.containers.iter().flat_map(|container| &container.cpu_ids);
+        of_containers.chain(&self.cpu_ids).map(|cpu| *cpu as usize)
     }
 
     /// The kubelet lists a device once for each of its NUMA nodes, so this is a set.

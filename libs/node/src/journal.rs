@@ -64,7 +64,7 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
     }
 }
 
-/// Whether the journal in this folder lists anything to undo, or may have.
+/// Returns true if the journal in this folder lists anything, since an empty one is removed.
 pub fn has_changes(state_folder: &Path) -> bool {
-    Journal::<serde_json::Value>::open(state_folder).has_changes()
+    state_folder.join("journal.json").exists()
 }

@@ -1,7 +1,7 @@
 //! A node's hardware, and the loops that drive it. Nothing here knows of the Kubernetes API.
 //!
-//! Every change to a cgroup or a clock is journaled before it is made, so that another process
-//! can undo it.
+//! Every borrower and every clock lock is journaled first, so that another process can stop the one and
+//! reset the other.
 
 pub mod cores;
 mod error;

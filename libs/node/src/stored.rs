@@ -3,34 +3,45 @@
 use std::path::Path;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::Value;
 
 use crate::{Error, Result, error::read_text};
 
-const VERSION: u32 = 1;
-
 #[derive(Serialize, Deserialize)]
-struct Envelope<T> {
-    version: u32,
-    data: T,
+pub(crate) struct Envelope<T> {
+    pub version: u32,
+    pub data: T,
 }
 
+/// Reads a file whose format is at version 1.
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    read_up_to(path, 1)?.map(|envelope| decode(path, envelope.data)).transpose()
+}
+
+pub(crate) fn read_up_to(path: &Path, known: u32) -> Result<Option<Envelope<Value>>> {
     let text = match read_text(path) {
         Err(error) if error.is_gone() => return Ok(None),
         text => text?,
     };
-    let envelope: Envelope<serde_json::Value> =
-        serde_json::from_str(&text).map_err(|error| Error::malformed(path, error))?;
-    if envelope.version > VERSION {
-        return Err(Error::NewerFormat { path: path.into(), found: envelope.version, known: VERSION });
+    let envelope: Envelope<Value> = serde_json::from_str(&text).map_err(|error| Error::malformed(path, error))?;
+    if envelope.version > known {
+        return Err(Error::NewerFormat { path: path.into(), found: envelope.version, known });
     }
-    serde_json::from_value(envelope.data).map_err(|error| Error::malformed(path, error))
+    Ok(Some(envelope))
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(path: &Path, data: Value) -> Result<T> {
+    serde_json::from_value(data).map_err(|error| Error::malformed(path, error))
+}
+
+/// Writes a file whose format is at version 1.
+pub fn write(path: &Path, data: &impl Serialize) -> Result<()> {
+    write_version(path, 1, data)
 }
 
 /// There is no fsync: what these files describe does not survive a reboot either.
-pub fn write(path: &Path, data: &impl Serialize) -> Result<()> {
-    let text =
-        serde_json::to_vec(&Envelope { version: VERSION, data }).map_err(|error| Error::malformed(path, error))?;
+pub(crate) fn write_version(path: &Path, version: u32, data: &impl Serialize) -> Result<()> {
+    let text = serde_json::to_vec(&Envelope { version, data }).map_err(|error| Error::malformed(path, error))?;
     let draft = path.with_extension("draft");
     let outcome = std::fs::write(&draft, text).and_then(|()| std::fs::rename(&draft, path));
     outcome.map_err(Error::io(path)).inspect_err(|_| remove(&draft))

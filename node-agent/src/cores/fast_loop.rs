@@ -9,13 +9,14 @@ use gleaner_node::{
     cores::{Engine, Obstacle, Plan, Progress, Report},
     lease::Lease,
 };
-use gleaner_policy::{topology::Topology, wall_clock::WallClock};
+use gleaner_policy::{guard::Reach, topology::Topology, wall_clock::WallClock};
 use gleaner_telemetry::Component;
 use tokio::sync::watch;
 
 use super::{
     State,
-    progress::{PollFeed, ReadingFeed},
+    progress::ReadingFeed,
+    samples::{PollFeed, Sampling},
     translate,
 };
 use crate::{
@@ -35,6 +36,7 @@ pub(super) struct FastLoop {
     pub allocations: AllocationFeed,
     pub readings: ReadingFeed,
     pub polls: PollFeed,
+    pub sampling: Sampling,
     pub states: watch::Sender<State>,
 }
 
@@ -55,26 +57,26 @@ impl FastLoop {
         self.plans.mark_changed();
         while !component.shutdown.is_cancelled() {
             let now = start.elapsed();
-            if self.engine.as_ref().is_ok_and(|engine| !engine.is_due(now)) {
+            if self.engine.as_mut().is_ok_and(|engine| !engine.watch(now)) {
                 std::thread::sleep(period);
                 continue;
             }
             self.refresh(now, &mut inputs);
             let report = self.turn(now, &inputs);
             let elapsed = now - std::mem::replace(&mut last_turn, now);
-            if report.is_offline_paused {
+            if report.restraint.reach == Reach::Paused {
                 paused += elapsed;
             }
             if now >= next_publication {
                 next_publication = now + SLOW_PERIOD;
-                self.publish(Arc::clone(&inputs.planned), report, paused);
+                self.publish(now, &inputs, report, paused);
                 self.lease.beat()?;
             }
             let is_idle = inputs.planned.spec.cores.trainers.is_empty();
             std::thread::sleep(if is_idle { period.max(SLOW_PERIOD) } else { period });
         }
         if let Ok(engine) = &mut self.engine {
-            engine.restore()?;
+            engine.leave()?;
         }
         Ok(())
     }
@@ -84,10 +86,7 @@ impl FastLoop {
             inputs.planned = self.plans.borrow_and_update().clone();
             let allocations = self.allocations.borrow_and_update().clone();
             inputs.plan =
-                allocations.map(|pods| translate::engine_plan(&inputs.planned.spec.cores, &pods, &self.topology));
-        }
-        if is_fresh(&self.readings) {
-            inputs.progress.readings.clone_from(&self.readings.borrow_and_update());
+                allocations.map(|held| translate::engine_plan(&inputs.planned.spec.cores, &held, &self.topology));
         }
         inputs.progress.now = unix_time();
         inputs.progress.has_clock_jumped = inputs.wall_clock.has_just_jumped(now, inputs.progress.now);
@@ -96,18 +95,36 @@ impl FastLoop {
 
     fn turn(&mut self, now: Duration, inputs: &Inputs) -> Report {
         let blocked = |obstacle| Report { obstacle: Some(obstacle), ..Report::default() };
-        match (&mut self.engine, &inputs.plan) {
-            (Ok(engine), Some(plan)) => engine.tick(now, plan, &inputs.progress),
-            (Ok(_), None) => blocked(Obstacle::KubeletUnreachable),
-            (Err(obstacle), _) => blocked(obstacle.clone()),
+        let (engine, plan) = match (&mut self.engine, &inputs.plan) {
+            (Ok(engine), Some(plan)) => (engine, plan),
+            (Ok(_), None) => return blocked(Obstacle::KubeletUnreachable),
+            (Err(obstacle), _) => return blocked(obstacle.clone()),
+        };
+        let report = engine.turn(now, plan, &inputs.progress);
+        self.sampling.count(plan, &report.reclaims);
+        if is_fresh(&self.readings) {
+            let readings = self.readings.borrow_and_update();
+            for job in &plan.jobs {
+                engine.read_progress(job, inputs.progress.now, readings.get(&job.uid).map_or(&[], Vec::as_slice));
+            }
         }
+        report
     }
 
-    fn publish(&self, planned: Arc<Planned>, report: Report, paused: Duration) {
-        let (observations, repairs) =
-            self.engine.as_ref().map(|engine| (engine.observations(), engine.repairs())).unwrap_or_default();
-        let cgroups = self.engine.as_ref().ok().map(Engine::cgroup_version);
-        self.states.send_replace(State { planned, report, observations, repairs, paused, cgroups });
+    fn publish(&mut self, now: Duration, inputs: &Inputs, report: Report, paused: Duration) {
+        let engine = self.engine.as_ref().ok();
+        if let Some((engine, plan)) = engine.zip(inputs.plan.as_ref()) {
+            self.sampling.refresh(now, engine, plan);
+        }
+        self.states.send_replace(State {
+            planned: Arc::clone(&inputs.planned),
+            report,
+            samples: Arc::clone(&self.sampling.samples),
+            processes: Arc::clone(&self.sampling.processes),
+            repairs: engine.map_or(0, Engine::repairs),
+            paused,
+            cgroups: engine.map(Engine::cgroup_version),
+        });
     }
 }
 

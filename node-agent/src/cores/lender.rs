@@ -12,7 +12,7 @@ use gleaner_kubelet::{
     socket,
     tonic::{self, Request, Response, Status, transport::Server},
 };
-use gleaner_policy::offer;
+use gleaner_policy::offer::Supply;
 use tokio::sync::watch;
 
 use super::{State, reporting::Told};
@@ -36,11 +36,18 @@ impl Lender for Service {
         if plan.mode != Mode::Enforce || state.report.obstacle.is_some() {
             return Ok(Response::new(Offer::default()));
         }
-        // The damped count, since the kubelet writes each change of it to the Node.
-        let cores = self.told.borrow().1.surplus_cores as usize;
-        let floors = plan.borrowers.iter().map(|borrower| borrower.min_cores as usize);
-        let slots = offer::offline_slots(cores, floors, state.report.level);
-        Ok(Response::new(Offer { surplus_cores: cores as u32, offline_slots: slots as u32 }))
+        let admitted = || plan.borrowers.iter().zip(&state.report.borrowers).filter(|(_, it)| it.holdup.is_none());
+        // The damped counts, since the kubelet writes each change of them to the Node.
+        let told = &self.told.borrow().1;
+        let supply = Supply {
+            surplus_cores: told.surplus_cores as usize,
+            online_limit: told.cores_for_replicas() as usize,
+            level: state.report.restraint.level,
+            free_memory: state.report.free_memory,
+            promised_cores: admitted().map(|(borrower, _)| borrower.min_cores as usize).sum(),
+            promised_slots: admitted().map(|(borrower, _)| borrower.offline_slots as usize).sum(),
+        };
+        Ok(Response::new(Offer { surplus_cores: supply.cores() as u32, offline_slots: supply.slots() as u32 }))
     }
 
     async fn await_confinement(&self, request: Request<Pod>) -> Result<Response<Confined>, Status> {

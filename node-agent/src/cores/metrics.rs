@@ -6,6 +6,7 @@ use std::{
 };
 
 use gleaner_crds::Mode;
+use gleaner_node::cores::BorrowerReport;
 use gleaner_policy::{cpuset::CpuSet, topology::Topology};
 use gleaner_telemetry::Component;
 use prometheus::{Counter, CounterVec, Gauge, GaugeVec};
@@ -20,8 +21,12 @@ pub(super) struct Metrics {
     surplus: CounterVec,
     lent: CounterVec,
     training_demand: Gauge,
+    rank_used: GaugeVec,
+    rank_waiting: GaugeVec,
+    free_memory: Gauge,
     repairs: Counter,
     paused: Counter,
+    component: Component,
     updated_at: Instant,
     /// When each series of `lent` last had a borrower.
     borrowed_at: HashMap<[String; 2], Instant>,
@@ -33,13 +38,22 @@ impl Metrics {
         let surplus = "Core-time that training did not need. In Observe, none of it was lent.";
         let lent = "Core-time that borrowers were given, used or not. Gaps on training's cores do not count.";
         let demand = "Training's recent peak of use plus waiting.";
+        let of_ranks = |name, help| component.gauge(name, help, &["training_namespace", "training_job", "cpus"]);
         Self {
             zone_cores: component.gauge("gleaner_zone_cores", "Physical cores in each zone.", &["zone"]),
             surplus: component.counter("gleaner_surplus_core_seconds_total", surplus, &["mode"]),
             lent: component.counter("gleaner_lent_core_seconds_total", lent, &["borrower_namespace", "zone"]),
             training_demand: component.plain_gauge("gleaner_training_demand_cpus", demand),
-            repairs: counter("gleaner_cgroup_repairs_total", "Values that another program overwrote."),
-            paused: counter("gleaner_offline_paused_seconds_total", "Time that the guard spent measuring."),
+            rank_used: of_ranks("gleaner_rank_used_cpus", "The use of a job's threads that share an affinity mask."),
+            rank_waiting: of_ranks(
+                "gleaner_rank_waiting_cpus",
+                "How many of those threads wait for a CPU, on average.",
+            ),
+            free_memory: component
+                .plain_gauge("gleaner_lendable_memory_bytes", "The memory that is left for new borrowers."),
+            repairs: counter("gleaner_cgroup_repairs_total", "Cpusets that another program overwrote."),
+            paused: counter("gleaner_offline_paused_seconds_total", "Time for which the guard paused offline work."),
+            component: component.clone(),
             updated_at: Instant::now(),
             borrowed_at: HashMap::new(),
         }
@@ -65,8 +79,22 @@ impl Metrics {
             _ = self.lent.remove_label_values(&labels);
         }
         self.training_demand.set(state.report.training_demand_cpus);
+        self.free_memory.set(state.report.free_memory as f64);
+        self.component.between_scrapes(|| self.set_ranks(state));
         for (counter, total) in [(&self.repairs, state.repairs as f64), (&self.paused, state.paused.as_secs_f64())] {
             counter.inc_by((total - counter.get()).max(0.0));
+        }
+    }
+
+    fn set_ranks(&self, state: &State) {
+        self.rank_used.reset();
+        self.rank_waiting.reset();
+        for job in &state.planned.spec.cores.jobs {
+            let (namespace, name) = job.name.split_once('/').unwrap_or_default();
+            for rank in state.samples.jobs.get(&job.uid).into_iter().flat_map(|samples| &samples.ranks) {
+                self.rank_used.with_label_values(&[namespace, name, &rank.cpus]).set(rank.used_cpus);
+                self.rank_waiting.with_label_values(&[namespace, name, &rank.cpus]).set(rank.waiting_cpus);
+            }
         }
     }
 }
@@ -74,12 +102,12 @@ impl Metrics {
 /// Each borrower's cores, by namespace and zone. A core that several share is split between them.
 fn lent_cores(state: &State, topology: &Topology) -> Vec<([String; 2], f64)> {
     let (report, partition) = (&state.report, &state.report.partition);
-    let offline = if report.is_offline_paused { CpuSet::default() } else { partition.offline };
-    let holders = |core: CpuSet| report.borrowers.iter().filter(|it| it.grant.cpus().overlaps(&core)).count();
+    let in_force = |borrower: &BorrowerReport| borrower.grant.within(report.restraint.reach);
+    let holders = |core: CpuSet| report.borrowers.iter().filter(|it| in_force(it).overlaps(&core)).count();
     let borrowers = state.planned.spec.cores.borrowers.iter().zip(&report.borrowers);
     let shares = borrowers.flat_map(|(planned, borrower)| {
-        [("online", partition.online), ("offline", offline)].map(|(zone, cpus)| {
-            let held = topology.cores.iter().filter(|core| core.cpus.overlaps(&(borrower.grant.cpus() & cpus)));
+        [("online", partition.online), ("offline", partition.offline)].map(|(zone, cpus)| {
+            let held = topology.cores.iter().filter(|core| core.cpus.overlaps(&(in_force(borrower) & cpus)));
             ([planned.pod.namespace.clone(), zone.into()], held.map(|core| 1.0 / holders(core.cpus) as f64).sum())
         })
     });

@@ -5,18 +5,21 @@ mod lender;
 mod metrics;
 mod progress;
 mod reporting;
+mod samples;
 mod translate;
 
 use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use clap::Args;
-use gleaner_node::cores::{Cgroups, Engine, Host, Obstacle, PERIOD, Report, Settings, read_topology};
-use gleaner_policy::{guard::Observations, topology::Topology};
+use gleaner_crds::GuardSamples;
+use gleaner_node::cores::{Cgroups, Engine, Host, Obstacle, PERIOD, Report, Settings, read_isolated, read_topology};
+use gleaner_policy::topology::Topology;
 use gleaner_telemetry::Component;
 use kube::{Api, Client};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::watch;
 
-use self::{fast_loop::FastLoop, progress::Sources};
+use self::{fast_loop::FastLoop, progress::Sources, samples::Sampling};
 use crate::{
     NodeOptions,
     feeds::{self, Planned},
@@ -30,13 +33,16 @@ pub struct Options {
     /// The host's cgroup tree, mounted writable
     #[arg(long, default_value = "/sys/fs/cgroup")]
     cgroup_root: PathBuf,
-    /// The GPUs agent's state folder, from which a GPU's utilisation is read as progress
+    /// The GPUs agent's state folder, from which GPUs' counters are read as progress
     #[arg(long)]
     gpus_state: Option<PathBuf>,
+    /// The kubelet's folder of pods' logs, from which step numbers are read as progress
+    #[arg(long)]
+    pod_logs: Option<PathBuf>,
     /// The time between looks at training
     #[arg(long, default_value_t = PERIOD.into())]
     period: humantime::Duration,
-    /// The time between readings of a job's progress. The guard's pauses are at least 40 times this
+    /// The time between readings of a job's progress. The guard's windows are at least 20 times this
     #[arg(long, default_value = "500ms", value_parser = humantime::parse_duration)]
     progress_period: Duration,
     /// How long demand must stay low before cores are lent
@@ -55,8 +61,9 @@ pub struct Options {
 struct State {
     planned: Arc<Planned>,
     report: Report,
-    /// By job UID.
-    observations: HashMap<String, Observations>,
+    samples: Arc<GuardSamples>,
+    /// A process of each training pod, by the pod's UID.
+    processes: Arc<HashMap<String, u32>>,
     repairs: u64,
     /// How long the guard has kept offline work paused, in all.
     paused: Duration,
@@ -74,7 +81,7 @@ impl State {
 pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
     let node = &options.node;
     let (states, state) = watch::channel(State::default());
-    let (routes, polls) = progress::routes(state.clone());
+    let (routes, polls) = samples::routes(state.clone());
     component.serve_routes_and(routes, node.metrics_listen).await?;
     let Some(lease) = node.acquire_lease(&component).await? else { return Ok(()) };
     let topology = read_topology("/sys".as_ref())?;
@@ -83,7 +90,11 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
         starve_after: options.evict_after,
         most_threads: options.max_threads,
     };
-    let host = |cgroups| Host { cgroups, topology: topology.clone(), procfs: "/proc".into() };
+    // A file stays open for each of training's threads.
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+    let isolated = read_isolated("/sys".as_ref());
+    let host = |cgroups| Host { cgroups, topology: topology.clone(), isolated, procfs: "/proc".into() };
     let engine = match Cgroups::open(&options.cgroup_root) {
         Ok(cgroups) => Ok(Engine::start(host(cgroups), &node.state, settings)?),
         Err(error) => Err(Obstacle::UnsupportedCgroups(error.to_string())),
@@ -92,16 +103,19 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
     let api = Api::all(Client::try_default().await?);
     let writer = StatusWriter::new(api.clone(), &node.node_name, "gleaner-agent-cores");
     let told = reporting::start(state.clone(), topology.clone(), writer, &component);
-    lender::serve(&node.state.join("lender.sock"), state, told)?;
+    lender::serve(&node.state.join("lender.sock"), state.clone(), told)?;
     let (plans, allocations) =
         (feeds::plans(api, &node.node_name, &node.state), feeds::allocations(&node.kubelet_root)?);
     let sources = Sources {
         plans: plans.clone(),
         allocations: allocations.clone(),
+        state,
         gpus_state: options.gpus_state,
+        pod_logs: options.pod_logs,
         period: options.progress_period,
     };
-    let fast_loop = FastLoop { engine, topology, lease, plans, allocations, readings: sources.follow(), polls, states };
+    let (readings, sampling) = (sources.follow(), Sampling::new(&node.node_name, &component));
+    let fast_loop = FastLoop { engine, topology, lease, plans, allocations, readings, polls, sampling, states };
     component.set_ready(true);
     tokio::task::spawn_blocking(move || fast_loop.run(*options.period, &component)).await?
 }

@@ -1,16 +1,18 @@
-//! Reads each job's progress, and serves the guard's samples to the operator.
+//! Reads every signal that may show a job's progress. The guard picks among them.
 
 use std::{
     collections::HashMap,
     net::SocketAddr,
-    path::PathBuf,
-    time::{Duration, Instant},
+    path::{Path, PathBuf},
+    time::Duration,
 };
 
-use axum::{Json, Router, routing::get};
-use gleaner_crds::{GUARD_SAMPLES_PATH, GuardSamples, PlannedJob, ProgressCounter};
-use gleaner_node::gpus::BusyTimes;
-use gleaner_policy::guard::Reading;
+use gleaner_crds::{Mode, PlannedJob, PodRef, ProgressCounter, ProgressLog, names};
+use gleaner_node::{
+    gpus::{GpuCounter, GpuTotals},
+    progress::{LogFollower, network_bytes, rdma_bytes},
+};
+use gleaner_policy::guard::{Reading, Signal};
 use gleaner_telemetry::scrape::Scraper;
 use tokio::{sync::watch, time::MissedTickBehavior};
 
@@ -20,69 +22,134 @@ use crate::{
     unix_time,
 };
 
-/// Each job's latest reading, by UID.
-pub(super) type ReadingFeed = watch::Receiver<HashMap<String, Reading>>;
-/// When the operator last fetched the samples.
-pub(super) type PollFeed = watch::Receiver<Option<Instant>>;
+/// The latest round of readings, by the job's UID.
+type Readings = HashMap<String, Vec<(Signal, Reading)>>;
+pub(super) type ReadingFeed = watch::Receiver<Readings>;
 
-pub(super) fn routes(state: watch::Receiver<State>) -> (Router, PollFeed) {
-    let (polled, polls) = watch::channel(None);
-    let samples = async move || {
-        polled.send_replace(Some(Instant::now()));
-        let jobs = state.borrow().observations.clone().into_iter().map(|(uid, seen)| (uid, seen.into()));
-        Json(GuardSamples { jobs: jobs.collect() })
-    };
-    (Router::new().route(GUARD_SAMPLES_PATH, get(samples)), polls)
-}
-
+#[derive(Clone)]
 pub(super) struct Sources {
     pub plans: PlanFeed,
     pub allocations: AllocationFeed,
+    pub state: watch::Receiver<State>,
     /// The GPUs agent's state folder.
     pub gpus_state: Option<PathBuf>,
+    pub pod_logs: Option<PathBuf>,
     pub period: Duration,
 }
+
+/// By the UIDs of the job and the pod, each follower and the pattern that it was given.
+type Logs = HashMap<(String, String), (Option<ProgressLog>, LogFollower)>;
 
 impl Sources {
     pub fn follow(self) -> ReadingFeed {
         let (readings, feed) = watch::channel(HashMap::new());
         tokio::spawn(async move {
-            let scraper = Scraper::new(self.period * 2);
+            let mut counters = Counters { scraper: Scraper::new(self.period * 2), failures: HashMap::new() };
+            let mut logs = Logs::new();
             let mut ticks = tokio::time::interval(self.period.max(Duration::from_millis(1)));
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-            // Often only one of a job's pods has the counter, so each failure moves on to the next.
-            let mut failures = HashMap::<String, usize>::new();
             loop {
                 ticks.tick().await;
-                let planned = self.plans.borrow().clone();
-                let jobs = &planned.spec.cores.jobs;
-                let reads =
-                    jobs.iter().map(|job| self.read(&scraper, job, failures.get(&job.uid).copied().unwrap_or(0)));
-                let mut latest = HashMap::new();
-                for (job, reading) in jobs.iter().zip(futures::future::join_all(reads).await) {
-                    match reading {
-                        Some(reading) => _ = latest.insert(job.uid.clone(), reading),
-                        None => *failures.entry(job.uid.clone()).or_default() += 1,
-                    }
+                let (planned, sources) = (self.plans.borrow().clone(), self.clone());
+                // Nothing of a job is read until something could be lent at its cost.
+                if planned.spec.cores.mode != Mode::Enforce {
+                    logs.clear();
+                    continue;
                 }
-                failures.retain(|uid, _| jobs.iter().any(|job| job.uid == *uid));
-                readings.send_replace(latest);
+                let scrapes = counters.read(&planned.spec.cores.jobs);
+                let files = tokio::task::spawn_blocking({
+                    let planned = planned.clone();
+                    move || (sources.read_files(&planned.spec.cores.jobs, &mut logs), logs)
+                });
+                let (scraped, files) = tokio::join!(scrapes, files);
+                let mut round;
+                (round, logs) = files.unwrap_or_default();
+                scraped.into_iter().for_each(|(uid, it)| round.entry(uid).or_default().push((Signal::Counter, it)));
+                readings.send_replace(round);
             }
         });
         feed
     }
 
-    async fn read(&self, scraper: &Scraper, job: &PlannedJob, failures: usize) -> Option<Reading> {
-        if let Some(counter) = &job.counter {
-            let address = job.addresses.get(failures.checked_rem(job.addresses.len())?)?;
-            let reading = scrape(scraper, address, counter).await;
-            return reading.inspect_err(|error| tracing::debug!(%error, job.name, "cannot read progress")).ok();
+    fn read_files(&self, jobs: &[PlannedJob], logs: &mut Logs) -> Readings {
+        logs.retain(|(job_uid, pod_uid), (pattern, _)| {
+            jobs.iter()
+                .any(|job| job.uid == *job_uid && job.log == *pattern && job.pods.iter().any(|it| it.uid == *pod_uid))
+        });
+        let totals = self.gpus_state.as_deref().and_then(|state| GpuTotals::read(state).ok()).unwrap_or_default();
+        let now = |total| Reading { at: unix_time(), total };
+        let of_job = |job: &PlannedJob| {
+            let mut readings = vec![
+                (Signal::Log, job.pods.iter().find_map(|pod| self.follower(logs, job, pod)?.read())),
+                (Signal::NetworkBytes, self.network_bytes(job).map(now)),
+                // A port's counter is the whole node's, so it cannot tell two jobs apart.
+                (Signal::RdmaBytes, (jobs.len() == 1).then(|| rdma_bytes("/sys".as_ref())).flatten().map(now)),
+            ];
+            readings.extend(self.of_gpus(job, &totals));
+            (job.uid.clone(), readings.into_iter().filter_map(|(signal, reading)| Some((signal, reading?))).collect())
+        };
+        jobs.iter().map(of_job).collect()
+    }
+
+    fn follower<'a>(&self, logs: &'a mut Logs, job: &PlannedJob, pod: &PodRef) -> Option<&'a mut LogFollower> {
+        let root = self.pod_logs.as_deref()?;
+        let start = || {
+            // The job's status tells of a pattern that does not compile.
+            let pattern = job.log.as_ref().and_then(|log| log.compile().ok());
+            (
+                job.log.clone(),
+                LogFollower::new(root.join(format!("{}_{}_{}", pod.namespace, pod.name, pod.uid)), pattern),
+            )
+        };
+        Some(&mut logs.entry((job.uid.clone(), pod.uid.clone())).or_insert_with(start).1)
+    }
+
+    fn network_bytes(&self, job: &PlannedJob) -> Option<f64> {
+        let processes = self.state.borrow().processes.clone();
+        let of_pod = |pod: &PodRef| network_bytes(Path::new("/proc"), *processes.get(&pod.uid)?);
+        (!job.host_network).then(|| job.pods.iter().map(of_pod).sum())?
+    }
+
+    /// The ID of a shared GPU or a MIG slice is no GPU's UUID, so it gives no reading.
+    fn of_gpus(&self, job: &PlannedJob, totals: &GpuTotals) -> [(Signal, Option<Reading>); 4] {
+        let allocations = self.allocations.borrow().clone().unwrap_or_default();
+        let held = allocations.pods.iter().filter(|held| job.pods.iter().any(|pod| held.is(&pod.namespace, &pod.name)));
+        let uuids: Vec<_> = held.flat_map(|held| held.device_ids(names::NVIDIA_GPU)).collect();
+        [
+            (Signal::NvlinkBytes, totals.of(GpuCounter::NvlinkBytes, &uuids)),
+            (Signal::TensorActivity, totals.of(GpuCounter::TensorActivity, &uuids)),
+            (Signal::PcieBytes, totals.of(GpuCounter::PcieBytes, &uuids)),
+            // With several GPUs, utilisation says nothing, since NCCL shows 100% while it waits.
+            (Signal::GpuUtilisation, job.gpu_pod.as_ref().and_then(|_| totals.of(GpuCounter::Utilisation, &uuids))),
+        ]
+    }
+}
+
+struct Counters {
+    scraper: Scraper,
+    /// By the job's UID. Often only one of a job's pods has the counter, so each failure moves on to the next.
+    failures: HashMap<String, usize>,
+}
+
+impl Counters {
+    async fn read(&mut self, jobs: &[PlannedJob]) -> Vec<(String, Reading)> {
+        self.failures.retain(|uid, _| jobs.iter().any(|job| job.uid == *uid));
+        let scraped = futures::future::join_all(jobs.iter().map(|job| self.read_one(job))).await;
+        let mut readings = Vec::new();
+        for (job, reading) in jobs.iter().zip(scraped) {
+            match reading {
+                Some(reading) => readings.push((job.uid.clone(), reading)),
+                None => *self.failures.entry(job.uid.clone()).or_default() += 1,
+            }
         }
-        let (pod, allocations) = (job.gpu_pod.as_ref()?, self.allocations.borrow().clone()?);
-        let held = allocations.iter().find(|held| held.is(&pod.namespace, &pod.name))?;
-        // The ID of a shared GPU or a MIG slice is no GPU's UUID, so it gives no reading.
-        let uuid = held.device_ids(gleaner_crds::names::NVIDIA_GPU).pop_first()?;
-        BusyTimes::read(self.gpus_state.as_ref()?).ok()?.of(uuid)
+        readings
+    }
+
+    async fn read_one(&self, job: &PlannedJob) -> Option<Reading> {
+        let failures = self.failures.get(&job.uid).copied().unwrap_or(0);
+        let address = job.addresses.get(failures.checked_rem(job.addresses.len())?)?;
+        let reading = scrape(&self.scraper, address, job.counter.as_ref()?).await;
+        reading.inspect_err(|error| tracing::debug!(%error, job.name, "cannot read progress")).ok()
     }
 }
 

@@ -81,7 +81,19 @@ fn status(state: &State, topology: &Topology, previous: &[Condition]) -> CoresSt
             lending(false, "NoLender", "no training pod on this node has opted in, or Gleaner is disabled")
         }
         (None, Mode::Observe) => lending(false, "Observing", "the zones show what would be lent"),
+        (None, Mode::Enforce) if surplus_cores == 0 && state.report.borrowers.iter().any(|it| it.confined) => {
+            lending(true, "Gaps", "training keeps every core, and borrowers run only in its gaps")
+        }
         (None, Mode::Enforce) if surplus_cores == 0 => lending(false, "NoSurplus", "training keeps every core"),
+        (None, Mode::Enforce)
+            if state.report.free_memory == 0 && state.report.borrowers.iter().all(|it| !it.confined) =>
+        {
+            lending(
+                false,
+                "NoSpareMemory",
+                "training's requests and page cache, and other pods, leave no memory to lend",
+            )
+        }
         (None, Mode::Enforce) => lending(true, "Surplus", "training leaves cores idle"),
     };
     let grants = plan.borrowers.iter().zip(&state.report.borrowers).map(|(planned, report)| GrantStatus {
@@ -89,6 +101,7 @@ fn status(state: &State, topology: &Topology, previous: &[Condition]) -> CoresSt
         cpus: report.grant.cpus().to_string(),
         dedicated_cores: topology.count_cores(report.grant.dedicated()) as i32,
         starved: report.starved,
+        holdup: report.holdup.clone(),
     });
     CoresStatus {
         observed_generation: state.planned.generation,
@@ -99,12 +112,13 @@ fn status(state: &State, topology: &Topology, previous: &[Condition]) -> CoresSt
         },
         cgroups: state.cgroups.map(Into::into),
         surplus_cores: surplus_cores as i32,
+        online_limit: (partition.online_limit < surplus_cores).then_some(partition.online_limit as i32),
         zones: Zones {
             training: partition.training.to_string(),
             online: partition.online.to_string(),
             offline: partition.offline.to_string(),
         },
-        guard_level: (plan.mode == Mode::Enforce).then_some(state.report.level.into()),
+        guard_level: (plan.mode == Mode::Enforce).then_some(state.report.restraint.level.into()),
         grants: grants.collect(),
         conditions: conditions(vec![finding], previous, state.planned.generation, Timestamp::now()),
     }

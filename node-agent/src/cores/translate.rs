@@ -1,29 +1,33 @@
 //! Joins the operator's plan with what the kubelet has allocated.
 
-use gleaner_crds::{CorePlan, Mode, PodRef, names};
+use gleaner_crds::{CorePlan, Mode, PlannedTrainer, names};
 use gleaner_kubelet::pod_resources::PodResources;
 use gleaner_node::cores::{BorrowerPlan, JobPlan, Plan, TrainerPlan};
 use gleaner_policy::{cpuset::CpuSet, topology::Topology};
 
-pub fn engine_plan(plan: &CorePlan, allocations: &[PodResources], topology: &Topology) -> Plan {
+use crate::feeds::Allocations;
+
+pub fn engine_plan(plan: &CorePlan, allocations: &Allocations, topology: &Topology) -> Plan {
     if plan.mode == Mode::Disabled {
         return Plan::default();
     }
-    let held_by = |pod: &PodRef| allocations.iter().find(|held| held.is(&pod.namespace, &pod.name));
-    let near_gpus =
-        |held: &PodResources| topology.numa_cpus(|node| held.numa_nodes(names::NVIDIA_GPU).any(|near| near == node));
-    let trainers: Vec<_> = (plan.trainers.iter())
-        .map(|trainer| TrainerPlan {
+    let trainer = |trainer: &PlannedTrainer| {
+        let held = allocations.pods.iter().find(|held| held.is(&trainer.pod.namespace, &trainer.pod.name));
+        let mut gpu_nodes: Vec<_> = held.into_iter().flat_map(|held| held.numa_nodes(names::NVIDIA_GPU)).collect();
+        // The kubelet lists devices in no fixed order, and the same plan must compare equal.
+        gpu_nodes.sort_unstable();
+        TrainerPlan {
             uid: trainer.pod.uid.clone(),
             min_cores: trainer.min_cores as usize,
             requested_cpus: trainer.requested_millicpus as f64 / 1e3,
+            memory_bytes: trainer.memory_bytes as u64,
             keeps_request: trainer.mode < plan.mode,
             is_warming_up: trainer.warming_up,
-            fenced: trainer.mode == Mode::Enforce,
-            exclusive: held_by(&trainer.pod).into_iter().flat_map(exclusive_sets).collect(),
-            near_gpus: held_by(&trainer.pod).map(near_gpus).unwrap_or_default(),
-        })
-        .collect();
+            exclusive: held.into_iter().flat_map(PodResources::exclusive_cpus).collect(),
+            gpu_nodes,
+        }
+    };
+    let trainers: Vec<_> = plan.trainers.iter().map(trainer).collect();
     let borrowers = plan.borrowers.iter().map(|borrower| BorrowerPlan {
         uid: borrower.pod.uid.clone(),
         min_cores: borrower.min_cores as usize,
@@ -36,30 +40,29 @@ pub fn engine_plan(plan: &CorePlan, allocations: &[PodResources], topology: &Top
     });
     let jobs = plan.jobs.iter().map(|job| JobPlan {
         uid: job.uid.clone(),
+        pods: job.pods.iter().map(|pod| pod.uid.clone()).collect(),
         budget: job.max_slowdown.share(),
         regime: job.regime.to_policy(),
     });
-    let all_exclusive: CpuSet = allocations.iter().flat_map(exclusive_sets).collect();
-    let lenders_exclusive: CpuSet = trainers.iter().flat_map(|trainer| trainer.exclusive.iter().copied()).collect();
-    let foreign_exclusive = all_exclusive - lenders_exclusive;
+    let all_exclusive: CpuSet = allocations.pods.iter().flat_map(PodResources::exclusive_cpus).collect();
+    let foreign_exclusive = all_exclusive - trainers.iter().map(|trainer| trainer.exclusive).collect();
+    let unreserved =
+        if allocations.allocatable_cpus.is_empty() { topology.cpus() } else { allocations.allocatable_cpus };
     Plan {
         enforce: plan.mode == Mode::Enforce,
         trainers,
         jobs: jobs.collect(),
         borrowers: borrowers.collect(),
         foreign_exclusive,
-        bystander_requests: (plan.neighbour_millicpus as f64 / 1e3 - foreign_exclusive.len() as f64).max(0.0),
+        neighbour_cpus: (plan.neighbour_millicpus as f64 / 1e3 - foreign_exclusive.len() as f64).max(0.0),
+        neighbour_memory_bytes: plan.neighbour_memory_bytes as u64,
+        reserved: topology.cpus() - unreserved - all_exclusive,
     }
-}
-
-fn exclusive_sets(pod: &PodResources) -> impl Iterator<Item = CpuSet> {
-    let containers = pod.containers.iter().filter(|container| !container.cpu_ids.is_empty());
-    containers.map(|container| container.cpu_ids.iter().map(|cpu| *cpu as usize).collect())
 }
 
 #[cfg(test)]
 mod tests {
-    use gleaner_crds::PlannedTrainer;
+    use gleaner_crds::PodRef;
     use gleaner_kubelet::pod_resources::api::{ContainerDevices, ContainerResources, NumaNode, TopologyInfo};
 
     use super::*;
@@ -69,34 +72,41 @@ mod tests {
         let devices = vec![ContainerDevices { resource_name: names::NVIDIA_GPU.into(), device_ids: vec![], topology }];
         let containers =
             vec![ContainerResources { cpu_ids, devices, ..Default::default() }, ContainerResources::default()];
-        PodResources { namespace: namespace.into(), name: "train".into(), containers }
+        PodResources { namespace: namespace.into(), name: "train".into(), containers, cpu_ids: Vec::new() }
     }
 
     fn plan(node_mode: Mode, trainer_mode: Mode) -> Plan {
         let pod = PodRef { namespace: "ours".into(), name: "train".into(), uid: "1".into() };
-        let trainer =
-            PlannedTrainer { pod, mode: trainer_mode, min_cores: 1, requested_millicpus: 2000, warming_up: false };
+        let trainer = PlannedTrainer {
+            pod,
+            mode: trainer_mode,
+            min_cores: 1,
+            requested_millicpus: 2000,
+            memory_bytes: 0,
+            warming_up: false,
+        };
         let plan =
             CorePlan { mode: node_mode, trainers: vec![trainer], neighbour_millicpus: 3500, ..CorePlan::default() };
-        engine_plan(&plan, &[holder("ours", vec![3, 2]), holder("theirs", vec![4, 5])], &Topology::regular(2, 2, 2))
+        let pods = vec![holder("ours", vec![3, 2]), holder("theirs", vec![4, 5])];
+        engine_plan(&plan, &Allocations { pods, allocatable_cpus: (1..8).collect() }, &Topology::regular(2, 2, 2))
     }
 
     #[test]
     fn a_namesake_in_another_namespace_keeps_its_exclusive_cpus() {
         let plan = plan(Mode::Enforce, Mode::Enforce);
-        assert_eq!(plan.trainers[0].exclusive, ["2-3".parse().unwrap()]);
-        assert_eq!((plan.foreign_exclusive.to_string().as_str(), plan.bystander_requests), ("4-5", 1.5));
+        assert_eq!(plan.trainers[0].exclusive, "2-3".parse().unwrap());
+        assert_eq!((plan.foreign_exclusive.to_string().as_str(), plan.neighbour_cpus), ("4-5", 1.5));
     }
 
     #[test]
-    fn a_trainer_is_near_its_gpus_numa_node() {
-        assert_eq!(plan(Mode::Enforce, Mode::Enforce).trainers[0].near_gpus.to_string(), "4-7");
+    fn the_kubelet_tells_where_gpus_are_and_which_cpus_are_reserved() {
+        let plan = plan(Mode::Enforce, Mode::Enforce);
+        assert_eq!((&plan.trainers[0].gpu_nodes[..], plan.reserved.to_string().as_str()), (&[1][..], "0"));
     }
 
     #[test]
-    fn a_trainer_more_cautious_than_its_node_neither_lends_nor_is_fenced() {
-        let cautious = &plan(Mode::Enforce, Mode::Observe).trainers[0];
-        assert!(cautious.keeps_request && !cautious.fenced);
+    fn a_trainer_more_cautious_than_its_node_does_not_lend() {
+        assert!(plan(Mode::Enforce, Mode::Observe).trainers[0].keeps_request);
         let observed = plan(Mode::Observe, Mode::Observe);
         assert!(!observed.enforce && !observed.trainers[0].keeps_request);
         assert_eq!(plan(Mode::Disabled, Mode::Enforce), Plan::default());

@@ -60,7 +60,7 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
     while component.shutdown.run_until_cancelled(ticks.tick()).await.is_some() && !component.shutdown.is_cancelled() {
         let (planned, held) = (plans.borrow().clone(), allocations.borrow().clone().unwrap_or_default());
         hardware.set_released(planned.spec.releases_driver);
-        let standings = servers.follow(&planned.spec.gpu_servers, &held);
+        let standings = servers.follow(&planned.spec.gpu_servers, &held.pods);
         let gpus = hardware.gpus();
         totals.advance(unix_time(), gpus.as_deref().unwrap_or_default());
         _ = totals.write(&node.state).inspect_err(|error| tracing::debug!(%error, "cannot share the GPUs' totals"));

@@ -84,6 +84,7 @@ mod tests {
         let device_ids = ids.iter().map(|id| id.to_string()).collect();
         let devices = vec![ContainerDevices { resource_name: names::NVIDIA_GPU.into(), device_ids, topology: None }];
         PodResources {
+            cpu_ids: Vec::new(),
             namespace: "team".into(),
             name: name.into(),
             containers: vec![ContainerResources { devices, ..Default::default() }],

@@ -2,6 +2,8 @@
 
 use std::{
     collections::HashMap,
+    fs::File,
+    io::Write,
     path::{Path, PathBuf},
 };
 
@@ -29,15 +31,28 @@ impl Knob {
     pub const EFFECTIVE_CPUS: Self = Self("cpuset.cpus.effective", "cpuset", "cpuset.effective_cpus");
     pub const FREEZE: Self = Self("cgroup.freeze", "freezer", "freezer.state");
     pub const IDLE: Self = Self("cpu.idle", "cpu", "cpu.idle");
+    /// Only v2 has it, from Linux 5.14.
+    pub const KILL: Self = Self("cgroup.kill", "freezer", "cgroup.kill");
+    pub const MEMORY_STAT: Self = Self("memory.stat", "memory", "memory.stat");
+    pub const MEMORY_USAGE: Self = Self("memory.current", "memory", "memory.usage_in_bytes");
     pub const MEMORY_MAX: Self = Self("memory.max", "memory", "memory.limit_in_bytes");
     pub const PERIOD: Self = Self("cpu.max", "cpu", "cpu.cfs_period_us");
     pub const PIDS_MAX: Self = Self("pids.max", "pids", "pids.max");
-    /// On v1, only where the v2 tree is mounted beside it.
-    pub const PRESSURE: Self = Self("cpu.pressure", "unified", "cpu.pressure");
     pub const PROCESSES: Self = Self("cgroup.procs", "cpuset", "cgroup.procs");
     pub const QUOTA: Self = Self("cpu.max", "cpu", "cpu.cfs_quota_us");
+    pub const THREADS: Self = Self("cgroup.threads", "cpuset", "tasks");
     pub const USAGE: Self = Self("cpu.stat", "cpuacct", "cpuacct.usage");
     pub const WEIGHT: Self = Self("cpu.weight", "cpu", "cpu.shares");
+}
+
+/// The values that stop a borrower, and that let it go.
+pub(super) struct Stops {
+    pub frozen: &'static str,
+    pub thawed: &'static str,
+    /// A twentieth of a CPU is enough to answer probes and signals. The odd figure marks it as ours.
+    pub throttled: &'static str,
+    pub unthrottled: &'static str,
+    pub lowest_weight: &'static str,
 }
 
 /// Paths are relative to the tree's root, or on v1 to each controller's.
@@ -75,6 +90,21 @@ impl Cgroups {
 
     pub(super) fn is_v1(&self) -> bool {
         self.is_v1
+    }
+
+    pub(super) fn stops(&self) -> Stops {
+        match self.is_v1 {
+            true => {
+                Stops { frozen: "FROZEN", thawed: "THAWED", throttled: "5001", unthrottled: "-1", lowest_weight: "2" }
+            }
+            false => Stops {
+                frozen: "1",
+                thawed: "0",
+                throttled: "5001 100000",
+                unthrottled: "max 100000",
+                lowest_weight: "1",
+            },
+        }
     }
 
     /// Relative to the root.
@@ -125,6 +155,11 @@ impl Cgroups {
         Some(quota as f64 / period as f64)
     }
 
+    /// The CPUs on which the kubelet's pods may run at all, going by the group above one of them.
+    pub(super) fn cpus_for_pods(&self, pod: &Path) -> Option<CpuSet> {
+        self.effective_cpus(pod.parent()?).ok()
+    }
+
     /// A group that vanishes while it is listed has no children.
     fn children(&self, group: &Path) -> Vec<PathBuf> {
         let folder = self.root.join(if self.is_v1 { "cpuset" } else { "" }).join(group);
@@ -134,12 +169,30 @@ impl Cgroups {
     }
 }
 
+/// v1's freezer reads `FREEZING` until the last process has stopped.
+pub(super) fn read(path: &Path) -> Result<String> {
+    read_text(path).map(|text| if text == "FREEZING" { "FROZEN".into() } else { text })
+}
+
+pub(super) fn write(path: &Path, value: &str) -> Result<()> {
+    let file = File::options().write(true).truncate(true).open(path);
+    file.and_then(|mut file| file.write_all(value.as_bytes())).map_err(Error::io(path))
+}
+
+/// Writes a value unless it is there, and returns true if it wrote. Pods end at any moment and take their files
+/// with them, so a missing file is no error.
+pub(super) fn set(path: &Path, value: &str) -> Result<bool> {
+    let outcome =
+        read(path).and_then(|current| if current == value { Ok(false) } else { write(path, value).map(|()| true) });
+    outcome.or_else(|error| if error.is_gone() { Ok(false) } else { Err(error) })
+}
+
 fn name(path: &Path) -> &str {
     path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
 }
 
 /// `pod<uid>` with cgroupfs, and `…-pod<uid with underscores>.slice` with systemd.
-fn pod_uid(name: &str) -> Option<String> {
+pub(super) fn pod_uid(name: &str) -> Option<String> {
     let uid = match name.strip_suffix(".slice") {
         Some(unit) => unit.rsplit_once("-pod")?.1,
         None => name.strip_prefix("pod")?,

@@ -1,42 +1,37 @@
-//! A group's CPU counters. The files stay open, since they are read a hundred times a second.
+//! A cgroup's CPU time. The file stays open, since it is read a hundred times a second.
 
 use std::{fs::File, os::unix::fs::FileExt, path::Path, time::Duration};
 
-use gleaner_policy::demand::CpuTotals;
-
 use super::cgroups::{Cgroups, Knob};
 
-pub(super) struct Counters {
-    usage: File,
+pub(super) struct Usage {
+    file: File,
     is_v1: bool,
-    pressure: Option<File>,
+    last: Duration,
 }
 
-impl Counters {
-    pub fn open(cgroups: &Cgroups, group: &Path, with_waiting: bool) -> Option<Self> {
-        let open = |knob| File::open(cgroups.path(group, knob)).ok();
-        let pressure = with_waiting.then(|| open(Knob::PRESSURE)).flatten();
-        Some(Self { usage: open(Knob::USAGE)?, is_v1: cgroups.is_v1(), pressure })
+impl Usage {
+    pub fn open(cgroups: &Cgroups, group: &Path) -> Option<Self> {
+        let file = File::open(cgroups.path(group, Knob::USAGE)).ok()?;
+        let mut usage = Self { file, is_v1: cgroups.is_v1(), last: Duration::ZERO };
+        usage.take().map(|_| usage)
     }
 
-    /// `None` once the group has gone.
-    pub fn read(&self) -> Option<CpuTotals> {
-        let used = match self.is_v1 {
-            true => Duration::from_nanos(number_after(&self.usage, "")?),
-            false => Duration::from_micros(number_after(&self.usage, "usage_usec ")?),
+    /// Returns the time used since the last call, or `None` once the group has gone.
+    pub fn take(&mut self) -> Option<Duration> {
+        let mut buffer = [0; 64];
+        let mut words = read_start(&self.file, &mut buffer)?.split_ascii_whitespace();
+        // The first line of v2's `cpu.stat` is `usage_usec`.
+        let total = match self.is_v1 {
+            true => Duration::from_nanos(words.next()?.parse().ok()?),
+            false => Duration::from_micros(words.nth(1)?.parse().ok()?),
         };
-        Some(CpuTotals { used, waited: self.waited() })
-    }
-
-    /// Some kernels are booted without PSI.
-    pub fn waited(&self) -> Option<Duration> {
-        // The first total is that of the `some` line.
-        number_after(self.pressure.as_ref()?, "total=").map(Duration::from_micros)
+        Some(total.saturating_sub(std::mem::replace(&mut self.last, total)))
     }
 }
 
-fn number_after(file: &File, key: &str) -> Option<u64> {
-    let mut buffer = [0; 512];
-    let length = file.read_at(&mut buffer, 0).ok()?;
-    str::from_utf8(&buffer[..length]).ok()?.split_once(key)?.1.split_ascii_whitespace().next()?.parse().ok()
+/// Reads as much of an open file's present text as fits.
+pub(super) fn read_start<'a>(file: &File, buffer: &'a mut [u8]) -> Option<&'a str> {
+    let length = file.read_at(buffer, 0).ok()?;
+    str::from_utf8(&buffer[..length]).ok()
 }

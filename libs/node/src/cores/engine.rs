@@ -2,42 +2,37 @@
 
 use std::{
     collections::HashMap,
-    path::{Path, PathBuf},
-    time::Duration,
+    path::Path,
+    time::{Duration, Instant},
 };
 
 use gleaner_policy::{
-    contention::Repairs,
     cpuset::CpuSet,
     demand::online_cores_wanted,
-    guard::{Level, Observations, Offline},
+    guard::{Borrowing, Observations, Reach, Reading, Restraint, Signal},
+    memory::Pressure,
     partition::{self, Borrower, Grant, Node, Partition, Trainer},
-    topology::Topology,
 };
 
 use super::{
-    BorrowerReport, Cgroups, Edits, Obstacle, Plan, Progress, Report, TrainerPlan, caps, cgroups::PodGroup,
-    enforcement::Enforcement, guards::Guards, meter::Meter,
+    BorrowerPlan, BorrowerReport, Confinement, Host, JobPlan, Obstacle, Plan, Progress, Rank, Reclaim, Report,
+    TrainerPlan,
+    borrowers::{Borrowers, Orders},
+    cgroups::{Knob, PodGroup},
+    guards::Guards,
+    memory::MemoryBudget,
+    meter::Meter,
 };
-use crate::Result;
+use crate::{Result, error::read_text};
 
 /// The time between looks at training that gives cores back within 50 ms.
 pub const PERIOD: Duration = Duration::from_millis(10);
+/// The time between turns while no thread is starved.
+const CALM_PERIOD: Duration = Duration::from_millis(100);
 /// How often the tree is searched for pods, and our values are checked.
 const SURVEY_PERIOD: Duration = Duration::from_millis(500);
-/// How long nothing is lent after a write failed.
-const FAULT_PAUSE: Duration = Duration::from_secs(10);
-/// How long cpusets are left to a rival.
-const CONTENTION_PAUSE: Duration = Duration::from_secs(300);
 /// The plan learns of a pod's end a little after its cgroup has gone.
 const MISSING_GRACE: Duration = Duration::from_secs(15);
-
-pub struct Host {
-    pub cgroups: Cgroups,
-    pub topology: Topology,
-    /// Usually `/proc`.
-    pub procfs: PathBuf,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -45,111 +40,130 @@ pub struct Settings {
     pub lend_after: Duration,
     /// How long a borrower may have no cores before it is reported as starved.
     pub starve_after: Duration,
-    /// Of one borrower, over all its processes.
+    /// The most threads of one borrower, over all its processes.
     pub most_threads: u32,
 }
 
 pub struct Engine {
     host: Host,
     settings: Settings,
-    edits: Edits,
     meter: Meter,
+    memory: MemoryBudget,
     guards: Guards,
+    borrowers: Borrowers,
     /// The plan at the last survey, and the groups of its pods.
     surveyed: Plan,
     pods: HashMap<String, PodGroup>,
     next_survey: Duration,
-    /// Each borrower's grant, and when it last had cores.
-    grants: HashMap<String, (Grant, Duration)>,
+    next_turn: Duration,
+    /// By each borrower's UID.
+    standings: HashMap<String, Standing>,
     partition: Partition,
-    /// Whether `partition` is in force, and if so whether offline work is paused.
-    in_force: Option<bool>,
-    /// With its end.
-    setback: Option<(Duration, Obstacle)>,
-    is_memory_short: bool,
+    /// What has been in force since the last turn.
+    borrowing: Borrowing,
     /// A running trainer that has no cgroup, and when that becomes an obstacle.
     missing: Option<(Duration, String)>,
-    recent_repairs: Repairs,
-    repairs: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Standing {
+    grant: Grant,
+    last_had_cores: Duration,
+    has_had_cores: bool,
 }
 
 impl Engine {
-    /// Undoes whatever an earlier agent left in force.
+    /// The borrowers of an agent that died are stopped until the first turn has placed them.
     pub fn start(host: Host, state_folder: &Path, settings: Settings) -> Result<Self> {
-        let mut edits = Edits::open(&host.cgroups, state_folder);
-        edits.undo_all()?;
+        let mut confinement = Confinement::open(&host.cgroups, state_folder)?;
+        _ = confinement.stop_abandoned().inspect_err(|error| tracing::error!(%error, "cannot stop a borrower"));
         Ok(Self {
+            meter: Meter::new(settings.lend_after),
+            memory: MemoryBudget::new(confinement.uids().cloned().collect()),
+            guards: Guards::new(host.topology.cpus().len()),
+            borrowers: Borrowers::new(confinement, settings.most_threads),
             host,
             settings,
-            edits,
-            meter: Meter::new(settings.lend_after),
-            guards: Guards::default(),
             surveyed: Plan::default(),
             pods: HashMap::new(),
             next_survey: Duration::ZERO,
-            grants: HashMap::new(),
+            next_turn: Duration::ZERO,
+            standings: HashMap::new(),
             partition: Partition::default(),
-            in_force: None,
-            setback: None,
-            is_memory_short: false,
+            borrowing: Borrowing::default(),
             missing: None,
-            recent_repairs: Repairs::default(),
-            repairs: 0,
         })
     }
 
-    /// To be asked every [`PERIOD`]. It reads one file for each trainer, and most of the time saves a turn.
-    pub fn is_due(&self, now: Duration) -> bool {
-        !self.meter.is_calm(now)
+    /// Looks at training's threads, which should be done every [`PERIOD`]. Returns true if a turn is due.
+    pub fn watch(&mut self, now: Duration) -> bool {
+        self.meter.watch(&self.host, now) || now >= self.next_turn
     }
 
-    /// For progress that is read more often than turns are due, as the colocation benchmark's is.
-    pub fn follow_progress(&mut self, plan: &Plan, progress: &Progress, last: &Report) {
-        let offline = Offline { level: last.level, is_paused: last.is_offline_paused, used: Duration::ZERO };
-        self.guards.sample(&plan.jobs, progress, offline, self.meter.waiting());
+    /// Takes one round of readings of a job's progress. `now` is since the Unix epoch.
+    pub fn read_progress(&mut self, job: &JobPlan, now: Duration, readings: &[(Signal, Reading)]) {
+        let used_cpus = self.ranks(job).iter().map(|rank| rank.used_cpus).sum();
+        self.guards.read(&job.uid, now, readings, used_cpus);
     }
 
     /// `now` is monotonic.
-    pub fn tick(&mut self, now: Duration, plan: &Plan, progress: &Progress) -> Report {
+    pub fn turn(&mut self, now: Duration, plan: &Plan, progress: &Progress) -> Report {
+        let began = Instant::now();
+        self.next_turn = now + CALM_PERIOD;
         let is_survey = now >= self.next_survey || *plan != self.surveyed;
         if is_survey {
             self.survey(now, plan);
         }
-        let open = self.host.topology.cpus() - self.partition.online;
-        self.meter.measure(now, is_survey, |uid| reach(plan, uid, open));
+        self.meter.watch(&self.host, now);
+        self.meter.measure(&self.host, now, is_survey);
+        self.memory.watch_pressure(&self.host);
 
-        self.setback.take_if(|(end, _)| now >= *end);
-        let (level, is_paused) = self.guards.restraint(&plan.jobs, progress);
-        let is_paused = is_paused && plan.enforce;
-        let is_warm = plan.trainers.iter().all(|trainer| !self.keeps_request(trainer));
-        let level = if is_warm { level } else { level.max(Level::Apart) };
-        let partition = self.decide(plan, level, self.obstacle(now).is_none());
-        if partition != self.partition || self.in_force != Some(is_paused) || is_survey {
-            self.partition = partition;
-            self.enforce_or_restore(now, plan, is_paused, is_survey);
+        let restraint = self.guards.turn(&plan.jobs, progress, self.with_use(plan));
+        // Observe shows all that training leaves idle.
+        let restraint = if plan.enforce { restraint } else { Restraint::default() };
+        let trainers = self.trainers(now, plan);
+        let groups = || trainers.iter().flat_map(|trainer| &trainer.groups);
+        let (demand_cpus, used_cpus) = (groups().map(|it| it.demand_cpus).sum(), groups().map(|it| it.used_cpus).sum());
+        let lent_before: CpuSet = self.partition.grants.iter().map(undisputed).collect();
+        self.partition = self.decide(now, plan, trainers, restraint);
+        let orders = Orders {
+            now,
+            plan,
+            pods: &self.pods,
+            partition: &self.partition,
+            reach: restraint.reach,
+            pressure: self.memory.pressure,
+            is_survey,
+        };
+        self.borrowers.enforce(&self.host, &orders);
+        self.borrowing = self.borrowing_under(restraint.reach, used_cpus);
+
+        let returned = lent_before & self.partition.training;
+        let starvations =
+            self.meter.take_starvations().into_iter().filter(|it| plan.enforce && it.mask.overlaps(&returned));
+        Report {
+            reclaims: starvations.map(|it| Reclaim { uid: it.uid, took: now - it.since + began.elapsed() }).collect(),
+            borrowers: self.report_borrowers(now, plan),
+            partition: self.partition.clone(),
+            training_demand_cpus: demand_cpus,
+            restraint,
+            free_memory: self.memory.free,
+            obstacle: self.obstacle(now).filter(|_| !plan.trainers.is_empty()),
         }
-
-        let report = self.report(now, plan, level, is_paused);
-        let offline =
-            plan.borrowers.iter().zip(&report.borrowers).filter(|(_, it)| matches!(it.grant, Grant::Offline(_)));
-        let used = offline.map(|(borrower, _)| self.meter.just_used(&borrower.uid)).sum();
-        self.guards.sample(&plan.jobs, progress, Offline { level, is_paused, used }, self.meter.waiting());
-        report
     }
 
-    /// Leaves the node as it was found.
-    pub fn restore(&mut self) -> Result<()> {
-        self.in_force = None;
-        self.edits.undo_all()
+    /// Leaves the borrowers in a state that is safe without an agent.
+    pub fn leave(&mut self) -> Result<()> {
+        self.borrowers.leave()
     }
 
     pub fn cgroup_version(&self) -> &'static str {
         if self.host.cgroups.is_v1() { "v1" } else { "v2" }
     }
 
-    /// How many times another program has overwritten one of our values.
+    /// How many times another program has overwritten one of our cpusets.
     pub fn repairs(&self) -> u64 {
-        self.repairs
+        self.borrowers.repairs
     }
 
     /// What the guard has seen of each job, by UID.
@@ -157,12 +171,27 @@ impl Engine {
         self.guards.observations()
     }
 
+    pub fn ranks(&self, job: &JobPlan) -> Vec<Rank> {
+        job.pods.iter().flat_map(|uid| self.meter.ranks(uid)).collect()
+    }
+
+    /// A process of a pod, through which its network namespace can be seen. The oldest is the likeliest to last.
+    pub fn process_of(&self, uid: &str) -> Option<u32> {
+        let lists = self
+            .pods
+            .get(uid)?
+            .leaves()
+            .filter_map(|leaf| read_text(&self.host.cgroups.path(leaf, Knob::PROCESSES)).ok());
+        lists.filter_map(|list| list.lines().filter_map(|id| id.parse().ok()).min()).min()
+    }
+
     fn survey(&mut self, now: Duration, plan: &Plan) {
-        let Host { cgroups, procfs, .. } = &self.host;
+        let cgroups = &self.host.cgroups;
         self.next_survey = now + SURVEY_PERIOD;
-        self.surveyed.clone_from(plan);
         let paths = if plan.trainers.is_empty() { HashMap::new() } else { cgroups.pods() };
-        self.meter.survey(plan, cgroups, &paths);
+        self.meter.survey(&self.host, now, plan, &paths);
+        self.memory.admit(&self.host, now, plan, &paths, *plan != self.surveyed);
+        self.surveyed.clone_from(plan);
         let planned = plan.trainers.iter().map(|it| &it.uid).chain(plan.borrowers.iter().map(|it| &it.uid));
         self.pods = planned.filter_map(|uid| Some((uid.clone(), cgroups.pod_group(paths.get(uid)?)?))).collect();
 
@@ -170,122 +199,105 @@ impl Engine {
         let known = self.missing.take();
         let deadline = if paths.is_empty() { now } else { now + MISSING_GRACE };
         self.missing = missing.map(|it| known.filter(|(_, uid)| *uid == it.uid).unwrap_or((deadline, it.uid.clone())));
-        self.is_memory_short = caps::memory_of_node(procfs)
-            .is_some_and(|(available, total)| gleaner_policy::memory::is_short(available, total, self.is_memory_short));
     }
 
     fn obstacle(&self, now: Duration) -> Option<Obstacle> {
         let missing = self.missing.as_ref().filter(|(deadline, _)| now >= *deadline);
-        (self.setback.as_ref().map(|(_, obstacle)| obstacle.clone()))
+        (self.borrowers.obstacle(now))
             .or_else(|| missing.map(|(_, uid)| Obstacle::UnknownLayout(uid.clone())))
-            .or(self.is_memory_short.then_some(Obstacle::MemoryShort))
+            .or((self.memory.pressure != Pressure::None).then_some(Obstacle::MemoryShort))
     }
 
-    fn keeps_request(&self, trainer: &TrainerPlan) -> bool {
-        trainer.keeps_request || trainer.is_warming_up || !self.meter.is_settled(&trainer.uid)
+    fn trainers(&self, now: Duration, plan: &Plan) -> Vec<Trainer> {
+        let trainer = |planned: &TrainerPlan| {
+            let keeps = planned.keeps_request || planned.is_warming_up || !self.meter.is_settled(&planned.uid, now);
+            Trainer {
+                groups: self.meter.groups(&planned.uid),
+                exclusive: planned.exclusive,
+                min_cores: planned.min_cores,
+                keeps_cpus: keeps.then_some(planned.requested_cpus),
+                gpu_nodes: planned.gpu_nodes.clone(),
+                is_best_effort: self.pods.get(&planned.uid).is_some_and(PodGroup::is_best_effort),
+            }
+        };
+        plan.trainers.iter().map(trainer).collect()
     }
 
-    fn decide(&self, plan: &Plan, level: Level, may_lend: bool) -> Partition {
-        let trainers = plan.trainers.iter().filter(|_| may_lend).map(|trainer| Trainer {
-            exclusive: trainer.exclusive.clone(),
-            demand_cpus: self.meter.cpus(&trainer.uid),
-            min_cores: trainer.min_cores,
-            keeps_cpus: self.keeps_request(trainer).then_some(trainer.requested_cpus),
-            near_gpus: trainer.near_gpus,
-        });
+    fn decide(&self, now: Duration, plan: &Plan, trainers: Vec<Trainer>, restraint: Restraint) -> Partition {
         let threads = self.host.topology.threads_per_core();
-        let borrowers = plan.borrowers.iter().map(|borrower| Borrower {
-            min_cores: borrower.min_cores,
-            wanted_cores: online_cores_wanted(
-                self.meter.cpus(&borrower.uid),
-                threads,
-                borrower.min_cores.max(borrower.wanted_cores.min(borrower.max_cores)),
-                borrower.max_cores,
-            ),
-            offline_slots: borrower.offline_slots,
-            priority: borrower.priority,
-            may_soak: self.pods.get(&borrower.uid).is_some_and(PodGroup::is_best_effort),
-            current: self.grants.get(&borrower.uid).map_or(Grant::Nothing, |(grant, _)| *grant),
-        });
+        let borrower = |planned: &BorrowerPlan| {
+            let floor = planned.min_cores.max(planned.wanted_cores.min(planned.max_cores));
+            let wanted_cores = online_cores_wanted(self.meter.cpus(&planned.uid), threads, floor, planned.max_cores);
+            Borrower {
+                min_cores: planned.min_cores,
+                wanted_cores: if planned.min_cores > 0 { wanted_cores } else { 0 },
+                offline_slots: planned.offline_slots,
+                max_offline_cores: Some(planned.max_cores).filter(|most| *most > 0),
+                priority: planned.priority,
+                may_soak: self.pods.get(&planned.uid).is_some_and(PodGroup::is_best_effort),
+                current: self.standings.get(&planned.uid).map_or(Grant::Nothing, |standing| standing.grant),
+            }
+        };
+        let if_admitted =
+            |it: &BorrowerPlan| if self.memory.admitted.contains(&it.uid) { borrower(it) } else { Borrower::default() };
         partition::partition(&Node {
             topology: &self.host.topology,
-            trainers: trainers.collect(),
-            borrowers: borrowers.collect(),
-            foreign_exclusive: plan.foreign_exclusive,
-            bystander_cpus: self.meter.bystander_cpus(),
-            bystander_requests: plan.bystander_requests,
-            current_training: self.partition.training,
-            level,
+            trainers: if self.obstacle(now).is_none() { trainers } else { Vec::new() },
+            neighbours: self.meter.neighbours(&self.host, plan),
+            borrowers: plan.borrowers.iter().map(if_admitted).collect(),
+            current: &self.partition,
+            restraint,
         })
     }
 
-    fn enforce_or_restore(&mut self, now: Duration, plan: &Plan, is_paused: bool, is_survey: bool) {
-        if matches!(self.setback, Some((_, Obstacle::CgroupWriteFailed(_)))) {
-            return;
-        }
-        let outcome = if plan.enforce { self.enforce(now, plan, is_paused, is_survey) } else { self.edits.undo_all() };
-        self.in_force = Some(is_paused);
-        if let Err(error) = outcome {
-            tracing::error!(%error, "cannot enforce the partition; restoring the node");
-            self.setback = Some((now + FAULT_PAUSE, Obstacle::CgroupWriteFailed(error.to_string())));
-            _ = self.restore().inspect_err(|error| tracing::error!(%error, "cannot restore the node"));
+    fn borrowing_under(&self, reach: Reach, training_cpus: f64) -> Borrowing {
+        let Self { partition, host, .. } = self;
+        let workers = || partition.grants.iter().filter(|grant| matches!(grant, Grant::Offline { .. }));
+        let apart = host.topology.count_cores(partition.offline | partition.withheld) as f64;
+        let gaps = (host.topology.count_cores(partition.gaps) as f64 - training_cpus).max(0.0);
+        Borrowing {
+            is_offline_running: workers().any(|grant| !grant.within(reach).is_empty()),
+            is_soaking: workers().any(|grant| grant.within(reach).overlaps(&partition.gaps)),
+            apart_yield: if apart + gaps > 0.0 { apart / (apart + gaps) } else { 1.0 },
+            ..Borrowing::default()
         }
     }
 
-    fn enforce(&mut self, now: Duration, plan: &Plan, is_offline_paused: bool, is_survey: bool) -> Result<()> {
-        let Host { cgroups, procfs, .. } = &self.host;
-        let (pods, partition, writes_cpusets) = (&self.pods, &self.partition, self.setback.is_none());
-        let enforcement = Enforcement { cgroups, pods, plan, partition, is_offline_paused, writes_cpusets };
-        let settings = enforcement.settings();
-        let repaired = self.edits.apply(&settings)?;
-        self.repairs += repaired.len() as u64;
-
-        let overruled = is_survey.then(|| enforcement.overruled()).flatten();
-        let cpusets = repaired.into_iter().filter(|file| file.ends_with("cpuset.cpus"));
-        let mut disputed = cpusets.chain(overruled.as_deref().and_then(Path::to_str));
-        if let Some(file) = disputed.find(|file| self.recent_repairs.record(now, file)) {
-            tracing::error!(file, "another program keeps overruling our cpusets; lending nothing");
-            self.setback = Some((now + CONTENTION_PAUSE, Obstacle::CpusetContention(file.into())));
-        }
-        for borrower in plan.borrowers.iter().filter(|_| is_survey) {
-            let Some(pod) = pods.get(&borrower.uid) else { continue };
-            caps::cap_memory(cgroups, pod, borrower.memory_bytes)?;
-            caps::cap_threads(cgroups, pod, self.settings.most_threads)?;
-            if !pod.is_best_effort() {
-                caps::make_first_victim(cgroups, procfs, pod);
-            }
-        }
-        Ok(())
+    /// What was in force since the last turn, with the CPU time that borrowers used under it.
+    fn with_use(&self, plan: &Plan) -> Borrowing {
+        let used = |is_online: bool| {
+            let borrowers = plan.borrowers.iter().filter(|borrower| (borrower.min_cores > 0) == is_online);
+            borrowers.map(|borrower| self.meter.just_used(&borrower.uid)).sum()
+        };
+        Borrowing { offline_used: used(false), online_used: used(true), ..self.borrowing }
     }
 
-    fn report(&mut self, now: Duration, plan: &Plan, level: Level, is_offline_paused: bool) -> Report {
-        let is_enforced = plan.enforce && self.in_force.is_some();
-        let before = std::mem::take(&mut self.grants);
-        let borrowers = plan.borrowers.iter().zip(&self.partition.grants).map(|(borrower, &grant)| {
-            let has_cores = is_enforced && grant != Grant::Nothing;
-            let last_had_cores = before.get(&borrower.uid).filter(|_| !has_cores).map_or(now, |(_, at)| *at);
-            self.grants.insert(borrower.uid.clone(), (grant, last_had_cores));
+    fn report_borrowers(&mut self, now: Duration, plan: &Plan) -> Vec<BorrowerReport> {
+        let before = std::mem::take(&mut self.standings);
+        let is_lending = plan.enforce && self.obstacle(now).is_none();
+        let report = |(BorrowerPlan { uid, .. }, &grant): (&BorrowerPlan, &Grant)| {
+            let lacks_memory = !self.memory.admitted.contains(uid) || self.memory.pressure != Pressure::None;
+            let fault = self.borrowers.fault(uid);
+            let has_cores = is_lending && grant != Grant::Nothing && fault.is_none();
+            let earlier = before.get(uid).filter(|_| !has_cores);
+            let last_had_cores = earlier.map_or(now, |earlier| earlier.last_had_cores);
+            let has_had_cores = earlier.map_or(has_cores, |earlier| earlier.has_had_cores);
+            self.standings.insert(uid.clone(), Standing { grant, last_had_cores, has_had_cores });
             BorrowerReport {
                 grant: if has_cores { grant } else { Grant::Nothing },
-                confined: has_cores && self.pods.contains_key(&borrower.uid),
-                starved: now - last_had_cores >= self.settings.starve_after,
+                confined: has_cores && self.borrowers.is_confined(uid),
+                // Stopping a borrower frees none of its memory.
+                starved: (lacks_memory && has_had_cores) || now - last_had_cores >= self.settings.starve_after,
+                holdup: fault
+                    .map(Into::into)
+                    .or(lacks_memory.then(|| "the node has no memory to spare for its cap".into())),
             }
-        });
-        Report {
-            borrowers: borrowers.collect(),
-            partition: self.partition.clone(),
-            training_demand_cpus: plan.trainers.iter().map(|trainer| self.meter.cpus(&trainer.uid)).sum(),
-            level,
-            is_offline_paused,
-            obstacle: self.obstacle(now),
-        }
+        };
+        plan.borrowers.iter().zip(&self.partition.grants).map(report).collect()
     }
 }
 
-/// On how many of these CPUs a trainer may run.
-fn reach(plan: &Plan, uid: &str, open: CpuSet) -> usize {
-    let exclusive = |trainer: &TrainerPlan| trainer.exclusive.iter().copied().collect::<CpuSet>();
-    let own = plan.trainers.iter().find(|trainer| trainer.uid == uid).map(exclusive).filter(|own| !own.is_empty());
-    let shared = || open - plan.foreign_exclusive - plan.trainers.iter().map(exclusive).collect();
-    own.map_or_else(shared, |own| own & open).len()
+/// The cores that a borrower has off training's own.
+fn undisputed(grant: &Grant) -> CpuSet {
+    if let Grant::Displaced(_) = grant { CpuSet::default() } else { grant.within(Reach::Apart) }
 }

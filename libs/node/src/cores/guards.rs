@@ -1,82 +1,74 @@
-//! This node's part in each job's guard: it pauses on time, samples, and may be stricter than told.
+//! This node's part in each job's guard. It records windows, and is stricter than it is told where its own
+//! evidence calls for that or where the operator is away.
 
 use std::{collections::HashMap, time::Duration};
 
-use gleaner_policy::guard::{Level, Observations, Offline, Sampler};
+use gleaner_policy::guard::{Borrowing, Evidence, Observations, Reading, Regime, Restraint, Sampler, Signal};
 
 use super::{JobPlan, Progress};
 
-#[derive(Default)]
 pub(super) struct Guards {
+    node_cpus: usize,
+    /// By the job's UID.
     jobs: HashMap<String, Guard>,
-    waiting: f64,
 }
 
-#[derive(Default)]
 struct Guard {
     sampler: Sampler,
-    step: Option<Duration>,
-    /// The plan under which this node's own trials were last judged, the newest of them, and the verdict.
-    judged: Option<(JobPlan, Option<Duration>, bool)>,
+    evidence: Evidence,
+    /// The regime that this node's own evidence supports.
+    own: Regime,
+    /// The newest window when that was last worked out, and whether there was a signal.
+    judged: (Option<Duration>, bool),
 }
 
 impl Guards {
-    /// The strictest level of any job, and whether any of them wants offline work paused.
-    pub fn restraint(&mut self, jobs: &[JobPlan], progress: &Progress) -> (Level, bool) {
-        // Work that was found to harm training stays stopped, whatever the time.
-        let stands = |guard: &Guard| !progress.has_clock_jumped || matches!(guard.judged, Some((.., true)));
-        self.jobs.retain(|uid, guard| stands(guard) && jobs.iter().any(|job| job.uid == *uid));
-        let level = |job: &JobPlan| {
-            let own = self.jobs.get_mut(&job.uid).map_or(Level::Apart, |guard| guard.laxest_level(job, progress));
-            job.regime.level_in_force().max(own)
-        };
-        let level = jobs.iter().map(level).max().unwrap_or_default();
-        let mut schedules = jobs.iter().filter(|_| !progress.has_clock_jumped).filter_map(|job| job.regime.schedule());
-        (level, schedules.any(|schedule| schedule.is_paused(progress.now)))
+    pub fn new(node_cpus: usize) -> Self {
+        Self { node_cpus, jobs: HashMap::new() }
     }
 
-    pub fn sample(&mut self, jobs: &[JobPlan], progress: &Progress, offline: Offline, waiting: f64) {
-        self.waiting = waiting;
-        for job in jobs {
-            let guard = self.jobs.entry(job.uid.clone()).or_default();
-            let reading = progress.readings.get(&job.uid).copied();
-            guard.sampler.observe(progress.now, job.regime.schedule(), reading, offline);
-            guard.step = guard.sampler.step(progress.now);
+    pub fn read(&mut self, job: &str, now: Duration, readings: &[(Signal, Reading)], training_cpus: f64) {
+        if let Some(guard) = self.jobs.get_mut(job) {
+            guard.sampler.read(now, readings, training_cpus);
         }
     }
 
+    /// Accounts for what borrowers did since the last turn, and returns what they may do now.
+    pub fn turn(&mut self, jobs: &[JobPlan], progress: &Progress, borrowing: Borrowing) -> Restraint {
+        self.jobs.retain(|uid, _| jobs.iter().any(|job| job.uid == *uid));
+        let sampler = || Sampler::new(self.node_cpus);
+        let regime = |job: &JobPlan| {
+            let guard = self.jobs.entry(job.uid.clone()).or_insert_with(|| Guard::new(sampler()));
+            if progress.has_clock_jumped {
+                guard.sampler = sampler();
+            }
+            guard.sampler.account(progress.now, job.regime.window, borrowing);
+            guard.regime(job, progress)
+        };
+        Restraint::of(&jobs.iter().map(regime).collect::<Vec<_>>(), progress.now)
+    }
+
     pub fn observations(&self) -> HashMap<String, Observations> {
-        self.jobs.iter().map(|(uid, guard)| (uid.clone(), guard.observations(self.waiting))).collect()
+        self.jobs.iter().map(|(uid, guard)| (uid.clone(), guard.sampler.observations())).collect()
     }
 }
 
 impl Guard {
-    fn laxest_level(&mut self, job: &JobPlan, progress: &Progress) -> Level {
-        if self.is_over(job) {
-            Level::NoOffline
-        } else if job.regime.is_from_the_future(progress.now) {
-            Level::Apart
-        } else if self.step.is_some() || progress.is_operator_watching {
-            // Often only the first rank has a counter, and then the operator speaks for it.
-            Level::Soak
-        } else {
-            Level::Apart
-        }
+    fn new(sampler: Sampler) -> Self {
+        Self { sampler, evidence: Evidence::default(), own: Regime::default(), judged: (None, false) }
     }
 
-    fn is_over(&mut self, job: &JobPlan) -> bool {
-        let newest = self.sampler.trials().last().map(|trial| trial.at);
-        match &self.judged {
-            Some((plan, at, verdict)) if plan == job && *at == newest => *verdict,
-            _ => {
-                let verdict = job.regime.is_over(job.budget, &[self.observations(0.0)]);
-                self.judged = Some((job.clone(), newest, verdict));
-                verdict
-            }
+    fn regime(&mut self, job: &JobPlan, progress: &Progress) -> Regime {
+        let has_signal = self.sampler.signal().is_some();
+        let latest = (self.sampler.newest_window().map(|window| window.start), has_signal);
+        if std::mem::replace(&mut self.judged, latest) != latest {
+            let own = Regime { window: job.regime.window, ..self.own };
+            self.own = own.next(progress.now, job.budget, &mut self.evidence, &[self.sampler.observations()]);
         }
-    }
-
-    fn observations(&self, waiting: f64) -> Observations {
-        Observations { step: self.step, trials: self.sampler.trials().to_vec(), waiting }
+        // Often only the first rank shows progress, and then the operator speaks for it.
+        let is_vouched_for = progress.is_operator_watching && !progress.has_clock_jumped;
+        let told = if has_signal || is_vouched_for { job.regime } else { job.regime.unmeasured() };
+        let is_on_its_own = has_signal && !is_vouched_for && told.window.is_some();
+        if is_on_its_own || told.is_over(&self.evidence, job.budget) { told.min(self.own) } else { told }
     }
 }

@@ -1,153 +1,231 @@
-//! Follows the demand of every pod on the node.
+//! Follows the demand of every pod on the node, and of the host.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use gleaner_policy::{
     cpuset::CpuSet,
-    demand::{Bounds, CpuTotals, Demand, Tuning},
+    demand::{CpuTime, Demand, Tuning},
+    partition::{Group, Neighbours},
 };
 
-use super::{Cgroups, Plan, counters::Counters};
+use super::{
+    Host, Plan, Rank,
+    container::{Container, Metered},
+    counters::Usage,
+    host::HostLoad,
+};
 
-const WAITING_SMOOTHING: Duration = Duration::from_secs(10);
-const CALM_PERIOD: Duration = Duration::from_millis(50);
-const CALM_WAIT: Duration = Duration::from_millis(2);
+/// A neighbour's threads are followed while it uses this many CPUs, since it may be a trainer that binds them.
+const BUSY_NEIGHBOUR_CPUS: f64 = 1.0;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Trainer,
     Borrower,
-    Bystander,
+    Neighbour,
 }
 
 impl Role {
-    fn smoothing(self) -> Duration {
-        match self {
+    fn tuning(self, hold: Duration) -> Tuning {
+        let smoothing = match self {
             Self::Trainer => Duration::from_millis(200),
             Self::Borrower => Duration::from_secs(2),
             // Their bursts, such as a container's start, are not worth moving cores for.
-            Self::Bystander => Duration::from_secs(20),
-        }
+            Self::Neighbour => Duration::from_secs(20),
+        };
+        Tuning { smoothing, hold, is_urgent: self == Self::Trainer }
     }
 }
 
-struct Metered {
+struct Pod {
     role: Role,
-    counters: Counters,
+    first_seen: Duration,
+    usage: Usage,
+    /// The usage of a neighbour's containers that have exclusive CPUs, which is no demand on the shared pool.
+    exclusive: HashMap<PathBuf, Usage>,
+    totals: CpuTime,
     demand: Demand,
-    quota: f64,
-    totals: CpuTotals,
-    /// Since the turn before.
+    /// Its use between the last two measurements.
     just_used: Duration,
+    containers: BTreeMap<PathBuf, Container>,
+}
+
+/// A group of threads that was short of CPUs.
+pub(super) struct Starvation {
+    pub uid: String,
+    pub mask: CpuSet,
+    pub since: Duration,
 }
 
 pub(super) struct Meter {
     hold: Duration,
-    pods: HashMap<String, Metered>,
-    last_turn: Duration,
-    waiting: f64,
+    pods: HashMap<String, Pod>,
+    host: HostLoad,
+    /// The CPUs that lie outside the cgroup of all pods.
+    outside_pods: CpuSet,
+    watched_at: Option<Duration>,
 }
 
 impl Meter {
     pub fn new(hold: Duration) -> Self {
-        Self { hold, pods: HashMap::new(), last_turn: Duration::ZERO, waiting: 0.0 }
+        Self {
+            hold,
+            pods: HashMap::new(),
+            host: HostLoad::default(),
+            outside_pods: CpuSet::default(),
+            watched_at: None,
+        }
     }
 
+    /// Starts and stops following pods and their containers.
+    pub fn survey(&mut self, host: &Host, now: Duration, plan: &Plan, paths: &HashMap<String, PathBuf>) {
+        let mut before = std::mem::take(&mut self.pods);
+        for (uid, path) in paths {
+            let role = match () {
+                () if plan.trainers.iter().any(|trainer| trainer.uid == *uid) => Role::Trainer,
+                () if plan.borrowers.iter().any(|borrower| borrower.uid == *uid) => Role::Borrower,
+                () => Role::Neighbour,
+            };
+            let tuning = role.tuning(self.hold);
+            let known = before.remove(uid).filter(|pod| pod.role == role);
+            if let Some(mut pod) = known.or_else(|| Pod::open(host, now, path, role, tuning)) {
+                pod.survey(host, now, path, plan.foreign_exclusive, tuning);
+                self.pods.insert(uid.clone(), pod);
+            }
+        }
+        let for_pods = paths.values().next().and_then(|pod| host.cgroups.cpus_for_pods(pod));
+        self.outside_pods = for_pods.map(|cpus| host.topology.cpus() - cpus).unwrap_or_default();
+    }
+
+    /// Looks at trainers' threads. Returns true if a group of them is starved.
+    pub fn watch(&mut self, host: &Host, now: Duration) -> bool {
+        let is_new = self.watched_at.replace(now) != Some(now);
+        let mut is_starved = false;
+        for pod in self.pods.values_mut().filter(|pod| pod.role == Role::Trainer) {
+            pod.containers.retain(|_, container| !is_new || container.look(host, now).is_some());
+            is_starved |= pod.groups().any(|(_, group)| group.starved_since.is_some());
+        }
+        is_starved
+    }
+
+    /// Measures borrowers, and after a survey everyone. A pod that cannot be read is forgotten, so a trainer is
+    /// then unsettled and keeps its request.
+    pub fn measure(&mut self, host: &Host, now: Duration, is_survey: bool) {
+        self.pods.retain(|_, pod| {
+            if pod.role != Role::Borrower && !is_survey {
+                return true;
+            }
+            pod.measure(host, now).inspect(|used| self.host.of_pods += *used).is_some()
+        });
+        if is_survey && !self.pods.is_empty() {
+            self.host.measure(host, now);
+        }
+    }
+
+    pub fn take_starvations(&mut self) -> Vec<Starvation> {
+        let mut starvations = Vec::new();
+        for (uid, pod) in &mut self.pods {
+            for (mask, group) in pod.containers.values_mut().flat_map(|container| &mut container.groups) {
+                starvations.extend(group.starved_since.take().map(|since| Starvation {
+                    uid: uid.clone(),
+                    mask: *mask,
+                    since,
+                }));
+            }
+        }
+        starvations
+    }
+
+    /// A borrower's recent peak use.
     pub fn cpus(&self, uid: &str) -> f64 {
         self.pods.get(uid).map_or(0.0, |pod| pod.demand.cpus())
-    }
-
-    pub fn is_settled(&self, uid: &str) -> bool {
-        self.pods.get(uid).is_some_and(|pod| pod.demand.is_settled())
     }
 
     pub fn just_used(&self, uid: &str) -> Duration {
         self.pods.get(uid).map_or(Duration::ZERO, |pod| pod.just_used)
     }
 
-    pub fn bystander_cpus(&self) -> f64 {
-        self.pods.values().filter(|pod| pod.role == Role::Bystander).map(|pod| pod.demand.cpus()).sum()
+    /// Returns true if a trainer has been watched for long enough to have shown a peak.
+    pub fn is_settled(&self, uid: &str, now: Duration) -> bool {
+        self.pods.get(uid).is_some_and(|pod| now - pod.first_seen >= self.hold && !pod.containers.is_empty())
     }
 
-    /// The share of recent time in which the worst-off trainer waited for a CPU.
-    pub fn waiting(&self) -> f64 {
-        self.waiting
+    pub fn groups(&self, uid: &str) -> Vec<Group> {
+        self.pods.get(uid).into_iter().flat_map(Pod::groups).map(|(mask, group)| group.group(*mask)).collect()
     }
 
-    /// Whether no trainer has waited for a CPU to speak of since the last measurement, which was a moment ago.
-    pub fn is_calm(&self, now: Duration) -> bool {
-        let has_waited = |pod: &Metered| {
-            let waits = pod.counters.waited().zip(pod.totals.waited);
-            waits.is_none_or(|(waited, before)| waited.saturating_sub(before) > CALM_WAIT)
-        };
-        now - self.last_turn < CALM_PERIOD
-            && !self.pods.values().any(|pod| pod.role == Role::Trainer && has_waited(pod))
+    pub fn ranks(&self, uid: &str) -> impl Iterator<Item = Rank> {
+        let groups = self.pods.get(uid).into_iter().flat_map(Pod::groups);
+        groups.map(|(mask, group)| Rank { mask: *mask, used_cpus: group.used_cpus, waiting_cpus: group.waiting_cpus })
     }
 
-    /// Starts and stops following pods.
-    pub fn survey(&mut self, plan: &Plan, cgroups: &Cgroups, paths: &HashMap<String, PathBuf>) {
-        let mut before = std::mem::take(&mut self.pods);
-        for (uid, path) in paths {
-            let role = match () {
-                () if plan.trainers.iter().any(|trainer| trainer.uid == *uid) => Role::Trainer,
-                () if plan.borrowers.iter().any(|borrower| borrower.uid == *uid) => Role::Borrower,
-                () if has_own_cores(cgroups, path, plan.foreign_exclusive) => continue,
-                () => Role::Bystander,
-            };
-            let start = || {
-                // Other pods wait mostly for their own CPU limits, which more cores would not cure.
-                let counters = Counters::open(cgroups, path, role == Role::Trainer)?;
-                let demand = Demand::new(Tuning { smoothing: role.smoothing(), hold: self.hold });
-                Some(Metered {
-                    role,
-                    totals: counters.read()?,
-                    counters,
-                    demand,
-                    quota: f64::INFINITY,
-                    just_used: Duration::ZERO,
-                })
-            };
-            if let Some(mut pod) = before.remove(uid).filter(|pod| pod.role == role).or_else(start) {
-                if role == Role::Trainer {
-                    pod.quota = cgroups.quota(path).unwrap_or(f64::INFINITY);
-                }
-                self.pods.insert(uid.clone(), pod);
+    pub fn neighbours(&self, host: &Host, plan: &Plan) -> Neighbours {
+        let pods = || self.pods.values().filter(|pod| pod.role == Role::Neighbour);
+        let containers = pods().flat_map(|pod| pod.containers.values());
+        let bound = containers.flat_map(|it| it.groups.iter().filter(|(mask, _)| **mask != it.cpuset));
+        let mut bound: Vec<_> = bound.map(|(mask, group)| group.group(*mask)).collect();
+        // The partition must not depend on the order of a hash map.
+        bound.sort_by_key(|group| group.mask);
+        Neighbours {
+            exclusive: plan.foreign_exclusive,
+            requested_cpus: plan.neighbour_cpus,
+            used_cpus: pods().map(|pod| pod.demand.cpus()).sum(),
+            bound,
+            reserved: plan.reserved | host.isolated | self.outside_pods | self.host.interrupted,
+            host_cpus: self.host.cpus(),
+        }
+    }
+}
+
+impl Pod {
+    fn open(host: &Host, now: Duration, path: &Path, role: Role, tuning: Tuning) -> Option<Self> {
+        Some(Self {
+            role,
+            first_seen: now,
+            usage: Usage::open(&host.cgroups, path)?,
+            exclusive: HashMap::new(),
+            totals: CpuTime::default(),
+            demand: Demand::new(tuning),
+            just_used: Duration::ZERO,
+            containers: BTreeMap::new(),
+        })
+    }
+
+    fn groups(&self) -> impl Iterator<Item = (&CpuSet, &Metered)> {
+        self.containers.values().flat_map(|container| &container.groups)
+    }
+
+    fn survey(&mut self, host: &Host, now: Duration, path: &Path, foreign_exclusive: CpuSet, tuning: Tuning) {
+        let is_neighbour = self.role == Role::Neighbour;
+        let follows_threads = self.role == Role::Trainer || (is_neighbour && self.demand.cpus() >= BUSY_NEIGHBOUR_CPUS);
+        let may_be_exclusive = is_neighbour && !foreign_exclusive.is_empty();
+        let group = (follows_threads || may_be_exclusive).then(|| host.cgroups.pod_group(path)).flatten();
+        let (mut exclusive, mut containers) =
+            (std::mem::take(&mut self.exclusive), std::mem::take(&mut self.containers));
+        for leaf in group.iter().flat_map(|group| group.leaves()) {
+            if may_be_exclusive && host.cgroups.effective_cpus(leaf).is_ok_and(|it| it.is_subset(&foreign_exclusive)) {
+                let usage = exclusive.remove(leaf).or_else(|| Usage::open(&host.cgroups, leaf));
+                self.exclusive.extend(usage.map(|usage| (leaf.clone(), usage)));
+            } else if follows_threads {
+                let container = containers.remove(leaf).or_else(|| Container::open(host, leaf.clone(), tuning, now));
+                self.containers.extend(container.map(|container| (leaf.clone(), container)));
             }
         }
     }
 
-    /// `reach` tells on how many CPUs a trainer may run. A pod that cannot be read is forgotten, so a
-    /// trainer is unsettled again and keeps its request.
-    pub fn measure(&mut self, now: Duration, everyone: bool, reach: impl Fn(&str) -> usize) {
-        let elapsed = now - std::mem::replace(&mut self.last_turn, now);
-        let mut longest_wait = Duration::ZERO;
-        self.pods.retain(|uid, pod| {
-            pod.just_used = Duration::ZERO;
-            if pod.role == Role::Bystander && !everyone {
-                return true;
-            }
-            let Some(totals) = pod.counters.read() else { return false };
-            let before = std::mem::replace(&mut pod.totals, totals);
-            pod.just_used = totals.used.saturating_sub(before.used);
-            let waited = totals.waited.zip(before.waited).map(|(waited, before)| waited.saturating_sub(before));
-            longest_wait = longest_wait.max(waited.unwrap_or_default());
-            let bounds = match pod.role {
-                Role::Trainer => Bounds { cpuset: reach(uid) as f64, quota: pod.quota },
-                _ => Bounds::NONE,
-            };
-            pod.demand.observe(now, totals, bounds);
-            true
-        });
-        let kept = 1.0 - elapsed.div_duration_f64(WAITING_SMOOTHING).min(1.0);
-        self.waiting = (self.waiting * kept + longest_wait.div_duration_f64(WAITING_SMOOTHING)).min(1.0);
+    /// Returns what the whole pod has used since the last call.
+    fn measure(&mut self, host: &Host, now: Duration) -> Option<Duration> {
+        self.just_used = self.usage.take()?;
+        let on_own_cpus = self.exclusive.values_mut().filter_map(Usage::take).sum();
+        self.totals.used += self.just_used.saturating_sub(on_own_cpus);
+        self.demand.observe(now, self.totals, f64::INFINITY);
+        if self.role == Role::Neighbour {
+            self.containers.retain(|_, container| container.look(host, now).is_some());
+        }
+        Some(self.just_used)
     }
-}
-
-fn has_own_cores(cgroups: &Cgroups, pod: &Path, exclusive: CpuSet) -> bool {
-    let is_exclusive = |group: &PathBuf| cgroups.effective_cpus(group).is_ok_and(|cpus| cpus.is_subset(&exclusive));
-    !exclusive.is_empty() && cgroups.pod_group(pod).is_some_and(|pod| pod.inner.iter().any(is_exclusive))
 }

@@ -18,10 +18,17 @@ pub fn read_topology(sysfs: &Path) -> Result<Topology> {
         let folder = folder.join(format!("cpu{cpu}"));
         let cpus = read_cpus(&folder.join("topology/thread_siblings_list"))? & online;
         if cpus.iter().next() == Some(cpu) {
-            cores.push(Core { cpus, numa_node: numa_node(&folder)? });
+            // Without a third level of cache, every core counts as sharing one.
+            let cache = read_cpus(&folder.join("cache/index3/shared_cpu_list")).ok().and_then(|it| it.iter().next());
+            cores.push(Core { cpus, numa_node: numa_node(&folder)?, cache: cache.unwrap_or(0) });
         }
     }
     Ok(Topology { cores })
+}
+
+/// The CPUs that `isolcpus` has taken from the scheduler.
+pub fn read_isolated(sysfs: &Path) -> CpuSet {
+    read_cpus(&sysfs.join("devices/system/cpu/isolated")).unwrap_or_default()
 }
 
 pub(super) fn read_cpus(path: &Path) -> Result<CpuSet> {
@@ -47,9 +54,11 @@ mod tests {
             std::fs::create_dir_all(folder.join(format!("cpu{cpu}/topology"))).unwrap();
             std::fs::write(folder.join(format!("cpu{cpu}/topology/thread_siblings_list")), siblings).unwrap();
         }
+        std::fs::create_dir_all(folder.join("cpu1/cache/index3")).unwrap();
+        std::fs::write(folder.join("cpu1/cache/index3/shared_cpu_list"), "1,3\n").unwrap();
         std::fs::write(folder.join("online"), "0-2\n").unwrap();
         let cores = read_topology(sysfs.path()).unwrap().cores;
-        let cores: Vec<_> = cores.iter().map(|core| (core.cpus.to_string(), core.numa_node)).collect();
-        assert_eq!(cores, [("0,2".into(), 0), ("1".into(), 1)]);
+        let cores: Vec<_> = cores.iter().map(|core| (core.cpus.to_string(), core.numa_node, core.cache)).collect();
+        assert_eq!(cores, [("0,2".into(), 0, 0), ("1".into(), 1, 1)]);
     }
 }

@@ -1,0 +1,57 @@
+//! Migrates version 1 of the journal, which listed each edited file, those of fenced trainers among them.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    path::{Path, PathBuf},
+};
+
+use serde::Deserialize;
+
+use super::{
+    cgroups::{Cgroups, pod_uid, read, set},
+    journal::{Entries, Entry},
+};
+use crate::Result;
+
+#[derive(Deserialize)]
+pub(super) struct Edit {
+    original: String,
+    ours: Vec<String>,
+    /// The file and the value of the weight that setting `cpu.idle` replaced.
+    #[serde(default)]
+    weight: Option<(PathBuf, String)>,
+}
+
+/// By file.
+pub(super) type Edits = BTreeMap<PathBuf, Edit>;
+
+/// Carries the borrowers over as they are, and undoes every other edit.
+pub(super) fn migrate(cgroups: &Cgroups, edits: Edits, borrowers: &HashSet<String>) -> Result<Entries> {
+    let (groups, mut entries) = (cgroups.pods(), Entries::new());
+    for (file, edit) in edits {
+        let uid = file.iter().find_map(|name| pod_uid(name.to_str()?)).filter(|uid| borrowers.contains(uid));
+        let Some((uid, group)) = uid.and_then(|uid| groups.get_key_value(&uid)) else {
+            undo(cgroups.root(), &file, &edit)?;
+            continue;
+        };
+        let entry = entries.entry(uid.clone()).or_insert_with(|| Entry { group: group.clone(), ..Entry::default() });
+        entry.originals.extend(edit.weight);
+        if edit.ours.iter().any(|value| value == cgroups.stops().throttled) {
+            entry.originals.insert(file, edit.original);
+        }
+    }
+    Ok(entries)
+}
+
+/// A value that someone else has written since is left.
+fn undo(root: &Path, file: &Path, edit: &Edit) -> Result<()> {
+    let path = root.join(file);
+    if read(&path).is_ok_and(|current| edit.ours.contains(&current)) {
+        // The kernel will not empty a cpuset that has processes. Every CPU means the same.
+        let original =
+            if edit.original.is_empty() { read(&root.join("cpuset.cpus.effective"))? } else { edit.original.clone() };
+        set(&path, &original)?;
+        edit.weight.iter().try_for_each(|(file, weight)| set(&root.join(file), weight).map(drop))?;
+    }
+    Ok(())
+}
