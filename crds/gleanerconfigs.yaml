@@ -35,11 +35,19 @@ spec:
                 items:
                   properties:
                     maxCores:
-                      description: The most dedicated cores that each of these namespaces may hold.
+                      description: The most cores that each of these namespaces may hold, for online replicas and offline work together.
                       format: int32
                       minimum: 0.0
                       nullable: true
                       type: integer
+                    maxMemory:
+                      description: The most that the memory caps of each namespace's borrowers may add up to.
+                      maxLength: 32
+                      nullable: true
+                      x-kubernetes-int-or-string: true
+                      x-kubernetes-validations:
+                      - message: must be a quantity of at least 16Mi, such as 1Gi
+                        rule: isQuantity(string(self)) && !quantity(string(self)).isLessThan(quantity('16Mi'))
                     maxPriority:
                       description: Higher priorities are lowered to this, for cores and for GPUs.
                       format: int32
@@ -181,8 +189,21 @@ spec:
                       description: As in a TrainingJob.
                       nullable: true
                       properties:
+                        log:
+                          description: Step numbers in the job's log, in a form that Gleaner does not know.
+                          nullable: true
+                          properties:
+                            pattern:
+                              description: A regular expression whose first group is the step number, such as `step (\d+)`.
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                          required:
+                          - pattern
+                          type: object
                         prometheus:
-                          description: A counter that each pod serves in Prometheus' text format.
+                          description: A counter that one of the job's pods serves in Prometheus' text format.
+                          nullable: true
                           properties:
                             metric:
                               description: The counter's name, such as train_steps_total.
@@ -205,9 +226,10 @@ spec:
                           - metric
                           - port
                           type: object
-                      required:
-                      - prometheus
                       type: object
+                      x-kubernetes-validations:
+                      - message: set prometheus or log
+                        rule: has(self.prometheus) || has(self.log)
                     selector:
                       description: The pods that train. By default, all that have the groupBy label.
                       nullable: true

@@ -53,6 +53,7 @@ spec:
                   borrowers: []
                   jobs: []
                   mode: Disabled
+                  neighbourMemoryBytes: 0
                   neighbourMillicpus: 0
                   patienceSeconds: 0
                   trainers: []
@@ -67,7 +68,7 @@ spec:
                           description: With no cores it is frozen if this is true, and throttled otherwise.
                           type: boolean
                         maxCores:
-                          description: How many dedicated cores it may grow to.
+                          description: How many cores it may grow to. For offline work, zero means no limit.
                           format: int32
                           minimum: 0.0
                           type: integer
@@ -160,7 +161,7 @@ spec:
                           - port
                           type: object
                         gpuPod:
-                          description: With no counter, the pod whose GPU's utilisation stands for progress.
+                          description: If the job has a single GPU, the pod that holds it. That GPU's utilisation may then stand for progress.
                           nullable: true
                           properties:
                             name:
@@ -177,6 +178,22 @@ spec:
                           - namespace
                           - uid
                           type: object
+                        hostNetwork:
+                          default: false
+                          description: True if they use the host's network, whose traffic says nothing of their progress.
+                          type: boolean
+                        log:
+                          description: How its log shows the step, if not in a form that the agent knows.
+                          nullable: true
+                          properties:
+                            pattern:
+                              description: A regular expression whose first group is the step number, such as `step (\d+)`.
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                          required:
+                          - pattern
+                          type: object
                         maxSlowdown:
                           description: The most that lending may slow it.
                           maxLength: 8
@@ -187,37 +204,79 @@ spec:
                         name:
                           description: Its namespace and name.
                           type: string
+                        pods:
+                          default: []
+                          description: Its pods on this node.
+                          items:
+                            properties:
+                              name:
+                                description: The pod's name.
+                                type: string
+                              namespace:
+                                description: The pod's namespace.
+                                type: string
+                              uid:
+                                description: The pod's UID, by which its cgroup is found.
+                                type: string
+                            required:
+                            - name
+                            - namespace
+                            - uid
+                            type: object
+                          type: array
                         regime:
                           description: What borrowers may do. The agent may be stricter.
                           properties:
+                            dutyPercent:
+                              description: The share of windows in which offline work runs.
+                              format: double
+                              nullable: true
+                              type: number
                             level:
-                              description: How far the guard has backed off, from Soak (not at all) to OnlineFloors.
+                              description: The regime in one word, from Soak, which lends the most, to OnlineFloors.
                               enum:
                               - Soak
                               - Apart
-                              - OtherNuma
-                              - Halved
                               - NoOffline
                               - OnlineFloors
                               type: string
+                            measured:
+                              default: false
+                              description: False while there is no steady signal, when only the cautious share is lent.
+                              type: boolean
+                            onlineEarnedPercent:
+                              default: 0.0
+                              description: The share of a node's cores up to which online replicas are known to be within budget.
+                              format: double
+                              type: number
+                            onlineLimitPercent:
+                              description: The most of a node's cores that they may have. Absent unless they were found to be over budget.
+                              format: double
+                              nullable: true
+                              type: number
                             phase:
-                              description: Trying has the next laxer level on trial, and Checking this one. In Holding, trials are rare.
+                              description: Trying until there have been three trials, Checking after an unexplained slowdown, and otherwise Holding.
                               enum:
                               - Trying
                               - Checking
                               - Holding
                               type: string
                             setbacks:
-                              description: How often it has backed off. Each time doubles the wait before a laxer level is tried.
+                              description: How often they have been stopped. Each time doubles the wait before they are tried again.
                               format: int32
                               minimum: 0.0
                               type: integer
                             since:
-                              description: The start of the evidence.
+                              description: When borrowers were last stopped, or tried again.
                               format: date-time
                               type: string
+                            soakPercent:
+                              default: 0.0
+                              description: The share of windows in which it also fills the gaps on training's cores.
+                              format: double
+                              type: number
                             window:
-                              description: The length of each pause. Absent while progress cannot be measured.
+                              description: Offline work runs or is paused for a window of this length at a time. Absent until a signal is found.
                               maxLength: 32
                               nullable: true
                               pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
@@ -247,6 +306,12 @@ spec:
                     - Observe
                     - Enforce
                     type: string
+                  neighbourMemoryBytes:
+                    default: 0
+                    description: The memory requests of other pods that ask for 1Gi or more. They are never lent.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
                   neighbourMillicpus:
                     default: 0
                     description: The CPU requests, in thousandths, of other pods that ask for a whole CPU or more. They are never lent.
@@ -264,6 +329,12 @@ spec:
                     description: The pods that lend.
                     items:
                       properties:
+                        memoryBytes:
+                          default: 0
+                          description: Its memory request.
+                          format: int64
+                          minimum: 0.0
+                          type: integer
                         minCores:
                           description: Cores that it keeps, however idle it is.
                           format: int32
@@ -704,6 +775,10 @@ spec:
                           description: The cores that it has to itself, when the surplus is as reported. Zero in the offline zone.
                           format: int32
                           type: integer
+                        holdup:
+                          description: Why it has no cores, if that is not for want of them.
+                          nullable: true
+                          type: string
                         pod:
                           description: The borrower.
                           properties:
@@ -722,7 +797,7 @@ spec:
                           - uid
                           type: object
                         starved:
-                          description: It has been without cores for so long that it should be evicted.
+                          description: It should be evicted, since it has long been without cores or its memory is needed.
                           type: boolean
                       required:
                       - cpus
@@ -735,8 +810,6 @@ spec:
                     enum:
                     - Soak
                     - Apart
-                    - OtherNuma
-                    - Halved
                     - NoOffline
                     - OnlineFloors
                     - null
@@ -746,6 +819,11 @@ spec:
                     default: 0
                     description: The generation of the plan in force.
                     format: int64
+                    type: integer
+                  onlineLimit:
+                    description: The most of those that the guard lets online replicas have. Absent if they may have them all.
+                    format: int32
+                    nullable: true
                     type: integer
                   surplusCores:
                     default: 0

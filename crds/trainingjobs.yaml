@@ -75,11 +75,24 @@ spec:
                 - Enforce
                 type: string
               progress:
-                description: Where the job reports its progress, by which slowdown is judged.
+                description: Where the job reports its progress. Without this, Gleaner looks for a signal by itself.
                 nullable: true
                 properties:
+                  log:
+                    description: Step numbers in the job's log, in a form that Gleaner does not know.
+                    nullable: true
+                    properties:
+                      pattern:
+                        description: A regular expression whose first group is the step number, such as `step (\d+)`.
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                    required:
+                    - pattern
+                    type: object
                   prometheus:
-                    description: A counter that each pod serves in Prometheus' text format.
+                    description: A counter that one of the job's pods serves in Prometheus' text format.
+                    nullable: true
                     properties:
                       metric:
                         description: The counter's name, such as train_steps_total.
@@ -102,9 +115,10 @@ spec:
                     - metric
                     - port
                     type: object
-                required:
-                - prometheus
                 type: object
+                x-kubernetes-validations:
+                - message: set prometheus or log
+                  rule: has(self.prometheus) || has(self.log)
               selector:
                 description: Adopts the pods of this namespace that match, whoever runs them.
                 nullable: true
@@ -3607,6 +3621,58 @@ spec:
                 description: What lending costs the job. Absent if its progress is not measured.
                 nullable: true
                 properties:
+                  evidence:
+                    description: What has been learned of the cost. Only the operator reads it.
+                    nullable: true
+                    properties:
+                      alarm:
+                        description: Positive if recent trials cost more than was expected.
+                        format: double
+                        type: number
+                      covariance:
+                        description: Their covariance, row by row.
+                        items:
+                          format: double
+                          type: number
+                        type: array
+                      loads:
+                        description: Recent means of what borrowers used, and of what there was to lend.
+                        items:
+                          format: double
+                          type: number
+                        type: array
+                      mean:
+                        description: The cost of each term of the model.
+                        items:
+                          format: double
+                          type: number
+                        type: array
+                      noise:
+                        description: The variance of the change in the job's rate between two like windows.
+                        format: double
+                        type: number
+                      noiseSamples:
+                        description: How many such pairs that rests on.
+                        format: int32
+                        type: integer
+                      stalls:
+                        description: The latest trials in which training stalled until the pause.
+                        format: int32
+                        type: integer
+                      untilMillis:
+                        description: The start of the last window that is included, in milliseconds since 1970.
+                        format: int64
+                        type: integer
+                    required:
+                    - alarm
+                    - covariance
+                    - loads
+                    - mean
+                    - noise
+                    - noiseSamples
+                    - stalls
+                    - untilMillis
+                    type: object
                   marginPercent:
                     description: Half the width of its 95% interval.
                     format: double
@@ -3615,34 +3681,56 @@ spec:
                   regime:
                     description: What borrowers may do.
                     properties:
+                      dutyPercent:
+                        description: The share of windows in which offline work runs.
+                        format: double
+                        nullable: true
+                        type: number
                       level:
-                        description: How far the guard has backed off, from Soak (not at all) to OnlineFloors.
+                        description: The regime in one word, from Soak, which lends the most, to OnlineFloors.
                         enum:
                         - Soak
                         - Apart
-                        - OtherNuma
-                        - Halved
                         - NoOffline
                         - OnlineFloors
                         type: string
+                      measured:
+                        default: false
+                        description: False while there is no steady signal, when only the cautious share is lent.
+                        type: boolean
+                      onlineEarnedPercent:
+                        default: 0.0
+                        description: The share of a node's cores up to which online replicas are known to be within budget.
+                        format: double
+                        type: number
+                      onlineLimitPercent:
+                        description: The most of a node's cores that they may have. Absent unless they were found to be over budget.
+                        format: double
+                        nullable: true
+                        type: number
                       phase:
-                        description: Trying has the next laxer level on trial, and Checking this one. In Holding, trials are rare.
+                        description: Trying until there have been three trials, Checking after an unexplained slowdown, and otherwise Holding.
                         enum:
                         - Trying
                         - Checking
                         - Holding
                         type: string
                       setbacks:
-                        description: How often it has backed off. Each time doubles the wait before a laxer level is tried.
+                        description: How often they have been stopped. Each time doubles the wait before they are tried again.
                         format: int32
                         minimum: 0.0
                         type: integer
                       since:
-                        description: The start of the evidence.
+                        description: When borrowers were last stopped, or tried again.
                         format: date-time
                         type: string
+                      soakPercent:
+                        default: 0.0
+                        description: The share of windows in which it also fills the gaps on training's cores.
+                        format: double
+                        type: number
                       window:
-                        description: The length of each pause. Absent while progress cannot be measured.
+                        description: Offline work runs or is paused for a window of this length at a time. Absent until a signal is found.
                         maxLength: 32
                         nullable: true
                         pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
@@ -3654,18 +3742,24 @@ spec:
                     - since
                     type: object
                   signal:
-                    description: What progress is judged by.
+                    description: What progress is judged by, or last was.
                     enum:
                     - Counter
+                    - Log
+                    - NvlinkBytes
+                    - RdmaBytes
+                    - NetworkBytes
+                    - TensorActivity
+                    - PcieBytes
                     - GpuUtilisation
                     type: string
                   slowdownPercent:
-                    description: How much longer offline work makes the job's steps. Online work is not covered. Absent with too few trials.
+                    description: How much longer borrowers make the job's steps under this regime. Absent with too few trials.
                     format: double
                     nullable: true
                     type: number
                   trials:
-                    description: Pauses that gave a measurement under this regime.
+                    description: Pauses that gave a measurement.
                     format: int32
                     type: integer
                 required:
@@ -3673,6 +3767,11 @@ spec:
                 - signal
                 - trials
                 type: object
+              measuredAt:
+                description: When ranks and reclaims were measured. They are written again only when they change markedly.
+                format: date-time
+                nullable: true
+                type: string
               observedGeneration:
                 default: 0
                 description: The generation that this status describes.
@@ -3683,6 +3782,47 @@ spec:
                 description: Pods of this job that are on a node and have not finished.
                 format: int32
                 type: integer
+              ranks:
+                description: 'Its groups of threads that share an affinity mask: up to 32 of those that wait the most.'
+                items:
+                  properties:
+                    cpus:
+                      description: The CPUs that it may run on. Ranks that are not bound apart are listed as one.
+                      type: string
+                    node:
+                      description: The node that it runs on.
+                      type: string
+                    usedCpus:
+                      description: How many CPUs it uses.
+                      format: double
+                      type: number
+                    waitingCpus:
+                      description: How many of its threads are waiting for a CPU, on average.
+                      format: double
+                      type: number
+                  required:
+                  - cpus
+                  - node
+                  - usedCpus
+                  - waitingCpus
+                  type: object
+                type: array
+              reclaims:
+                description: Cores that were taken back at once for starved threads, since the agents of its nodes started.
+                nullable: true
+                properties:
+                  count:
+                    description: How many there have been.
+                    format: int64
+                    type: integer
+                  slowestMillis:
+                    description: The longest that one took, from the start of the look that showed the starvation.
+                    format: int64
+                    type: integer
+                required:
+                - count
+                - slowestMillis
+                type: object
               restarts:
                 default: 0
                 description: How often a template's workers have been restarted.

@@ -55,8 +55,10 @@ cores:
   enabled: true
   # The time between looks at training.
   period: 10ms
-  # The time between scrapes of a job's progress counter. The guard's pauses are at least 40 times this.
+  # The time between readings of a job's progress. The guard's windows are at least 20 times this.
   progressPeriod: 500ms
+  # The kubelet's podLogsDir, from which step numbers are read on the node. Leave it empty to read no logs.
+  podLogs: /var/log/pods
   # How long training's demand must stay low before cores are lent.
   lendAfter: 10s
   # How long a borrower may have no cores before it is evicted.

@@ -1,9 +1,10 @@
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use gleaner_policy::admission::Allowance;
+use k8s_openapi::apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::LabelSelector};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{EnergySettings, Mode, NodePower, Percent, Progress, Span};
+use crate::{EnergySettings, Mode, NodePower, Percent, Progress, Span, quantity_value};
 
 /// Cluster-wide settings. Without this object, every default applies.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -76,11 +77,22 @@ pub struct BorrowerRule {
     /// The namespaces that may borrow. By default, all of them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace_selector: Option<LabelSelector>,
-    /// The most dedicated cores that each of these namespaces may hold.
+    /// The most cores that each of these namespaces may hold, for online replicas and offline work together.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub max_cores: Option<i32>,
+    /// The most that the memory caps of each namespace's borrowers may add up to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "crate::scalars::memory_schema")]
+    pub max_memory: Option<Quantity>,
     /// Higher priorities are lowered to this, for cores and for GPUs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_priority: Option<i32>,
+}
+
+impl BorrowerRule {
+    pub fn allowance(&self) -> Allowance {
+        let memory_bytes = self.max_memory.as_ref().map(|most| quantity_value(most).unwrap_or(0.0) as u64);
+        Allowance { cores: self.max_cores.map(i32::unsigned_abs), memory_bytes }
+    }
 }

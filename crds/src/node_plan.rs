@@ -6,7 +6,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{GpusStatus, GuardLevel, GuardRegime, Mode, Percent, PlannedGpuServer, ProgressCounter};
+use crate::{GpusStatus, GuardLevel, GuardRegime, Mode, Percent, PlannedGpuServer, ProgressCounter, ProgressLog};
 
 /// The operator's plan for one node. People read it; they do not write it.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -67,6 +67,9 @@ pub struct CorePlan {
     /// The CPU requests, in thousandths, of other pods that ask for a whole CPU or more. They are never lent.
     #[schemars(range(min = 0))]
     pub neighbour_millicpus: i64,
+    /// The memory requests of other pods that ask for 1Gi or more. They are never lent.
+    #[schemars(range(min = 0))]
+    pub neighbour_memory_bytes: i64,
     /// The longest that the agent waits before it reports a small rise in its surplus. It grows with the cluster.
     #[schemars(range(min = 0))]
     pub patience_seconds: i32,
@@ -86,6 +89,7 @@ impl Default for CorePlan {
             jobs: Vec::new(),
             borrowers: Vec::new(),
             neighbour_millicpus: 0,
+            neighbour_memory_bytes: 0,
             patience_seconds: 0,
         }
     }
@@ -120,6 +124,10 @@ pub struct PlannedTrainer {
     /// Its CPU request, in thousandths.
     #[schemars(range(min = 0))]
     pub requested_millicpus: i64,
+    /// Its memory request.
+    #[serde(default)]
+    #[schemars(range(min = 0))]
+    pub memory_bytes: i64,
     /// It keeps its whole request while this is true.
     pub warming_up: bool,
 }
@@ -135,13 +143,22 @@ pub struct PlannedJob {
     pub max_slowdown: Percent,
     /// What borrowers may do. The agent may be stricter.
     pub regime: GuardRegime,
+    /// Its pods on this node.
+    #[serde(default)]
+    pub pods: Vec<PodRef>,
+    /// True if they use the host's network, whose traffic says nothing of their progress.
+    #[serde(default)]
+    pub host_network: bool,
+    /// How its log shows the step, if not in a form that the agent knows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub log: Option<ProgressLog>,
     /// Its progress counter.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub counter: Option<ProgressCounter>,
     /// The addresses of its pods on this node, one of which may serve the counter.
     #[serde(default)]
     pub addresses: Vec<String>,
-    /// With no counter, the pod whose GPU's utilisation stands for progress.
+    /// If the job has a single GPU, the pod that holds it. That GPU's utilisation may then stand for progress.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gpu_pod: Option<PodRef>,
 }
@@ -154,7 +171,7 @@ pub struct PlannedBorrower {
     /// Its floor of dedicated cores. Zero for offline work.
     #[schemars(range(min = 0))]
     pub min_cores: i32,
-    /// How many dedicated cores it may grow to.
+    /// How many cores it may grow to. For offline work, zero means no limit.
     #[schemars(range(min = 0))]
     pub max_cores: i32,
     /// What its service's load calls for. The agent gives more if it finds the pod busier.
@@ -197,6 +214,9 @@ pub struct CoresStatus {
     pub cgroups: Option<String>,
     /// Cores that training does not need, or the least of them while that wobbles. In Observe, they would be lent.
     pub surplus_cores: i32,
+    /// The most of those that the guard lets online replicas have. Absent if they may have them all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub online_limit: Option<i32>,
     /// The CPUs of each zone.
     pub zones: Zones,
     /// The strictest level of the node's jobs.
@@ -208,11 +228,19 @@ pub struct CoresStatus {
     pub conditions: Vec<Condition>,
 }
 
+impl CoresStatus {
+    /// The surplus cores that online replicas may have.
+    pub fn cores_for_replicas(&self) -> u32 {
+        self.surplus_cores.min(self.online_limit.unwrap_or(i32::MAX)).unsigned_abs()
+    }
+}
+
 impl Report for CoresStatus {
     fn has_same_facts(&self, other: &Self) -> bool {
         fn facts(it: &CoresStatus) -> impl PartialEq {
-            let grant =
-                |it: &'_ GrantStatus| (it.pod.uid.clone(), it.cpus.is_empty(), it.dedicated_cores > 0, it.starved);
+            let grant = |it: &'_ GrantStatus| {
+                (it.pod.uid.clone(), it.cpus.is_empty(), it.dedicated_cores > 0, it.starved, it.holdup.clone())
+            };
             let grants: Vec<_> = it.grants.iter().map(grant).collect();
             (it.observed_generation, &it.topology, &it.cgroups, it.guard_level, &it.conditions, grants)
         }
@@ -255,7 +283,7 @@ pub struct Zones {
     pub offline: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct GrantStatus {
     /// The borrower.
@@ -265,15 +293,18 @@ pub struct GrantStatus {
     /// The cores that it has to itself, when the surplus is as reported. Zero in the offline zone.
     #[serde(default)]
     pub dedicated_cores: i32,
-    /// It has been without cores for so long that it should be evicted.
+    /// It should be evicted, since it has long been without cores or its memory is needed.
     pub starved: bool,
+    /// Why it has no cores, if that is not for want of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub holdup: Option<String>,
 }
 
 #[test]
 fn a_grant_that_only_follows_the_surplus_is_no_new_fact() {
     let status = |surplus_cores, dedicated_cores| {
         let pod = PodRef { namespace: "a".into(), name: "b".into(), uid: "c".into() };
-        let grants = vec![GrantStatus { pod, cpus: "0".into(), dedicated_cores, starved: false }];
+        let grants = vec![GrantStatus { pod, cpus: "0".into(), dedicated_cores, ..GrantStatus::default() }];
         CoresStatus { surplus_cores, grants, ..CoresStatus::default() }
     };
     let is_same = |(surplus, dedicated)| status(8, 4).has_same_facts(&status(surplus, dedicated));

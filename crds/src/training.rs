@@ -2,9 +2,10 @@ use std::time::Duration;
 
 use k8s_openapi::{
     api::core::v1::PodTemplateSpec,
-    apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector},
+    apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time},
 };
 use kube::{CustomResource, KubeSchema};
+use regex::{Regex, RegexBuilder};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -73,7 +74,7 @@ pub struct TrainingJobSpec {
     #[serde(default = "default_warmup")]
     pub warmup: Span,
 
-    /// Where the job reports its progress, by which slowdown is judged.
+    /// Where the job reports its progress. Without this, Gleaner looks for a signal by itself.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub progress: Option<Progress>,
 
@@ -95,9 +96,32 @@ pub fn default_warmup() -> Span {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = Rule::new("has(self.prometheus) || has(self.log)").message("set prometheus or log"))]
 pub struct Progress {
-    /// A counter that each pod serves in Prometheus' text format.
-    pub prometheus: ProgressCounter,
+    /// A counter that one of the job's pods serves in Prometheus' text format.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prometheus: Option<ProgressCounter>,
+    /// Step numbers in the job's log, in a form that Gleaner does not know.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub log: Option<ProgressLog>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct ProgressLog {
+    /// A regular expression whose first group is the step number, such as `step (\d+)`.
+    #[schemars(length(min = 1, max = 256))]
+    pub pattern: String,
+}
+
+impl ProgressLog {
+    /// The error says what is wrong with the pattern. Its size is bounded, since the node's agent runs it.
+    pub fn compile(&self) -> Result<Regex, String> {
+        let regex = RegexBuilder::new(&self.pattern).size_limit(1 << 20).dfa_size_limit(1 << 18).build();
+        // The lines before the last only repeat the pattern.
+        let regex =
+            regex.map_err(|error| error.to_string().lines().last().unwrap_or_default().replace("error: ", ""))?;
+        (regex.captures_len() > 1).then_some(regex).ok_or_else(|| "it has no group around the step number".into())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -129,6 +153,56 @@ pub struct TrainingJobStatus {
     /// What lending costs the job. Absent if its progress is not measured.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub guard: Option<GuardStatus>,
+    /// Its groups of threads that share an affinity mask: up to 32 of those that wait the most.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ranks: Vec<RankStatus>,
+    /// Cores that were taken back at once for starved threads, since the agents of its nodes started.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reclaims: Option<Reclaims>,
+    /// When ranks and reclaims were measured. They are written again only when they change markedly.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub measured_at: Option<Time>,
     /// Lending; WithinBudget; with a template, Complete; and Overlapping while another job selects one of its pods.
     pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RankStatus {
+    /// The node that it runs on.
+    pub node: String,
+    /// The CPUs that it may run on. Ranks that are not bound apart are listed as one.
+    pub cpus: String,
+    /// How many CPUs it uses.
+    pub used_cpus: f64,
+    /// How many of its threads are waiting for a CPU, on average.
+    pub waiting_cpus: f64,
+}
+
+impl RankStatus {
+    /// Keeps the 32 that wait the most, which bounds a job that pins each of its threads, in order of their CPUs.
+    pub fn keep_the_worst(ranks: &mut Vec<Self>) {
+        ranks.sort_by(|a, b| b.waiting_cpus.total_cmp(&a.waiting_cpus));
+        ranks.truncate(32);
+        let first_cpu = |rank: &Self| rank.cpus.split([',', '-']).next().and_then(|cpu| cpu.parse::<u32>().ok());
+        ranks.sort_by_cached_key(|rank| (rank.node.clone(), first_cpu(rank), rank.cpus.clone()));
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Reclaims {
+    /// How many there have been.
+    pub count: i64,
+    /// The longest that one took, from the start of the look that showed the starvation.
+    pub slowest_millis: i64,
+}
+
+impl Reclaims {
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            count: self.count.saturating_add(other.count),
+            slowest_millis: self.slowest_millis.max(other.slowest_millis),
+        }
+    }
 }

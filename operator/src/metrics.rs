@@ -12,12 +12,13 @@ use crate::{
     training::guard,
 };
 
-const OF_JOBS: [(&str, &str); 5] = [
-    ("gleaner_training_slowdown_ratio", "How much longer offline work makes steps. Absent with too few trials."),
+const OF_JOBS: [(&str, &str); 6] = [
+    ("gleaner_training_slowdown_ratio", "How much longer borrowers make steps. Absent with too few trials."),
     ("gleaner_training_slowdown_margin_ratio", "Half the width of its 95% interval."),
     ("gleaner_training_slowdown_budget_ratio", "The job's maxSlowdown."),
     ("gleaner_training_guard_trials", "Pauses that gave a measurement."),
-    ("gleaner_training_guard_level", "How far the guard has backed off, from 0 (Soak) to 5 (OnlineFloors)."),
+    ("gleaner_training_guard_level", "The guard's level: 0 is Soak, 1 Apart, 4 NoOffline and 5 OnlineFloors."),
+    ("gleaner_training_offline_duty_ratio", "The share of the time for which the guard lets offline work run."),
 ];
 const OF_SERVICES: [(&str, &str); 4] = [
     ("gleaner_service_latency_target_seconds", "The service's tightest Latency target."),
@@ -27,7 +28,7 @@ const OF_SERVICES: [(&str, &str); 4] = [
 ];
 
 pub struct Metrics {
-    jobs: [GaugeVec; 5],
+    jobs: [GaugeVec; 6],
     services: [GaugeVec; 4],
     power_phase: GaugeVec,
     agent_ready: GaugeVec,
@@ -72,13 +73,14 @@ impl Metrics {
     fn set_job(&self, job: &TrainingJob) {
         let status = job.status.as_ref().and_then(|status| status.guard.as_ref());
         let signal = status.map_or("None".into(), |status| format!("{:?}", status.signal));
-        let estimate = status.and_then(guard::estimate);
+        let regime = guard::regime(job);
         let values = [
-            estimate.map(|estimate| estimate.slowdown),
-            estimate.map(|estimate| estimate.margin),
+            status.and_then(|status| status.slowdown_percent).map(|percent| percent / 100.0),
+            status.and_then(|status| status.margin_percent).map(|percent| percent / 100.0),
             Some(job.spec.max_slowdown.share()),
             Some(status.map_or(0, |status| status.trials).into()),
-            Some((guard::regime(job).level_in_force() as u8).into()),
+            Some((regime.level() as u8).into()),
+            Some(regime.dose.duty),
         ];
         set(&self.jobs, &[job.namespace().unwrap_or_default(), job.name_any(), signal], values);
     }

@@ -61,16 +61,19 @@ impl Answers<GuardSamples> {
 
 pub async fn run(cluster: &Cluster, latest: watch::Sender<Polled>) {
     let is_agent =
-        |snapshot: &Snapshot, pod: &Pod| snapshot.is_agent(pod, names::CORES_AGENT) && has_guard(snapshot, pod);
+        |snapshot: &Snapshot, pod: &Pod| snapshot.is_agent(pod, names::CORES_AGENT) && has_job(snapshot, pod);
     let is_router = |_: &Snapshot, pod: &Pod| pods::has_label(pod, (names::ROLE_LABEL, crate::online::ROUTER_ROLE));
     let is_worker = |_: &Snapshot, pod: &Pod| pod.labels().contains_key(names::OFFLINE_INFERENCE_LABEL);
+    // A window lasts 16 s or more, so a large cluster's agents need not be asked as often.
+    let between_samples = |snapshot: &Snapshot| (snapshot.all.nodes.len() as u64 / 100).clamp(2, 8);
     // Each round of answers is a write for each batch job that runs.
     let between_writes = |snapshot: &Snapshot| {
         let running = snapshot.all.batches.iter().flat_map(|batch| &batch.status).filter(|status| status.workers > 0);
         (running.count() as u64 * 4).max(10)
     };
     tokio::join!(
-        poll(cluster, is_agent, GUARD_SAMPLES_PATH, |_| 2, |it| latest.send_modify(|all| all.agents = Some(it))),
+        poll(cluster, is_agent, GUARD_SAMPLES_PATH, between_samples, |it| latest
+            .send_modify(|all| all.agents = Some(it))),
         poll(cluster, is_router, RouterLoad::PATH, |_| 1, |it| latest.send_modify(|all| all.routers = Some(it))),
         poll(cluster, is_worker, ShardProgress::PATH, between_writes, |it| latest
             .send_modify(|all| all.workers = Some(it))),
@@ -105,10 +108,8 @@ async fn poll<T: DeserializeOwned>(
     }
 }
 
-/// Whether some job's progress is measured on its node.
-fn has_guard(snapshot: &Snapshot, pod: &Pod) -> bool {
-    let mut jobs = pods::node(pod).and_then(|node| snapshot.plan(node)).into_iter().flat_map(|it| &it.spec.cores.jobs);
-    jobs.any(|job| job.counter.is_some() || job.gpu_pod.is_some())
+fn has_job(snapshot: &Snapshot, agent: &Pod) -> bool {
+    pods::node(agent).and_then(|node| snapshot.plan(node)).is_some_and(|plan| !plan.spec.cores.jobs.is_empty())
 }
 
 fn address(pod: &Pod) -> Option<SocketAddr> {

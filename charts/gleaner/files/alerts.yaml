@@ -9,7 +9,7 @@ groups:
         for: 15m
         labels: {severity: critical}
         annotations:
-          summary: Offline work slows {{ $labels.namespace }}/{{ $labels.training_job }} by at least {{ $value | humanizePercentage }}.
+          summary: Borrowers slow {{ $labels.namespace }}/{{ $labels.training_job }} by at least {{ $value | humanizePercentage }}.
       - alert: GleanerTargetMissed
         expr: >-
           sum by (inference_namespace, inference) (rate(gleaner_router_late_requests_total[10m]))

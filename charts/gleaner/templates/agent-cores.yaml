@@ -14,7 +14,7 @@ spec:
       annotations: {kubectl.kubernetes.io/default-container: agent}
     spec:
       {{- include "gleaner.agentPod" . | nindent 6 }}
-      # The agent raises borrowers' OOM scores, and the watchdog must be able to kill the agent.
+      # The agent reads training's threads and raises borrowers' OOM scores, and the watchdog must be able to kill the agent.
       hostPID: true
       {{- include "gleaner.fields" (pick .Values.cores "nodeSelector") | nindent 6 }}
       # Root owns the cgroup files and the kubelet's sockets.
@@ -32,6 +32,9 @@ spec:
             - --cgroup-root=/host/cgroup
             - --period={{ .Values.cores.period }}
             - --gpus-state=/gpus
+            {{- if .Values.cores.podLogs }}
+            - --pod-logs=/host/logs
+            {{- end }}
             - --progress-period={{ .Values.cores.progressPeriod }}
             - --lend-after={{ .Values.cores.lendAfter }}
             - --evict-after={{ .Values.cores.evictAfter }}
@@ -46,6 +49,9 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /state}
             - {name: gpus-state, mountPath: /gpus, readOnly: true}
+            {{- if .Values.cores.podLogs }}
+            - {name: pod-logs, mountPath: /host/logs, readOnly: true}
+            {{- end }}
             - {name: cgroup, mountPath: /host/cgroup}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
         - name: watchdog
@@ -69,6 +75,9 @@ spec:
         # Under /run, so that the journal lasts as long as the changes that it lists.
         - {name: state, hostPath: {path: /run/gleaner/cores, type: DirectoryOrCreate}}
         - {name: gpus-state, hostPath: {path: /run/gleaner/gpus, type: DirectoryOrCreate}}
+        {{- with .Values.cores.podLogs }}
+        - {name: pod-logs, hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}}
+        {{- end }}
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
         - {name: device-plugins, hostPath: {path: {{ .Values.kubeletRoot }}/device-plugins, type: Directory}}
         - {name: pod-resources, hostPath: {path: {{ .Values.kubeletRoot }}/pod-resources, type: Directory}}

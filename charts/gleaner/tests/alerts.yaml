@@ -16,7 +16,7 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: critical, namespace: a, training_job: slow}
-            exp_annotations: {summary: Offline work slows a/slow by at least 5%.}
+            exp_annotations: {summary: Borrowers slow a/slow by at least 5%.}
 
   - name: lateness is judged by each service's own percentile
     interval: 1m

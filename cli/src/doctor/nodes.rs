@@ -116,7 +116,7 @@ fn cpu_policy(facts: &Facts, node: &str) -> Finding {
             check.fail("pods have no cgroups of their own", "set the kubelet's cgroupsPerQOS")
         }
         Some("static") => check.pass("static: trainers' exclusive cores are lent, and other pods' never"),
-        _ => check.pass("none: borrowers get shared cores, off which only opted-in trainers are fenced"),
+        _ => check.pass("none: borrowers are confined to the shared cores that other pods leave idle"),
     }
 }
 

@@ -1,5 +1,6 @@
 //! `gleaner explain`: one object's status, pods, plans and Events, put together.
 
+mod guard;
 mod reasons;
 
 use std::{fmt, str::FromStr};

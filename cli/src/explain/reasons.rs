@@ -1,13 +1,12 @@
 //! Puts into words what an object's status and its nodes' plans say.
 
 use gleaner_crds::{
-    CoresStatus, GuardLevel, GuardStatus, Mode, NodePlan, OfflineInference, OnlineInference, PodRef, TrainingJob,
-    names, selects,
+    CoresStatus, Mode, NodePlan, OfflineInference, OnlineInference, PodRef, TrainingJob, names, selects,
 };
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
-use super::{Explanation, PodShare};
+use super::{Explanation, PodShare, guard};
 use crate::{
     objects::{self, condition, label},
     output::count,
@@ -26,9 +25,11 @@ pub(super) fn of_training(job: &TrainingJob, around: &Surroundings) -> Explanati
     let mut reasons = around.preamble(job, status.observed_generation, spec.mode);
     let (kept, warmup) = (count(spec.min_cores_per_pod, "core"), spec.warmup);
     reasons.push(format!(
-        "Each pod keeps what it uses plus a quarter, and at least {kept}. For its first {warmup} it keeps its whole request."
+        "Each rank keeps what it uses plus a quarter, on the CPUs that it is bound to, and each pod at least {kept}."
     ));
-    reasons.extend(status.guard.as_ref().map(|guard| guard_in_words(guard, spec.max_slowdown.0)));
+    reasons.push(format!("For its first {warmup} a pod keeps its whole request."));
+    reasons.extend(status.guard.iter().flat_map(|guard| guard::in_words(guard, spec.max_slowdown.0)));
+    reasons.extend(guard::ranks_in_words(&status));
     let pods = around.shares(|pod| match &spec.selector {
         Some(selector) => selects(selector, pod.labels()),
         None => label(pod, names::TRAINING_JOB_LABEL) == job.metadata.name.as_deref(),
@@ -100,8 +101,9 @@ pub(super) fn of_node(node: &Node, around: &Surroundings) -> Explanation {
     let (cores, gpus) = (plan.cores_status(), plan.gpus_status());
     let mut reasons = around.preamble(plan, plan.metadata.generation.unwrap_or(0), Mode::Enforce);
     reasons.push(cores.map_or("No cores agent reports from it.".into(), zones_in_words));
-    reasons
-        .extend(cores.and_then(|it| it.guard_level).map(|level| format!("By its strictest job, {}.", effect(level))));
+    reasons.extend(
+        cores.and_then(|it| it.guard_level).map(|level| format!("By its strictest job, {}.", guard::effect(level))),
+    );
     let devices = gpus.into_iter().flat_map(|it| &it.devices);
     reasons.extend(devices.map(|gpu| format!("{} ({}) is {}: {}.", gpu.uuid, gpu.product, gpu.reason, gpu.message)));
     let power = node.annotations().get(names::POWER_ANNOTATION).and_then(|text| text.parse::<serde_json::Value>().ok());
@@ -170,6 +172,7 @@ fn planned_share(plan: &NodePlan, pod: &Pod) -> Option<String> {
     let as_borrower = || {
         let grant = plan.cores_status()?.grants.iter().find(|grant| is_it(&grant.pod))?;
         Some(match (grant.dedicated_cores, grant.cpus.as_str()) {
+            (_, "") if let Some(holdup) = &grant.holdup => format!("has no cores: {holdup}"),
             (_, "") => "has no cores: training needs them, or the guard has stopped offline work".into(),
             (0, cpus) => format!("runs at the lowest weight on CPUs {cpus}"),
             (cores, cpus) => format!("has {} to itself: CPUs {cpus}", count(cores, "core")),
@@ -182,24 +185,6 @@ fn planned_share(plan: &NodePlan, pod: &Pod) -> Option<String> {
         Some(format!("has {} x {} ({}: {})", held.len(), gpu.product, gpu.reason, gpu.message))
     };
     as_trainer().or_else(as_borrower).or_else(as_server)
-}
-
-fn guard_in_words(guard: &GuardStatus, budget_percent: f64) -> String {
-    let measured = guard.slowdown_percent.zip(guard.margin_percent);
-    let cost = measured.map_or("is not known yet".into(), |(slowdown, margin)| format!("is {slowdown}% ± {margin}"));
-    let (trials, effect) = (count(guard.trials, "trial"), effect(guard.regime.level));
-    format!("After {trials}, offline work's cost {cost}, against a budget of {budget_percent}%. So {effect}.")
-}
-
-fn effect(level: GuardLevel) -> &'static str {
-    match level {
-        GuardLevel::Soak => "offline work also fills the gaps on training's cores",
-        GuardLevel::Apart => "offline work stays off training's cores",
-        GuardLevel::OtherNuma => "offline work stays off training's NUMA nodes",
-        GuardLevel::Halved => "offline work gets half of the cores that are away from training",
-        GuardLevel::NoOffline => "offline work is stopped",
-        GuardLevel::OnlineFloors => "offline work is stopped, and online replicas do not grow",
-    }
 }
 
 fn zones_in_words(CoresStatus { surplus_cores, topology, zones, .. }: &CoresStatus) -> String {

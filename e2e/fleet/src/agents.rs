@@ -84,7 +84,7 @@ impl Agent {
             let dedicated = wanted.min(surplus - next);
             next += dedicated;
             let cpus = if dedicated > 0 { cpus(next - dedicated, next) } else { cpus(next, surplus) };
-            GrantStatus { pod: borrower.pod.clone(), cpus, dedicated_cores: dedicated as i32, starved: false }
+            GrantStatus { pod: borrower.pod.clone(), cpus, dedicated_cores: dedicated as i32, ..GrantStatus::default() }
         };
         let grants = self.plan.cores.borrowers.iter().map(grant).collect();
         let finding =

@@ -1,4 +1,4 @@
-//! What the operator polls: each router's load, and each agent's trials. One listener has all their addresses.
+//! What the operator polls: each router's load, and each agent's windows. One listener has all their addresses.
 
 use std::{
     convert::Infallible,
@@ -10,16 +10,13 @@ use std::{
 
 use anyhow::Result;
 use gleaner_crds::{GuardSamples, PlannedJob, names};
-use gleaner_policy::guard::{Observations, Trial};
+use gleaner_policy::guard::{Load, Observations, Reach, Signal, Window};
 use gleaner_telemetry::reports::RouterLoad;
 use hyper::{Request, Response, body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 
 use crate::Shared;
-
-/// A real job that holds its level has a trial in twenty minutes.
-const BETWEEN_TRIALS: u64 = 60;
 
 pub async fn serve(shared: Arc<Shared>) -> Result<()> {
     let listener = TcpListener::bind(("0.0.0.0", names::METRICS_PORT as u16)).await?;
@@ -43,7 +40,7 @@ fn page(shared: &Shared, address: IpAddr, path: &str) -> Option<String> {
         return serde_json::to_string(&load(resident.service.as_ref()?, state.is_noisy)).ok();
     }
     let jobs = state.agents.get(&resident.node)?.plan.cores.jobs.iter();
-    let jobs = jobs.map(|job| (job.uid.clone(), trials(job, state.is_noisy).into())).collect();
+    let jobs = jobs.map(|job| (job.uid.clone(), (&observations(job, state.is_noisy)).into())).collect();
     drop(state);
     serde_json::to_string(&GuardSamples { jobs }).ok()
 }
@@ -58,17 +55,27 @@ fn load(service: &str, is_noisy: bool) -> RouterLoad {
     }
 }
 
-/// A full record from the moment that a regime begins, of a slowdown of 0.5%. With noise each trial is off by up to 2%.
-fn trials(job: &PlannedJob, is_noisy: bool) -> Observations {
+/// A job with steps of half a second that has long been watched, so that its dose is earned at once. Offline work
+/// ran in every other window until the last few, and costs it 0.5%. With noise each window is off by up to 1%.
+fn observations(job: &PlannedJob, is_noisy: bool) -> Observations {
     let (regime, now) = (job.regime.to_policy(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-    let first = (now.as_secs() + (share(&job.uid) * BETWEEN_TRIALS as f64) as u64) / BETWEEN_TRIALS;
-    let trial = |number: u64| Trial {
-        at: regime.since + Duration::from_millis(number - first),
-        level: Some(regime.level_in_force()),
-        slowdown: Some(0.005 + f64::from(is_noisy) * 0.04 * (share((&job.uid, number)) - 0.5)),
-    };
-    let trials = (first..first + 64).filter(|_| regime.window.is_some()).map(trial).collect();
-    Observations { step: Some(Duration::from_millis(500)), trials, waiting: 0.0 }
+    let windows = regime.window.into_iter().flat_map(|length| {
+        let latest = (now.as_millis() / length.as_millis()) as u32;
+        let runs = move |number: u32| match latest - number {
+            ..4 => regime.dose.reach_at(length * number, length) != Reach::Paused,
+            _ => number.is_multiple_of(2),
+        };
+        let noise = move |number: u32| f64::from(is_noisy) * 0.02 * (share((&job.uid, number)) - 0.5);
+        let step_time = move |number| 0.005 * f64::from(runs(number)) + noise(number);
+        (latest - 64..latest).map(move |number| Window {
+            start: length * number,
+            load: Load { offline: runs(number).into(), ..Load::default() },
+            change: Some(step_time(number) - step_time(number - 1)),
+            is_stalled: false,
+            apart_yield: 1.0,
+        })
+    });
+    Observations { signal: Some((Signal::Counter, Duration::from_millis(500))), windows: windows.collect() }
 }
 
 /// From 0 to 1, and always the same for one seed.

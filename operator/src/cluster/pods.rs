@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use gleaner_crds::{ClockSweep, PodRef, names, quantity_value};
+use gleaner_policy::memory::DEFAULT_CAP;
 use k8s_openapi::{
     api::core::v1::{
         Container, ContainerStateTerminated, ContainerStatus, Pod, PodCondition, PodSpec, ResourceRequirements,
@@ -13,6 +14,8 @@ use kube::ResourceExt;
 
 /// The node that a replica's affinity sends it to.
 pub const PLANNED_NODE_ANNOTATION: &str = "gleaner.dev/planned-node";
+/// This keeps sums of caps from overflowing.
+const LARGEST_CAP: u64 = 1 << 50;
 
 pub(super) fn trim(pod: &mut Pod) {
     let Some(spec) = &mut pod.spec else { return };
@@ -152,24 +155,64 @@ pub fn requested(pod: &Pod, resource: &str) -> f64 {
     pod.spec.as_ref().map_or(0.0, |spec| requested_by(spec, resource))
 }
 
-/// Over the containers that run side by side. A limit with no request counts as one.
+/// Over the containers that run side by side.
 pub fn requested_by(spec: &PodSpec, resource: &str) -> f64 {
-    let request = |resources: &ResourceRequirements| {
-        amount(&resources.requests, resource).or(amount(&resources.limits, resource))
-    };
-    let of_containers = || long_running(spec).filter_map(|container| request(container.resources.as_ref()?)).sum();
-    spec.resources.as_ref().and_then(request).unwrap_or_else(of_containers)
+    let of_containers = || long_running(spec).filter_map(|container| requested_by_container(container, resource)).sum();
+    spec.resources.as_ref().and_then(|resources| request(resources, resource)).unwrap_or_else(of_containers)
 }
 
-/// `None` unless every container has a limit.
-pub fn memory_limit(pod: &Pod) -> Option<f64> {
-    long_running(pod.spec.as_ref()?).map(|container| amount(&container.resources.as_ref()?.limits, "memory")).sum()
+pub fn requested_by_container(container: &Container, resource: &str) -> Option<f64> {
+    request(container.resources.as_ref()?, resource)
+}
+
+/// A limit with no request counts as one.
+fn request(resources: &ResourceRequirements, resource: &str) -> Option<f64> {
+    amount(&resources.requests, resource).or(amount(&resources.limits, resource))
+}
+
+/// What the pod has a right to. While it is being resized, that is the greater of the old and the new request.
+pub fn reserved(pod: &Pod, resource: &str) -> f64 {
+    let of_container = |container: &Container| {
+        let status = container_statuses(pod).find(|status| status.name == container.name);
+        let in_force = status.and_then(|status| request(status.resources.as_ref()?, resource));
+        let allocated = status.and_then(|status| amount(&status.allocated_resources, resource));
+        [requested_by_container(container, resource), in_force, allocated].into_iter().flatten().fold(0.0, f64::max)
+    };
+    requested(pod, resource).max(pod.spec.iter().flat_map(long_running).map(of_container).sum())
+}
+
+/// The limit that the kubelet puts on the whole pod. It is `None` unless the pod, or each container that runs for
+/// long, has one.
+fn memory_limit(pod: &Pod) -> Option<f64> {
+    let spec = pod.spec.as_ref()?;
+    let limit = |resources: &Option<ResourceRequirements>| amount(&resources.as_ref()?.limits, "memory");
+    let of_containers = || {
+        let side_by_side: f64 = long_running(spec).map(|container| limit(&container.resources)).sum::<Option<_>>()?;
+        // An init container runs beside the sidecars that were started before it.
+        let (mut sidecars, mut most) = (0.0, side_by_side);
+        for container in spec.init_containers.iter().flatten() {
+            let own = limit(&container.resources).unwrap_or(0.0);
+            most = most.max(sidecars + own);
+            sidecars += if is_sidecar(container) { own } else { 0.0 };
+        }
+        Some(most)
+    };
+    Some(limit(&spec.resources).or_else(of_containers)? + amount(&spec.overhead, "memory").unwrap_or(0.0))
+}
+
+/// The bytes to which a borrower is capped: its memory limit, or else its annotation, or else the default.
+pub fn memory_cap(pod: &Pod) -> u64 {
+    let asked = || quantity_value(&Quantity(pod.annotations().get(names::MEMORY_ANNOTATION)?.clone()));
+    let cap = memory_limit(pod).or_else(asked).filter(|bytes| *bytes > 0.0);
+    cap.map_or(DEFAULT_CAP, |bytes| (bytes as u64).min(LARGEST_CAP))
+}
+
+fn is_sidecar(init_container: &Container) -> bool {
+    init_container.restart_policy.as_deref() == Some("Always")
 }
 
 pub fn long_running(spec: &PodSpec) -> impl Iterator<Item = &Container> {
-    let sidecars =
-        spec.init_containers.iter().flatten().filter(|container| container.restart_policy.as_deref() == Some("Always"));
-    spec.containers.iter().chain(sidecars)
+    spec.containers.iter().chain(spec.init_containers.iter().flatten().filter(|container| is_sidecar(container)))
 }
 
 pub fn amount(list: &Option<BTreeMap<String, Quantity>>, resource: &str) -> Option<f64> {

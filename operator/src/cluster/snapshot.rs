@@ -185,10 +185,10 @@ impl Snapshot {
         Some(surplus.saturating_sub(grants.map(|grant| grant.dedicated_cores.unsigned_abs()).sum()))
     }
 
-    /// `None` unless the node lends.
+    /// The cores that replicas may have, or `None` unless the node lends.
     pub fn surplus_cores(&self, node: &str) -> Option<u32> {
         let plan = self.plan(node).filter(|plan| plan.spec.cores.mode == Mode::Enforce)?;
-        Some(plan.cores_status()?.surplus_cores.unsigned_abs())
+        Some(plan.cores_status()?.cores_for_replicas())
     }
 
     /// What its node's agent says that a borrower has.

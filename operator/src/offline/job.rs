@@ -2,12 +2,15 @@
 
 use gleaner_crds::{OfflineInference, names, quantity_value};
 use gleaner_policy::resources::{Wish, fit};
-use k8s_openapi::api::batch::v1::{Job, JobSpec};
+use k8s_openapi::api::{
+    batch::v1::{Job, JobSpec},
+    core::v1::Pod,
+};
 use kube::ResourceExt;
 
 use super::Context;
 use crate::{
-    cluster::nodes,
+    cluster::{beside, nodes, pods},
     workload::{
         Defaults, METRICS_PORT, Template,
         jobs::completion_index,
@@ -35,8 +38,18 @@ impl Stage {
         format!("{}-{}", batch.name_any(), if self == Self::Plan { "plan" } else { "batch" })
     }
 
-    pub fn parallelism(self, batch: &OfflineInference) -> i32 {
-        if self == Self::Plan { 1 } else { batch.spec.max_workers }
+    /// Workers beyond their namespace's allowance would hold slots and never start. One is always made, so that the
+    /// job goes on as soon as there is room.
+    pub fn parallelism(self, Context { snapshot, batch, .. }: &Context) -> i32 {
+        let allowance = snapshot.borrower_rule(&batch.namespace().unwrap_or_default()).map(|rule| rule.allowance());
+        let is_own = |pod: &Pod| snapshot.batch_of(pod).is_some_and(|owner| owner.metadata.uid == batch.metadata.uid);
+        let others = beside(&snapshot.all.pods, *batch)
+            .filter(|pod| pods::is_placed(pod) && pods::is_borrower(pod) && !is_own(pod));
+        let cores = |pod| pods::requested(pod, names::SURPLUS_CORES).max(pods::requested(pod, names::OFFLINE_SLOTS));
+        let held = others.map(|pod| (cores(pod) as u32, pods::memory_cap(pod)));
+        let room =
+            allowance.unwrap_or_default().room_for(1, quantity_value(&batch.spec.memory).unwrap_or(0.0) as u64, held);
+        if self == Self::Plan { 1 } else { room.min(batch.spec.max_workers as usize).max(1) as i32 }
     }
 
     fn shards(self) -> i32 {
@@ -48,7 +61,7 @@ pub(super) fn job(context: &Context, stage: Stage) -> Job {
     let spec = JobSpec {
         completion_mode: Some("Indexed".into()),
         completions: Some(stage.shards()),
-        parallelism: Some(stage.parallelism(context.batch)),
+        parallelism: Some(stage.parallelism(context)),
         // With a failure policy, a pod on a lost node is never replaced. With a limit for each index, a failed
         // pod keeps its finalizer until it is replaced, which a suspended Job or a deleted namespace never does.
         backoff_limit: Some(NO_LIMIT),
@@ -67,7 +80,7 @@ pub(super) fn template(context: &Context, stage: Stage) -> Template {
         request_millicpus: None,
         peak_millicpus: (largest_node * 1e3) as u64,
         memory_bytes: quantity_value(&batch.spec.memory).unwrap_or_default() as u64,
-        pods: stage.parallelism(batch) as u64,
+        pods: if stage == Stage::Plan { 1 } else { batch.spec.max_workers as u64 },
     };
     template.default_resources(fit(wish, &quota::rules(snapshot, batch)));
     template

@@ -147,7 +147,7 @@ fn suspension(snapshot: &Snapshot, batch: &OfflineInference) -> Option<&'static 
 }
 
 async fn act(writer: &Writer, context: &Context<'_>, decision: &Decision<'_>) -> writer::Result {
-    let (parallelism, suspend) = (decision.stage.parallelism(context.batch), !decision.runs);
+    let (parallelism, suspend) = (decision.stage.parallelism(context), !decision.runs);
     match decision.job {
         None if decision.runs => writer.create(&job::job(context, decision.stage)).await?,
         Some(job) if needs_patch(job, parallelism, suspend, decision.status.shards) => {

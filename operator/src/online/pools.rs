@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gleaner_crds::{Fallback, Mode, names};
+use gleaner_crds::{Fallback, Mode, names, quantity_value};
 use gleaner_policy::{
     backoff,
     replicas::{self, Health, Replica},
@@ -62,16 +62,20 @@ pub(super) fn allowance(context: &Context, wanted: usize) -> (usize, Option<Shor
     let Some(rule) = snapshot.borrower_rule(&service.namespace().unwrap_or_default()) else {
         return limited(0, "NotAllowed", "GleanerConfig's borrowers do not include this namespace");
     };
-    let Some((max_cores, cpu)) = rule.max_cores.zip(service.spec.cpu.as_ref()) else { return (usize::MAX, None) };
+    let Some(cpu) = &service.spec.cpu else { return (usize::MAX, None) };
     // Older borrowers come first, so that two services do not each wait for the other.
     let oldest = context.replicas().map(|own| &own.metadata.creation_timestamp).min();
     let older = beside(&snapshot.all.pods, service)
         .filter(|pod| pods::is_placed(pod) && oldest.is_none_or(|oldest| pod.metadata.creation_timestamp < *oldest));
-    let left = f64::from(max_cores) - older.map(|pod| pods::requested(pod, names::SURPLUS_CORES)).sum::<f64>();
+    // Offline work gives way to replicas.
+    let held =
+        older.map(|pod| (pods::requested(pod, names::SURPLUS_CORES) as u32, pod)).filter(|(cores, _)| *cores > 0);
+    let held = held.map(|(cores, pod)| (cores, pods::memory_cap(pod)));
+    let memory_bytes = quantity_value(&cpu.memory).unwrap_or(0.0) as u64;
     limited(
-        (left / f64::from(cpu.cores_per_replica.min)) as usize,
+        rule.allowance().room_for(cpu.cores_per_replica.min.unsigned_abs(), memory_bytes, held),
         "NotAllowed",
-        "this namespace holds all the cores that GleanerConfig allows it",
+        "this namespace holds all the cores or all the memory that GleanerConfig allows it",
     )
 }
 

@@ -3,19 +3,13 @@ use std::{
     collections::{BTreeMap, HashMap},
 };
 
-use gleaner_crds::{PlannedBorrower, names, quantity_value};
-use gleaner_policy::admission::{CoreRange, admit};
-use k8s_openapi::{
-    api::core::v1::{Container, Pod},
-    apimachinery::pkg::api::resource::Quantity,
-};
+use gleaner_crds::{PlannedBorrower, names};
+use gleaner_policy::admission::{Allowance, Request, admit};
+use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::ResourceExt;
 
 use crate::cluster::{Snapshot, pods};
 
-/// For a borrower that has neither the annotation nor a memory limit.
-const DEFAULT_MEMORY_BYTES: f64 = (1u64 << 30) as f64;
-const MAX_MEMORY_BYTES: f64 = (1u64 << 50) as f64;
 const MAX_CORES: u32 = 1024;
 
 /// The borrowers that `GleanerConfig` admits: highest priority first, then oldest first.
@@ -33,26 +27,36 @@ pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedBorrowe
             (Reverse(priority.min(rule.max_priority.unwrap_or(i32::MAX))), pod.creation_timestamp())
         };
         borrowers.sort_by_key(|pod| rank(pod));
-        let requests: Vec<_> = borrowers.iter().map(|pod| requested_cores(pod)).collect();
-        let ranges = admit(&requests, rule.max_cores.map(i32::unsigned_abs));
-        admitted.extend(borrowers.into_iter().zip(ranges).filter_map(|(pod, cores)| Some((rank(pod), pod, cores?))));
+        let requests: Vec<_> = borrowers.iter().map(|pod| request(pod)).collect();
+        let allowance = rule.allowance();
+        let ceilings = borrowers.into_iter().zip(admit(&requests, allowance));
+        admitted.extend(ceilings.filter_map(|(pod, ceiling)| {
+            let rank = rank(pod);
+            let Reverse(priority) = rank.0;
+            Some((rank, pod, planned(snapshot, pod, ceiling?, allowance, priority)))
+        }));
     }
     admitted.sort_by(|a, b| a.0.cmp(&b.0));
 
     let mut by_node = HashMap::<_, Vec<_>>::new();
-    for ((Reverse(priority), _), pod, cores) in admitted {
-        by_node
-            .entry(pods::node(pod).unwrap_or_default().to_owned())
-            .or_default()
-            .push(planned(snapshot, pod, cores, priority));
+    for (_, pod, planned) in admitted {
+        by_node.entry(pods::node(pod).unwrap_or_default().to_owned()).or_default().push(planned);
     }
     by_node
 }
 
-fn requested_cores(pod: &Pod) -> CoreRange {
-    let min = pods::requested(pod, names::SURPLUS_CORES) as u32;
-    let max = annotation::<u32>(pod, names::MAX_CORES_ANNOTATION).filter(|_| min > 0).unwrap_or(0);
-    CoreRange { min, max: max.min(MAX_CORES).max(min) }
+/// Each slot of offline work counts as a core, and it would grow to any number.
+fn request(pod: &Pod) -> Request {
+    let floor = pods::requested(pod, names::SURPLUS_CORES) as u32;
+    let is_offline = floor == 0;
+    let min_cores = if is_offline { pods::requested(pod, names::OFFLINE_SLOTS) as u32 } else { floor };
+    let wanted = if is_offline { MAX_CORES } else { annotation(pod, names::MAX_CORES_ANNOTATION).unwrap_or(0) };
+    Request {
+        min_cores,
+        max_cores: wanted.min(MAX_CORES).max(min_cores),
+        is_offline,
+        memory_bytes: pods::memory_cap(pod),
+    }
 }
 
 /// An even share of what its service needs.
@@ -61,18 +65,17 @@ fn wanted_cores(snapshot: &Snapshot, pod: &Pod) -> Option<u32> {
     Some(status.wanted_cores.unsigned_abs().div_ceil(status.wanted_replicas.max(1) as u32))
 }
 
-fn planned(snapshot: &Snapshot, pod: &Pod, cores: CoreRange, priority: i32) -> PlannedBorrower {
-    let asked = annotation(pod, names::MEMORY_ANNOTATION)
-        .and_then(|text| quantity_value(&Quantity(text)))
-        .filter(|bytes| *bytes > 0.0);
+fn planned(snapshot: &Snapshot, pod: &Pod, ceiling: u32, allowance: Allowance, priority: i32) -> PlannedBorrower {
+    let request = request(pod);
+    let is_unlimited = request.is_offline && allowance.cores.is_none();
     PlannedBorrower {
         pod: pods::reference(pod),
-        min_cores: cores.min as i32,
-        max_cores: cores.max as i32,
-        wanted_cores: wanted_cores(snapshot, pod).unwrap_or(0).min(cores.max) as i32,
+        min_cores: if request.is_offline { 0 } else { request.min_cores as i32 },
+        max_cores: if is_unlimited { 0 } else { ceiling as i32 },
+        wanted_cores: wanted_cores(snapshot, pod).unwrap_or(0).min(ceiling) as i32,
         offline_slots: pods::requested(pod, names::OFFLINE_SLOTS) as i32,
         priority,
-        memory_bytes: pods::memory_limit(pod).or(asked).unwrap_or(DEFAULT_MEMORY_BYTES).min(MAX_MEMORY_BYTES) as i64,
+        memory_bytes: request.memory_bytes as i64,
         freezable: is_freezable(pod),
     }
 }

@@ -1,6 +1,6 @@
 use std::collections::{BTreeMap, HashMap};
 
-use gleaner_crds::{PlannedJob, ProgressSignal};
+use gleaner_crds::{PlannedJob, names};
 use kube::ResourceExt;
 
 use crate::{
@@ -12,8 +12,11 @@ use crate::{
 pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedJob>> {
     let mut jobs = BTreeMap::<(&str, String), PlannedJob>::new();
     for job in live(&snapshot.all.training_jobs) {
-        let (uid, signal) = (job.uid().unwrap_or_default(), guard::signal(snapshot, job));
-        let counter = job.spec.progress.as_ref().filter(|_| signal.is_some()).map(|progress| &progress.prometheus);
+        let uid = job.uid().unwrap_or_default();
+        let progress = job.spec.progress.as_ref().filter(|_| guard::is_enforced(snapshot, job));
+        let counter = progress.and_then(|progress| progress.prometheus.as_ref());
+        let gpus = training::selected_pods(snapshot, job).map(|pod| pods::requested(pod, names::NVIDIA_GPU));
+        let has_one_gpu = gpus.eq([1.0]);
         for pod in training::lending_pods(snapshot, job) {
             let Some(node) = pods::node(pod) else { continue };
             let planned = jobs.entry((node, uid.clone())).or_insert_with(|| PlannedJob {
@@ -21,10 +24,15 @@ pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedJob>> {
                 uid: uid.clone(),
                 max_slowdown: job.spec.max_slowdown,
                 regime: guard::regime(job).into(),
+                pods: Vec::new(),
+                host_network: false,
+                log: progress.and_then(|progress| progress.log.clone()),
                 counter: counter.cloned(),
                 addresses: Vec::new(),
-                gpu_pod: (signal == Some(ProgressSignal::GpuUtilisation)).then(|| pods::reference(pod)),
+                gpu_pod: has_one_gpu.then(|| pods::reference(pod)),
             });
+            planned.pods.push(pods::reference(pod));
+            planned.host_network |= pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true));
             planned.addresses.extend(counter.and_then(|it| pods::address(pod, it.port)).map(String::from));
         }
     }

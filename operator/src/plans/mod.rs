@@ -21,6 +21,8 @@ use crate::{
     writer::{self, Writer, child_metadata},
 };
 
+const GIBIBYTE: f64 = (1u64 << 30) as f64;
+
 pub async fn reconcile(writer: &Writer, snapshot: &Snapshot) -> usize {
     let mut specs = specs(snapshot);
     let nodes = live(&snapshot.all.nodes).map(|node| {
@@ -58,7 +60,8 @@ fn specs(snapshot: &Snapshot) -> HashMap<String, NodePlanSpec> {
             Mode::Disabled => CorePlan::default(),
             _ => CorePlan {
                 mode,
-                neighbour_millicpus: neighbour_millicpus(snapshot, node, &trainers),
+                neighbour_millicpus: (of_neighbours(snapshot, node, &trainers, "cpu", 1.0) * 1e3).round() as i64,
+                neighbour_memory_bytes: of_neighbours(snapshot, node, &trainers, "memory", GIBIBYTE) as i64,
                 patience_seconds: patience_for(snapshot.all.nodes.len(), patience) as i32,
                 trainers,
                 jobs,
@@ -72,14 +75,14 @@ fn specs(snapshot: &Snapshot) -> HashMap<String, NodePlanSpec> {
 }
 
 /// One tenant's opting in must not lend what another has reserved. Smaller pods, which come and go, count by their use.
-fn neighbour_millicpus(snapshot: &Snapshot, node: &Node, trainers: &[PlannedTrainer]) -> i64 {
+fn of_neighbours(snapshot: &Snapshot, node: &Node, trainers: &[PlannedTrainer], resource: &str, least: f64) -> f64 {
     let is_neighbour = |pod: &&Pod| {
         let trains = trainers.iter().any(|trainer| Some(&trainer.pod.uid) == pod.metadata.uid.as_ref());
         // A reserved replica waits for the surplus, so it must not be what keeps that from appearing.
         pods::is_placed(pod) && !trains && !pods::is_borrower(pod) && Role::of(pod) != Some(Role::Reserved)
     };
-    let requests = snapshot.pods_for(node).filter(is_neighbour).map(|pod| pods::requested(pod, "cpu"));
-    (requests.filter(|cpus| *cpus >= 1.0).sum::<f64>() * 1e3).round() as i64
+    let requests = snapshot.pods_for(node).filter(is_neighbour).map(|pod| pods::reserved(pod, resource));
+    requests.filter(|request| *request >= least).sum()
 }
 
 fn evictions<'a>(snapshot: &'a Snapshot, node: &'a Node, plan: &CorePlan) -> Vec<(&'a Pod, &'static str)> {
@@ -90,7 +93,7 @@ fn evictions<'a>(snapshot: &'a Snapshot, node: &'a Node, plan: &CorePlan) -> Vec
         if plan.mode != Mode::Enforce {
             Some("its node no longer lends")
         } else if status.is_some_and(|status| status.grants.iter().any(|grant| grant.starved && grant.pod.uid == uid)) {
-            Some("it has had no cores for too long")
+            Some("it has had no cores for too long, or its memory is needed")
         } else {
             // One that has not started never will, and its controller would only make another.
             (!is_planned && pods::running_since(pod).is_some()).then_some("GleanerConfig does not let it borrow")

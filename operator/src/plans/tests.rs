@@ -56,10 +56,13 @@ fn a_node_is_told_its_jobs_regime_and_where_to_read_progress() {
     let job = JOB.replace("spec: {", "spec: {progress: {prometheus: {port: 9400, metric: steps}}, ").replace(
         "{kind: TrainingJob, ",
         "{kind: TrainingJob, status: {guard: {signal: Counter, trials: 0, \
-            regime: {level: Halved, phase: Holding, since: '2030-01-01T00:00:00Z', setbacks: 3}}}, ",
+            regime: {level: Apart, dutyPercent: 40, phase: Holding, since: '2030-01-01T00:00:00Z', setbacks: 3}}}, ",
     );
     let jobs = plan(&[&job, &trainer("t", "a", 0), &trainer("u", "a", 0)]).0.cores.jobs;
-    assert_eq!((jobs.len(), jobs[0].addresses.len(), jobs[0].regime.level), (1, 2, gleaner_crds::GuardLevel::Halved));
+    assert_eq!(
+        (jobs.len(), jobs[0].pods.len(), jobs[0].addresses.len(), jobs[0].regime.duty_percent),
+        (1, 2, 2, Some(40.0))
+    );
 }
 
 #[test]
@@ -146,4 +149,52 @@ fn the_requests_of_jobs_that_did_not_opt_in_are_kept() {
     let [job, small] = [("theirs", "cpu: 2500m"), ("small", "cpu: 900m")].map(|(name, cpu)| pod(name, "b", "", cpu, 0));
     let borrower = pod("borrower", "b", "", &format!("cpu: 1, {BORROWS}"), 0);
     assert_eq!(plan(&[JOB, &trainer("t", "a", 0), &job, &small, &borrower]).0.cores.neighbour_millicpus, 2500);
+}
+
+#[test]
+fn a_namespaces_limits_cover_its_offline_work_and_its_memory() {
+    let limited = |rule: &str| {
+        let [first, second] =
+            [("first", 1), ("second", 2)].map(|(name, at)| pod(name, "a", "", "gleaner.dev/offline-slots: 1", at));
+        let (config, replica) = (config(&format!("{{borrowers: [{{{rule}}}]}}")), pod("replica", "a", "", BORROWS, 3));
+        let (spec, evicted) = plan(&[JOB, &trainer("t", "a", 0), &config, &first, &second, &replica]);
+        (spec.cores.borrowers.iter().map(|it| (it.min_cores, it.max_cores)).collect::<Vec<_>>(), evicted.join(","))
+    };
+    assert_eq!(limited(""), (vec![(0, 0), (0, 0), (2, 2)], String::new()));
+    assert_eq!(limited("maxCores: 9"), (vec![(0, 4), (0, 3), (2, 2)], String::new()));
+    assert_eq!(limited("maxMemory: 2Gi"), (vec![(0, 0), (2, 2)], "second".into()));
+}
+
+#[test]
+fn a_borrowers_cap_is_the_limit_that_the_kubelet_gives_its_pod() {
+    let gibibytes = |limit: &str, fields: &str| {
+        let borrower = pod("b", "a", "", &format!("{BORROWS}, {limit}"), 0)
+            .replace("nodeName: n,", &format!("nodeName: n, {fields}"));
+        plan(&[JOB, &trainer("t", "a", 0), &borrower]).0.cores.borrowers[0].memory_bytes >> 30
+    };
+    let init = |extra: &str, limit: &str| format!("{{name: i, {extra} resources: {{limits: {{memory: {limit}}}}}}}");
+    assert_eq!(gibibytes("", "resources: {limits: {memory: 8Gi}},"), 8);
+    assert_eq!(gibibytes("memory: 2Gi", "overhead: {memory: 1Gi},"), 3);
+    assert_eq!(
+        gibibytes(
+            "memory: 2Gi",
+            &format!("initContainers: [{}, {}],", init("restartPolicy: Always,", "1Gi"), init("", "5Gi"))
+        ),
+        6
+    );
+}
+
+#[test]
+fn a_pod_that_is_being_resized_keeps_the_greater_of_its_requests() {
+    let resized = |pod: String| {
+        pod.replace(
+            "containerStatuses: [{",
+            "containerStatuses: [{name: c, resources: {requests: {cpu: 9, memory: 1Gi}}, ",
+        )
+    };
+    let [ours, theirs] = [("labels: {app: train}", "t"), ("", "u")]
+        .map(|(it, name)| resized(pod(name, "a", it, "cpu: 6, memory: 4Gi", 0)));
+    let cores = plan(&[JOB, &ours, &theirs]).0.cores;
+    assert_eq!((cores.trainers[0].requested_millicpus, cores.trainers[0].memory_bytes), (9000, 4 << 30));
+    assert_eq!((cores.neighbour_millicpus, cores.neighbour_memory_bytes), (9000, 4 << 30));
 }

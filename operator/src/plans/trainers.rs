@@ -19,7 +19,8 @@ pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedTrainer
                 pod: pods::reference(pod),
                 mode: job.spec.mode.min(snapshot.mode_on(node)),
                 min_cores: job.spec.min_cores_per_pod,
-                requested_millicpus: (pods::requested(pod, "cpu") * 1e3).round() as i64,
+                requested_millicpus: (pods::reserved(pod, "cpu") * 1e3).round() as i64,
+                memory_bytes: pods::reserved(pod, "memory") as i64,
                 warming_up: training::is_warming_up(snapshot, job, pod),
             };
             let known = trainers.entry((node_name, trainer.pod.to_string())).or_insert_with(|| trainer.clone());

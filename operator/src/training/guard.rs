@@ -2,164 +2,225 @@
 
 use std::time::Duration;
 
-use gleaner_crds::{Finding, GuardPhase, GuardStatus, Mode, ProgressSignal, TrainingJob, names};
-use gleaner_policy::guard::{Estimate, Level, Observations, Regime};
+use gleaner_crds::{Finding, GuardStatus, Mode, TrainingJob};
+use gleaner_policy::guard::{Dose, Observations, Phase, Regime};
 
-use super::selected_pods;
-use crate::cluster::{Snapshot, pods};
+use crate::cluster::Snapshot;
 
-/// Utilisation does not show where steps end, so pauses are sized for long ones.
-const ASSUMED_GPU_STEP: Duration = Duration::from_secs(5);
+/// Agents keep 64 windows, and those that the status does not yet include must still be among them.
+const WINDOWS_BETWEEN_WRITES: u32 = 48;
+const CAUTIOUS: &str = "so at most a quarter of the idle cores, or four, are lent";
 
-/// With several GPUs, utilisation says nothing: NCCL shows 100% while it waits.
-pub fn signal(snapshot: &Snapshot, job: &TrainingJob) -> Option<ProgressSignal> {
-    let gpus: Vec<_> = selected_pods(snapshot, job).map(|pod| pods::requested(pod, names::NVIDIA_GPU)).collect();
-    match job.spec.progress {
-        _ if job.spec.mode.min(snapshot.config.mode) != Mode::Enforce => None,
-        Some(_) => Some(ProgressSignal::Counter),
-        None => (gpus == [1.0]).then_some(ProgressSignal::GpuUtilisation),
-    }
+pub fn is_enforced(snapshot: &Snapshot, job: &TrainingJob) -> bool {
+    job.spec.mode.min(snapshot.config.mode) == Mode::Enforce
 }
 
-/// The status is where the regime is kept, so that it outlives the operator.
+fn stored(job: &TrainingJob) -> Option<&GuardStatus> {
+    job.status.as_ref()?.guard.as_ref()
+}
+
 pub fn regime(job: &TrainingJob) -> Regime {
-    let status = job.status.as_ref().and_then(|status| status.guard.as_ref());
-    status.map(|guard| guard.regime.to_policy()).unwrap_or_default()
+    stored(job).map(|guard| guard.regime.to_policy()).unwrap_or_default()
 }
 
-/// `None` for a job whose progress is not measured.
-pub(super) fn next(snapshot: &Snapshot, job: &TrainingJob, mut nodes: Vec<Observations>) -> Option<GuardStatus> {
-    let signal = signal(snapshot, job)?;
-    for node in nodes.iter_mut().filter(|_| signal == ProgressSignal::GpuUtilisation) {
-        node.step = node.step.map(|step| step.max(ASSUMED_GPU_STEP));
+/// Returns `None` for a job that has no signal, and of which nothing has been learned.
+pub(super) fn next(snapshot: &Snapshot, job: &TrainingJob, nodes: &[Observations]) -> Option<GuardStatus> {
+    if !is_enforced(snapshot, job) {
+        return None;
     }
     let now = Duration::from_secs(snapshot.now.as_second().max(0) as u64);
-    let regime = regime(job).next(now, job.spec.max_slowdown.share(), &nodes);
-    let estimate = regime.estimate(&nodes).filter(|_| regime.schedule().is_some());
-    let sound = estimate.filter(|estimate| estimate.margin.is_finite());
+    let mut evidence = stored(job).map(GuardStatus::evidence).unwrap_or_default();
+    let regime = regime(job).next(now, job.spec.max_slowdown.share(), &mut evidence, nodes);
+    let signal = nodes.iter().filter_map(|node| node.signal).map(|(signal, _)| signal).min();
+    let signal = signal.map(Into::into).or(stored(job).filter(|_| regime != Regime::default()).map(|it| it.signal))?;
+    let estimate = regime.slowdown(&evidence);
     let percent = |share: f64| (share * 1e3).round() / 10.0 + 0.0;
     Some(GuardStatus {
         signal,
         regime: regime.into(),
-        trials: estimate.map_or(0, |estimate| estimate.trials as i32),
-        slowdown_percent: sound.map(|estimate| percent(estimate.slowdown)),
-        margin_percent: sound.map(|estimate| percent(estimate.margin)),
+        trials: evidence.trials.try_into().unwrap_or(i32::MAX),
+        slowdown_percent: estimate.map(|estimate| percent(estimate.mean.exp_m1())),
+        margin_percent: estimate.map(|estimate| percent(estimate.margin())),
+        evidence: Some((&evidence).into()),
     })
 }
 
-/// While a level holds, an estimate that moves within its own margin is not worth a write.
-pub(super) fn is_news(job: &TrainingJob, old: Option<&GuardStatus>, new: Option<&GuardStatus>) -> bool {
+/// While a regime holds, an estimate that moves within its own margin is not worth a write.
+pub(super) fn is_worth_writing(job: &TrainingJob, old: Option<&GuardStatus>, new: Option<&GuardStatus>) -> bool {
     let Some((old, new)) = old.zip(new) else { return true };
-    let Some((before, after)) = estimate(old).zip(estimate(new)) else { return true };
-    (old.signal, &old.regime, finding(job, Some(old)).reason)
-        != (new.signal, &new.regime, finding(job, Some(new)).reason)
-        || new.regime.phase != GuardPhase::Holding
-        || after.trials >= before.trials * 2
-        || (after.slowdown - before.slowdown).abs() > before.margin.max(job.spec.max_slowdown.share() / 4.0)
+    let regime = new.regime.to_policy();
+    let unwritten = new.evidence().until.abs_diff(old.evidence().until);
+    let has_moved = match (old.slowdown_percent.zip(old.margin_percent), new.slowdown_percent) {
+        (Some((before, margin)), Some(after)) => (after - before).abs() > margin.max(job.spec.max_slowdown.0 / 4.0),
+        (before, after) => before.is_some() != after.is_some(),
+    };
+    has_moved
+        || (old.signal, &old.regime) != (new.signal, &new.regime)
+        || judge(job, old).reason != judge(job, new).reason
+        || (new.trials != old.trials && (regime.phase != Phase::Holding || new.trials >= old.trials.saturating_mul(2)))
+        || regime.window.is_some_and(|window| unwritten >= window * WINDOWS_BETWEEN_WRITES)
 }
 
-pub(super) fn finding(job: &TrainingJob, status: Option<&GuardStatus>) -> Finding {
-    let finding = |holds: Option<bool>, reason, message: &str| Finding::new("WithinBudget", holds, reason, message);
-    let Some(status) = status else {
-        let why = "slowdown is measured in Enforce, for a job with spec.progress or with one GPU";
-        return finding(None, "NoSignal", &format!("{why}; offline work stays off training's cores"));
-    };
-    let (regime, budget) = (status.regime.to_policy(), job.spec.max_slowdown.share());
-    match estimate(status) {
-        _ if regime.level_in_force() >= Level::NoOffline => {
-            finding(Some(true), "OfflineStopped", "offline work was over budget at every level, so none runs")
-        }
-        _ if regime.window.is_none() => finding(
+fn within_budget(holds: impl Into<Option<bool>>, reason: &str, message: impl ToString) -> Finding {
+    Finding::new("WithinBudget", holds, reason, message)
+}
+
+pub(super) fn finding(snapshot: &Snapshot, job: &TrainingJob, status: Option<&GuardStatus>) -> Finding {
+    let progress = job.spec.progress.as_ref();
+    if let Some(Err(why)) = progress.and_then(|progress| Some(progress.log.as_ref()?.compile())) {
+        return within_budget(None, "InvalidPattern", format!("spec.progress.log.pattern is not used: {why}"));
+    }
+    match status {
+        Some(status) => judge(job, status),
+        None if !is_enforced(snapshot, job) => within_budget(None, "NoSignal", "slowdown is measured only in Enforce"),
+        None if progress.is_some() => within_budget(
             None,
             "NoProgress",
-            "no agent reports that the signal moves at least every 50 s; offline work stays off training's cores",
+            format!("the cost is not measured, {CAUTIOUS}: spec.progress cannot be read, or does not move every 100 s"),
         ),
-        None => finding(None, "TooFewTrials", "offline work has not yet been paused often enough to tell its cost"),
-        Some(estimate) => {
-            let (slowdown, margin) = (estimate.slowdown * 100.0, estimate.margin * 100.0);
-            let message = format!("offline work costs {slowdown:.1}% ± {margin:.1}; online work is not measured");
-            match (estimate.is_within(budget), estimate.slowdown > budget) {
-                (true, _) => finding(Some(true), "Measured", &message),
-                (_, true) => finding(Some(false), "OverBudget", &message),
-                _ => finding(None, "Uncertain", &message),
-            }
-        }
+        None => within_budget(
+            None,
+            "NoSignal",
+            format!(
+                "the cost is not measured, {CAUTIOUS}: nothing in the job's log, network traffic or GPU counters \
+                moves steadily with its steps. Log the step number at least every 100 s, or add spec.progress"
+            ),
+        ),
     }
 }
 
-pub fn estimate(status: &GuardStatus) -> Option<Estimate> {
-    let (slowdown, margin) = (status.slowdown_percent? / 100.0, status.margin_percent? / 100.0);
-    Some(Estimate { slowdown, margin, trials: status.trials as usize })
+fn judge(job: &TrainingJob, status: &GuardStatus) -> Finding {
+    let (regime, signal) = (status.regime.to_policy(), status.signal.in_words());
+    let covers_online = Regime::covers_online(&status.evidence());
+    let Some((slowdown, margin)) = status.slowdown_percent.zip(status.margin_percent) else {
+        return match regime.is_measured {
+            true => within_budget(
+                None,
+                "TooFewTrials",
+                format!("borrowers have not yet run enough to tell their cost by {signal}"),
+            ),
+            false => {
+                within_budget(None, "NoProgress", format!("there is no longer any movement in {signal}, {CAUTIOUS}"))
+            }
+        };
+    };
+    let measured = format!("borrowers cost {slowdown:.1}% ± {margin:.1}, going by {signal}");
+    let budget = job.spec.max_slowdown.0;
+    match () {
+        () if slowdown > budget => within_budget(false, "OverBudget", measured),
+        () if !covers_online => within_budget(
+            None,
+            "Uncertain",
+            format!("{measured}, apart from online replicas, whose load has not varied enough to tell"),
+        ),
+        () if regime.dose == Dose::NONE => {
+            within_budget(true, "OfflineStopped", format!("offline work is stopped; other {measured}"))
+        }
+        () if slowdown + margin <= budget => within_budget(true, "Measured", measured),
+        () => within_budget(None, "Uncertain", measured),
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use gleaner_crds::GuardLevel;
-    use gleaner_policy::guard::Trial;
+    use gleaner_crds::{GuardLevel, ProgressSignal, TrainingJobStatus};
+    use gleaner_policy::guard::{Load, Signal, Window};
 
     use super::*;
 
-    const COUNTER: &str = "progress: {prometheus: {port: 9400, metric: steps}}";
-    const TRYING: &str = "guard: {signal: Counter, trials: 0, \
-        regime: {level: Apart, phase: Trying, window: 32.768s, since: '2030-01-01T00:00:00Z', setbacks: 0}}";
+    const WINDOW: Duration = Duration::from_millis(16_384);
 
-    /// The new status, and its condition's reason. Each node saw these slowdowns.
-    fn judge(spec: &str, status: &str, gpus: u32, nodes: &[&[f64]]) -> (Option<GuardStatus>, String) {
-        let snapshot = Snapshot::from_yaml(&format!(
-            "{{kind: TrainingJob, metadata: {{name: j, namespace: a}}, status: {{{status}}},
-               spec: {{selector: {{matchLabels: {{app: train}}}}, {spec}}}}}
----
-{{kind: Pod, metadata: {{name: p, namespace: a, labels: {{app: train}}}},
-  spec: {{nodeName: n, containers: [{{name: c, resources: {{limits: {{nvidia.com/gpu: {gpus}}}}}}}]}}}}"
-        ));
-        let trial = |(index, slowdown): (u64, &f64)| Trial {
-            at: Duration::from_secs(snapshot.now.as_second() as u64 - index),
-            level: Some(Level::Soak),
-            slowdown: Some(*slowdown),
-        };
-        let node = |values: &&[f64]| Observations {
-            step: Some(Duration::from_millis(500)),
-            trials: (1..).zip(*values).map(trial).collect(),
-            waiting: 0.0,
-        };
-        let job = &snapshot.all.training_jobs[0];
-        let status = next(&snapshot, job, nodes.iter().map(node).collect());
-        (status.clone(), finding(job, status.as_ref()).reason)
-    }
+    struct Job(Snapshot, TrainingJob);
 
-    fn stage(status: Option<GuardStatus>) -> (GuardLevel, GuardPhase) {
-        status.map(|status| (status.regime.level, status.regime.phase)).unwrap()
+    impl Job {
+        fn new(spec: &str) -> Self {
+            let snapshot = Snapshot::from_yaml(&format!(
+                "{{kind: TrainingJob, metadata: {{name: j}}, spec: {{selector: {{matchLabels: {{app: train}}}}, {spec}}}}}"
+            ));
+            let job = TrainingJob::clone(&snapshot.all.training_jobs[0]);
+            Self(snapshot, job)
+        }
+
+        /// One pass of the operator, through the stored form of the status. Returns the condition.
+        fn pass(&mut self, nodes: &[Observations]) -> Finding {
+            let guard = next(&self.0, &self.1, nodes);
+            let status = serde_json::to_string(&TrainingJobStatus { guard, ..TrainingJobStatus::default() }).unwrap();
+            self.1.status = serde_json::from_str(&status).unwrap();
+            finding(&self.0, &self.1, stored(&self.1))
+        }
+
+        /// A node on which offline work ran in every other one of the last windows, at this cost.
+        fn node(&self, trials: u32, cost: f64) -> Observations {
+            let first = Duration::from_secs(self.0.now.as_second() as u64) - WINDOW * 64;
+            let window = |number: u32| Window {
+                start: first + WINDOW * number,
+                load: Load { offline: f64::from(number.is_multiple_of(2)), ..Load::default() },
+                change: Some(if number.is_multiple_of(2) { cost } else { -cost }),
+                is_stalled: false,
+                apart_yield: 1.0,
+            };
+            Observations { signal: Some((Signal::Log, WINDOW / 32)), windows: (0..trials * 2).map(window).collect() }
+        }
+
+        fn after(trials: u32, cost: f64, nodes: usize) -> (Self, Finding) {
+            let mut job = Self::new("");
+            job.pass(&[job.node(0, cost)]);
+            let finding = job.pass(&vec![job.node(trials, cost); nodes]);
+            (job, finding)
+        }
     }
 
     #[test]
-    fn utilisation_is_a_signal_only_with_one_gpu_and_then_pauses_are_long() {
-        assert_eq!(judge("", "", 2, &[&[]]), (None, "NoSignal".into()));
-        assert_eq!(judge(&format!("{COUNTER}, mode: Observe"), "", 1, &[&[]]).0, None);
-        let status = judge("", "", 1, &[&[]]).0.unwrap();
-        assert_eq!((status.signal, status.regime.window.unwrap().0.as_secs()), (ProgressSignal::GpuUtilisation, 262));
+    fn with_no_signal_the_status_says_what_is_lent_and_what_to_add() {
+        let finding = Job::new("").pass(&[Observations::default()]);
+        assert!(
+            finding.reason == "NoSignal"
+                && finding.message.contains("a quarter")
+                && finding.message.contains("spec.progress")
+        );
+        assert_eq!(Job::new("progress: {log: {pattern: 'step (.*)'}}").pass(&[]).reason, "NoProgress");
+    }
+
+    #[test]
+    fn a_pattern_that_cannot_be_used_is_named_with_the_cause() {
+        for (pattern, cause) in [("step (", "unclosed group"), ("step", "no group"), ("(\\w{999}){999}", "size limit")]
+        {
+            let finding = Job::new(&format!("progress: {{log: {{pattern: '{pattern}'}}}}")).pass(&[]);
+            assert!(finding.reason == "InvalidPattern" && finding.message.contains(cause), "{finding:?}");
+        }
     }
 
     #[test]
     fn many_nodes_that_saw_the_same_two_pauses_are_too_little_evidence() {
-        let (status, reason) = judge(COUNTER, TRYING, 8, &[[0.0, 0.001].as_slice(); 16]);
-        assert_eq!((status.clone().unwrap().slowdown_percent, reason.as_str()), (None, "TooFewTrials"));
-        assert_eq!(stage(status), (GuardLevel::Apart, GuardPhase::Trying));
+        let (job, finding) = Job::after(2, 0.0, 16);
+        assert_eq!((stored(&job.1).unwrap().trials, finding.reason.as_str()), (2, "TooFewTrials"));
     }
 
     #[test]
-    fn evidence_moves_the_level_either_way() {
-        let (status, reason) = judge(COUNTER, TRYING, 8, &[&[0.004, 0.005, 0.005, 0.005, 0.006], &[]]);
-        assert_eq!((status.clone().unwrap().slowdown_percent, reason.as_str()), (Some(0.5), "Measured"));
-        assert_eq!(stage(status), (GuardLevel::Soak, GuardPhase::Holding));
+    fn evidence_sets_the_dose_and_is_counted_once() {
+        let (mut job, finding) = Job::after(30, 0.005, 1);
+        let status = stored(&job.1).unwrap().clone();
         assert_eq!(
-            stage(judge(COUNTER, TRYING, 8, &[&[0.09, 0.1, 0.11]]).0),
-            (GuardLevel::Apart, GuardPhase::Checking)
+            (status.signal, status.slowdown_percent, finding.reason.as_str()),
+            (ProgressSignal::Log, Some(0.5), "Measured")
+        );
+        assert_eq!(status.regime.duty_percent, Some(97.5));
+        job.pass(&[job.node(30, 0.005)]);
+        assert!(stored(&job.1).unwrap().trials == 30 && !is_worth_writing(&job.1, Some(&status), stored(&job.1)));
+
+        assert!((0.17..0.2).contains(&regime(&Job::after(30, 0.1, 1).0.1).dose.duty));
+        let (job, finding) = Job::after(3, 0.7, 1);
+        assert_eq!(
+            (stored(&job.1).unwrap().regime.level, finding.reason.as_str()),
+            (GuardLevel::NoOffline, "OfflineStopped")
         );
     }
 
     #[test]
-    fn without_agents_answers_nothing_soaks() {
-        let (status, reason) = judge(COUNTER, &TRYING.replace("Apart, phase: Trying", "Soak, phase: Holding"), 8, &[]);
-        assert_eq!((stage(status), reason.as_str()), ((GuardLevel::Apart, GuardPhase::Holding), "NoProgress"));
+    fn losing_the_signal_lends_no_more_than_before() {
+        let (mut job, _) = Job::after(30, 0.1, 1);
+        let before = regime(&job.1);
+        assert_eq!(job.pass(&[]).reason, "NoProgress");
+        assert_eq!(regime(&job.1), Regime { is_measured: false, ..before });
     }
 }

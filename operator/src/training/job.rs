@@ -77,6 +77,11 @@ pub(super) fn job(snapshot: &Snapshot, job: &TrainingJob, template: &PodTemplate
         variable("PET_NNODES", workers),
         completion_index("PET_NODE_RANK"),
     ]);
+    // Without this, torchrun starts one rank however many GPUs there are.
+    template.default_variables_for_each(|container| {
+        let gpus = pods::requested_by_container(container, names::NVIDIA_GPU).filter(|gpus| *gpus > 0.0)?;
+        Some(variable("PET_NPROC_PER_NODE", gpus))
+    });
     let spec = JobSpec {
         completion_mode: Some("Indexed".into()),
         completions: Some(workers),
@@ -125,6 +130,22 @@ fn prefer_gpus_that_inference_needs_least(snapshot: &Snapshot, template: &mut Te
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn torchrun_starts_a_rank_for_each_of_its_containers_gpus_unless_told_otherwise() {
+        let gpus = "resources: {limits: {nvidia.com/gpu: 8}}";
+        let snapshot = Snapshot::from_yaml(&format!(
+            "{{kind: TrainingJob, metadata: {{name: t}}, spec: {{template: {{spec: {{containers: [
+              {{name: a, {gpus}}}, {{name: b}}, {{name: c, {gpus}, env: [{{name: PET_NPROC_PER_NODE, value: '4'}}]}}]}}}}}}}}"
+        ));
+        let owner = &snapshot.all.training_jobs[0];
+        let pod = job(&snapshot, owner, owner.spec.template.as_ref().unwrap(), 0).spec.unwrap().template.spec.unwrap();
+        let ranks = pod.containers.into_iter().map(|container| {
+            let variables = container.env.into_iter().flatten().filter(|it| it.name == "PET_NPROC_PER_NODE");
+            variables.filter_map(|it| it.value).collect::<String>()
+        });
+        assert_eq!(ranks.collect::<Vec<_>>(), ["8", "", "4"]);
+    }
 
     #[test]
     fn a_job_on_gpus_prefers_the_type_that_no_service_can_use() {

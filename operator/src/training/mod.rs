@@ -1,15 +1,16 @@
 //! `TrainingJob`: which pods lend, the Job that a template runs as, and the status.
 
+mod events;
 mod group;
 pub mod guard;
 mod job;
 mod lenders;
 mod overlaps;
+mod ranks;
 
 use gleaner_crds::{Finding, GuardSamples, JobSamples, Mode, TrainingJob, conditions, names};
-use gleaner_policy::guard::Observations;
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::LabelSelector};
-use kube::{ResourceExt, core::Selector};
+use kube::{Resource, ResourceExt, core::Selector};
 
 use self::overlaps::Overlaps;
 use crate::{
@@ -22,10 +23,8 @@ use crate::{
 pub async fn reconcile(writer: &Writer, snapshot: &Snapshot, samples: Option<&Answers<GuardSamples>>) -> usize {
     let (samples, overlaps) = (samples.map(Answers::by_job), Overlaps::find(snapshot));
     let jobs = live(&snapshot.all.training_jobs).map(|job| {
-        let seen = samples.as_ref().map(|samples| {
-            let nodes = samples.get(job.metadata.uid.as_deref().unwrap_or_default()).into_iter().flatten();
-            nodes.copied().map(JobSamples::to_policy).collect()
-        });
+        let uid = job.metadata.uid.as_deref().unwrap_or_default();
+        let seen = samples.as_ref().map(|samples| samples.get(uid).map_or(&[][..], Vec::as_slice));
         (job, reconcile_one(writer, snapshot, job, seen, overlaps.finding(job)))
     });
     lenders::reconcile(writer, snapshot).await + writer::each(jobs).await
@@ -60,17 +59,18 @@ async fn reconcile_one(
     writer: &Writer,
     snapshot: &Snapshot,
     job: &TrainingJob,
-    seen: Option<Vec<Observations>>,
+    seen: Option<&[&JobSamples]>,
     overlap: Option<Finding>,
 ) -> writer::Result {
     let mut status = job.status.clone().unwrap_or_default();
     if let Some(seen) = seen {
-        let next = guard::next(snapshot, job, seen);
-        if guard::is_news(job, status.guard.as_ref(), next.as_ref()) {
+        let next = guard::next(snapshot, job, &seen.iter().map(|node| node.to_policy()).collect::<Vec<_>>());
+        if guard::is_worth_writing(job, status.guard.as_ref(), next.as_ref()) {
             status.guard = next;
         }
+        ranks::update(snapshot, &mut status, seen);
     }
-    let mut findings = vec![lending(snapshot, job), guard::finding(job, status.guard.as_ref())];
+    let mut findings = vec![lending(snapshot, job), guard::finding(snapshot, job, status.guard.as_ref())];
     let mut outcome = Ok(());
     if let Some(template) = &job.spec.template {
         let progress = group::reconcile(writer, snapshot, job, template, &mut status).await.unwrap_or_else(|error| {
@@ -84,7 +84,11 @@ async fn reconcile_one(
     status.observed_generation = job.metadata.generation.unwrap_or(0);
     status.pods = selected_pods(snapshot, job).count() as i32;
     status.conditions = conditions(findings, &status.conditions, status.observed_generation, snapshot.now);
-    writer.write_status(job, job.status.as_ref(), &status).await.and(outcome)
+    writer.write_status(job, job.status.as_ref(), &status).await?;
+    for event in events::between(job.status.as_ref().unwrap_or(&Default::default()), &status) {
+        writer.announce(&job.object_ref(&()), false, event.reason, event.message).await;
+    }
+    outcome
 }
 
 fn lending(snapshot: &Snapshot, job: &TrainingJob) -> Finding {

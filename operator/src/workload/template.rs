@@ -93,10 +93,14 @@ impl Template {
 
     /// Sets these in every container that does not set them itself.
     pub fn default_variables(&mut self, variables: &[EnvVar]) {
+        self.default_variables_for_each(|_| variables.iter().cloned());
+    }
+
+    pub fn default_variables_for_each<V: IntoIterator<Item = EnvVar>>(&mut self, variables: impl Fn(&Container) -> V) {
         for container in &mut self.spec.containers {
             let own = container.env.take().unwrap_or_default();
-            let missing = variables.iter().filter(|variable| own.iter().all(|set| set.name != variable.name));
-            container.env = Some(missing.chain(&own).cloned().collect());
+            let missing = variables(container).into_iter().filter(|it| own.iter().all(|set| set.name != it.name));
+            container.env = Some(missing.chain(own.iter().cloned()).collect());
         }
     }
 

@@ -37,6 +37,7 @@ const EDITS: [(&str, &str, &[Edit]); 7] = [
             ("minCoresPerPod", "3", Shows),
             ("warmup", "1h", Shows),
             ("progress.prometheus", "{port: 9401}", Shows),
+            ("progress.log", "{pattern: 'step (.+)'}", Shows),
             ("mode", "Disabled", Shows),
         ],
     ),
