@@ -20,7 +20,7 @@ unoptimised = $(foreach it,operator agent router server,--config profile.release
 on_data = cargo build --locked --release --workspace --bin bench-$(1) && $(CARGO_TARGET_DIR)/release/bench-$(1) \
 	--data $(or $(DATA),$(error set DATA to the folder of measurements)) --output target/bench/$(1).json $(BENCH_FLAGS)
 
-.PHONY: help demo test lint test-unit test-server test-faults test-lab test-ranks test-old-kernel test-platform test-resilience test-gpus chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-energy lab-up lab-down image dist crds tools stage
+.PHONY: help demo test lint test-unit test-server test-faults test-lab test-ranks test-old-kernel test-torchrun test-platform test-resilience test-gpus chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-energy lab-up lab-down image dist crds tools stage
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand --tabs 18
@@ -55,6 +55,9 @@ test-ranks: stage ## One of those alone: a job with bound ranks and no counter
 test-old-kernel: export GLEANER_LAB_KERNEL = 6.1
 test-old-kernel: test-ranks ## That test on Linux 6.1
 
+test-torchrun: stage ## A real torchrun job lends to MiniLM through the real agent and operator, natively
+	scripts/bench-colocation torchrun
+
 test-platform: stage ## Longer ones: the packaged chart, failover and tenants
 	$(call in_lab,platform)
 
@@ -82,7 +85,7 @@ bench-server: stage ## gleaner-server against its peers; writes target/bench/ser
 	scripts/python-env bench python -m bench --output $(CURDIR)/target/bench/server.json $(BENCH_FLAGS)
 
 bench-colocation: stage ## What lending costs training; writes target/bench/colocation.json
-	scripts/bench-colocation $(BENCH_FLAGS)
+	scripts/bench-colocation run $(BENCH_FLAGS)
 
 bench-router: stage ## The router against nginx; writes target/bench/router.json
 	scripts/bench-router $(BENCH_FLAGS)

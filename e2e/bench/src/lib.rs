@@ -3,7 +3,6 @@
 use std::{collections::BTreeMap, path::Path};
 
 use anyhow::Result;
-use gleaner_policy::guard::student_t;
 
 /// A key, whether its bound is an upper one, and the bound.
 pub type Target = (&'static str, bool, f64);
@@ -43,6 +42,12 @@ pub fn interval(values: &[f64]) -> (f64, f64) {
     let (centre, freedom) = (mean(values.iter().copied()), values.len() - 1);
     let variance = values.iter().map(|value| (value - centre).powi(2)).sum::<f64>() / freedom as f64;
     (centre, student_t(freedom) * (variance / values.len() as f64).sqrt())
+}
+
+/// The two-sided 95% point, within 1% from two degrees of freedom up.
+fn student_t(freedom: usize) -> f64 {
+    let inverse = 1.0 / freedom as f64;
+    1.96 + inverse * (2.372 + inverse * (2.823 + inverse * (2.556 + inverse * 1.59)))
 }
 
 /// By nearest rank.

@@ -1,4 +1,4 @@
-//! Every arrangement in random order, again and again, each set against its round's window of training alone.
+//! Every arrangement in random order, again and again, each set against its round's slot of training alone.
 
 use std::{
     collections::BTreeMap,
@@ -7,181 +7,242 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use gleaner_bench::{Figures, interval, mean, percentile};
 use serde_json::json;
 
 use crate::{
     Setup,
-    gleaner::BUDGET,
+    gleaner::{BUDGET, Source},
     node::{
         Arrangement::{self, *},
-        LATENCY_TARGET, LEAD_IN, Node, Window, texts,
+        LATENCY_TARGET, Node, Slot, texts,
     },
     sibling,
     trainers::{CYCLE, Trainer},
 };
 
-const ARRANGEMENTS: [Arrangement; 6] = [Alone, Control, Equal, BestEffort, Fixed, Gleaner];
 /// The share of one core's capacity at which requests arrive. The agent sizes replicas for the same.
 const ONLINE_LOAD: f64 = 0.7;
 
-type Windows = BTreeMap<Arrangement, Vec<Window>>;
-/// When it was due, when it was answered, and the status.
-type Request = (f64, f64, u16);
+/// The machine's speed drifts, so slots are as short as they can be. Each follows a lead-in that is not measured,
+/// in which queues and thread pools adjust.
+#[derive(Clone, Copy)]
+struct Timetable {
+    lead_in: Duration,
+    slot: Duration,
+}
+
+const OFFLINE: Timetable = Timetable { lead_in: Duration::from_millis(60), slot: Duration::from_millis(256) };
+const ONLINE: Timetable = Timetable { lead_in: Duration::from_millis(120), slot: CYCLE };
+
+/// Each arrangement's slots, with the trainer's steps a second in each.
+struct Results(BTreeMap<Arrangement, Vec<(Slot, f64)>>);
+
+struct Request {
+    due: f64,
+    is_answered: bool,
+    is_on_time: bool,
+}
 
 pub fn offline(setup: &Setup, trainer: Trainer, figures: &mut Figures) -> Result<()> {
     let mut node = Node::create(setup, false)?;
     node.start_offline()?;
     node.start_trainer(trainer)?;
-    settle(&mut node, Duration::ZERO)?;
-    let length = if trainer == Trainer::Phased { CYCLE } else { CYCLE / 2 };
-    let windows = run(&mut node, &order(setup), length)?;
+    let learning = learn(setup, &mut node)?;
+    let results = run(&mut node, &order(setup, &[Alone, Static, BestEffort, Gleaner], setup.options.pairs), OFFLINE)?;
 
     let name = trainer.name();
-    let idle_cpus = node.topology.cpus().len() as f64 - mean(windows[&Alone].iter().map(|it| it.trainer_cpus));
-    let lent = |arrangement| mean(windows[&arrangement].iter().map(|it| it.inference_cpus)) / idle_cpus;
-    tabulate(&name, &windows, "idle_lent", lent, figures);
-    figures.set(format!("{name}_idle_cpus"), idle_cpus);
-    let share = |arrangement, of: fn(&Window) -> f64| mean(windows[&arrangement].iter().map(of)) / idle_cpus;
-    let engine = share(Gleaner, |it| it.own_cpus);
-    let trainer_more = share(Gleaner, |it| it.trainer_cpus) - share(Alone, |it| it.trainer_cpus);
-    println!("of the idle time, the engine took {engine:.3}, and the trainer {trainer_more:.3} more than alone");
-    figures.set(format!("{name}_engine_share"), engine);
-    match trainer {
-        Trainer::Loader | Trainer::Phased => figures.keep(f64::min, "idle_lent", lent(Gleaner)),
-        Trainer::LaunchBound => figures.set("idle_lent_launch_bound", lent(Gleaner)),
-        Trainer::CacheBound => {}
-    }
-
-    let (slowdown, margin) = slowdown(&windows, Gleaner);
-    figures.keep(f64::max, "slowdown_pct", slowdown * 100.0);
-    figures.keep(f64::max, "slowdown_upper_pct", (slowdown + margin) * 100.0);
-    figures.set(format!("{name}_guard_level"), (node.gleaner.regime().level_in_force() as u8).into());
-    println!("{}", describe_guard(&node));
-    if let Some(guard) = node.gleaner.estimate() {
-        figures.set(format!("{name}_guard_slowdown_pct"), guard.slowdown * 100.0);
-        figures.set(format!("{name}_guard_margin_pct"), guard.margin * 100.0);
-        figures.keep(f64::min, "guard_overlaps", ((guard.slowdown - slowdown).abs() <= guard.margin + margin).into());
-    }
+    let idle_cpus = node.topology.cpus().len() as f64 - results.mean(Alone, |slot| slot.trainer_cpus);
+    let lent = |arrangement| results.mean(arrangement, |slot| slot.inference_cpus) / idle_cpus;
+    results.tabulate(&name, "idle_lent", lent, figures);
+    // The rival is a BestEffort pod that is run for just the share of the time that would spend the budget.
+    let time_lost = |slowdown: f64| slowdown / (1.0 + slowdown);
+    let rival = lent(BestEffort) * time_lost(BUDGET) / time_lost(results.slowdown(BestEffort).0.max(BUDGET));
+    println!("lent {:.2} times what BestEffort could within the budget", lent(Gleaner) / rival);
+    println!("lent {:.3} while it learned", learning.inference_cpus / idle_cpus);
+    figures.set(format!("{name}_lent_vs_best_effort"), lent(Gleaner) / rival);
+    figures.set(format!("{name}_idle_lent_while_learning"), learning.inference_cpus / idle_cpus);
+    figures.keep(f64::min, "lent_vs_best_effort", lent(Gleaner) / rival);
+    note_guard(&name, &node, figures);
     Ok(())
 }
 
 /// An online service and offline work together, beside the phased trainer.
 pub fn online(setup: &Setup, figures: &mut Figures) -> Result<()> {
-    let mut node = Node::create(setup, true)?;
-    node.start_offline()?;
-    let body = |text| json!({"inputs": [{"name": "text", "datatype": "BYTES", "shape": [1], "data": [text]}]});
-    fs::write(node.path("bodies"), texts().into_iter().map(|text| format!("{}\n", body(text))).collect::<String>())?;
-    let url = format!("http://{}/v2/models/m/infer", node.start_online()?);
-    let load = |node: &Node, seconds: f64, mode: &str| {
-        let mut command = Command::new(sibling("load")?);
-        command.arg(&url).arg(node.path("bodies")).args([&format!("--seconds={seconds}"), mode]);
-        anyhow::Ok(command.stdout(Stdio::piped()).spawn()?)
-    };
-    let saturated = requests(load(&node, 4.0, "--clients=2")?)?;
-    let rate = ONLINE_LOAD * saturated.iter().filter(|(.., status)| *status == 200).count() as f64 / 4.0;
-    node.start_trainer(Trainer::Phased)?;
-    // For enough jumps to have a 99th percentile.
-    settle(&mut node, CYCLE * setup.options.pairs)?;
+    let (mut node, service) = Service::start(setup)?;
+    let learning = service.send(&node, poisson(service.rate, setup.options.seed), setup.options.learn_for)?;
+    learn(setup, &mut node)?;
+    requests(learning)?;
 
-    let order: Vec<_> = order(setup).into_iter().filter(|arrangement| *arrangement != Control).collect();
-    fs::write(node.path("schedule"), arrivals(&order, rate, setup.options.seed))?;
-    let seconds = (LEAD_IN + CYCLE).as_secs_f64() * order.len() as f64;
-    let generator = load(&node, seconds, &format!("--schedule={}", node.path("schedule").display()))?;
-    let windows = run(&mut node, &order, CYCLE)?;
+    let order = order(setup, &[Alone, Quota, BestEffort, Gleaner], setup.options.pairs * 2 / 5);
+    let period = ONLINE.lead_in + ONLINE.slot;
+    // Requests end in time to be answered within their slot.
+    let is_sent = |time: &f64| {
+        let (number, within) = ((time / period.as_secs_f64()) as usize, time % period.as_secs_f64());
+        order.get(number) != Some(&Alone) && within < (period - LATENCY_TARGET).as_secs_f64()
+    };
+    let arrivals = poisson(service.rate, setup.options.seed + 1).filter(is_sent);
+    let generator = service.send(&node, arrivals, period * order.len() as u32)?;
+    let results = run(&mut node, &order, ONLINE)?;
     let sent = requests(generator)?;
 
     let on_time = |arrangement| {
-        let is_within =
-            |due: f64| windows[&arrangement].iter().any(|it| (0.0..CYCLE.as_secs_f64()).contains(&(due - it.start)));
-        let own = sent.iter().filter(|(due, ..)| is_within(*due) && arrangement != Alone);
-        mean(own.map(|(due, done, status)| (*status == 200 && done - due <= LATENCY_TARGET.as_secs_f64()).into()))
+        let is_within = |due| results.0[&arrangement].iter().any(|(slot, _)| (slot.start..slot.end).contains(due));
+        mean(sent.iter().filter(|request| is_within(&request.due)).map(|request| request.is_on_time.into()))
     };
-    tabulate("online", &windows, "on_time", on_time, figures);
-    println!("{}", describe_guard(&node));
-    let rivals = [Equal, BestEffort, Fixed].into_iter().filter(|rival| slowdown(&windows, *rival).0 <= BUDGET);
-    figures.set("online_requests_per_second", rate);
-    figures.set("on_time_vs_fixed", on_time(Gleaner) / on_time(Fixed));
-    if let Some(best) = rivals.map(on_time).reduce(f64::max) {
-        figures.set("on_time_vs_best_within_budget", on_time(Gleaner) / best);
+    results.tabulate("online", "on_time", on_time, figures);
+    figures.set("online_requests_per_second", service.rate);
+    figures.set("on_time_vs_best_effort", on_time(Gleaner) / on_time(BestEffort));
+    figures.set("on_time_vs_quota", on_time(Gleaner) / on_time(Quota));
+    note_guard("online", &node, figures);
+    Ok(())
+}
+
+/// A busy replica holds the second core, until a sleeping thread of the trainer wakes and needs it. The guard has
+/// no signal here, so the replica is then frozen.
+pub fn reclaim(setup: &Setup, figures: &mut Figures) -> Result<()> {
+    let (mut node, service) = Service::start(setup)?;
+    node.gleaner.source = Source::Nothing;
+    let length = CYCLE * setup.options.pairs;
+    let generator = service.load(&node, length, "--clients=2")?;
+    node.slot(Gleaner, Instant::now(), length)?;
+    let reclaims = node.gleaner.reclaim_seconds.clone();
+    drop(node);
+    requests(generator)?;
+    ensure!(!reclaims.is_empty(), "no online core was ever lent");
+    let [median, high] = [0.5, 0.99].map(|share| percentile(reclaims.clone(), share) * 1e3);
+    println!("{} reclaims took {median:.0} ms at the median, and {high:.0} ms at p99", reclaims.len());
+    figures.set("reclaims", reclaims.len() as f64);
+    figures.set("reclaim_median_ms", median);
+    figures.set("reclaim_ms", high);
+    Ok(())
+}
+
+struct Service {
+    url: String,
+    /// In requests a second.
+    rate: f64,
+}
+
+impl Service {
+    /// Also starts the offline worker and the phased trainer.
+    fn start(setup: &Setup) -> Result<(Node<'_>, Self)> {
+        let mut node = Node::create(setup, true)?;
+        let body = |text| json!({"inputs": [{"name": "text", "datatype": "BYTES", "shape": [1], "data": [text]}]});
+        fs::write(
+            node.path("bodies"),
+            texts().into_iter().map(|text| format!("{}\n", body(text))).collect::<String>(),
+        )?;
+        let mut service = Self { url: format!("http://{}/v2/models/m/infer", node.start_online()?), rate: 0.0 };
+        let saturated = requests(service.load(&node, Duration::from_secs(4), "--clients=2")?)?;
+        service.rate = ONLINE_LOAD * saturated.iter().filter(|request| request.is_answered).count() as f64 / 4.0;
+        node.start_offline()?;
+        node.start_trainer(Trainer::Phased)?;
+        Ok((node, service))
     }
 
-    let reclaims = &node.gleaner.reclaim_seconds;
-    ensure!(!reclaims.is_empty(), "no online core was ever lent");
-    figures.set("reclaims", reclaims.len() as f64);
-    figures.set("reclaim_median_ms", percentile(reclaims.clone(), 0.5) * 1e3);
-    figures.set("reclaim_ms", percentile(reclaims.clone(), 0.99) * 1e3);
-    Ok(())
+    fn send(&self, node: &Node, times: impl Iterator<Item = f64>, length: Duration) -> Result<Child> {
+        let lines = times.take_while(|time| *time < length.as_secs_f64()).map(|time| format!("{time}\n"));
+        fs::write(node.path("schedule"), lines.collect::<String>())?;
+        self.load(node, length, &format!("--schedule={}", node.path("schedule").display()))
+    }
+
+    fn load(&self, node: &Node, length: Duration, mode: &str) -> Result<Child> {
+        let mut command = Command::new(sibling("load")?);
+        command.arg(&self.url).arg(node.path("bodies")).args([&format!("--seconds={}", length.as_secs_f64()), mode]);
+        Ok(command.stdout(Stdio::piped()).spawn()?)
+    }
 }
 
-fn settle(node: &mut Node, at_least: Duration) -> Result<()> {
-    let time = node.settle(at_least)?;
-    println!("peak demand {:.2} CPUs; after {} s, {}", node.peak_cpus, time.as_secs(), describe_guard(node));
-    Ok(())
+/// The guard starts from nothing, and has the node to itself.
+fn learn(setup: &Setup, node: &mut Node) -> Result<Slot> {
+    let length = CYCLE * setup.options.learn_for.div_duration_f64(CYCLE).ceil() as u32;
+    let slot = node.slot(Gleaner, Instant::now() + Duration::from_secs(1), length)?;
+    println!("the trainer peaks at {:.2} CPUs; after learning, {}", node.peak_cpus, node.gleaner.describe());
+    Ok(slot)
 }
 
-fn describe_guard(node: &Node) -> String {
-    let regime = node.gleaner.regime();
-    let estimate = node.gleaner.estimate().map_or("no estimate".into(), |it| {
-        format!("{:.2}% ± {:.2} from {} trials", it.slowdown * 100.0, it.margin * 100.0, it.trials)
-    });
-    format!("the guard is {:?} {:?}, with {estimate}", regime.phase, regime.level_in_force())
+fn note_guard(name: &str, node: &Node, figures: &mut Figures) {
+    println!("at the end, {}", node.gleaner.describe());
+    figures.set(format!("{name}_guard_duty"), node.gleaner.regime().dose.duty);
+    if let Some(estimate) = node.gleaner.estimate() {
+        figures.set(format!("{name}_guard_slowdown_pct"), estimate.mean * 100.0);
+        figures.set(format!("{name}_guard_margin_pct"), estimate.margin() * 100.0);
+    }
 }
 
-fn order(setup: &Setup) -> Vec<Arrangement> {
+fn order(setup: &Setup, arrangements: &[Arrangement], rounds: u32) -> Vec<Arrangement> {
     let mut random = Rng::with_seed(setup.options.seed);
     let round = |_| {
-        let mut round = ARRANGEMENTS;
+        let mut round = arrangements.to_vec();
         random.shuffle(&mut round);
         round
     };
-    (0..setup.options.pairs).flat_map(round).collect()
+    (0..rounds).flat_map(round).collect()
 }
 
-/// To a fixed timetable, which the load generator shares.
-fn run(node: &mut Node, order: &[Arrangement], length: Duration) -> Result<Windows> {
-    let (start, mut windows) = (Instant::now(), Windows::new());
-    for (number, &arrangement) in (0..).zip(order) {
-        let window = node.window(arrangement, start + (LEAD_IN + length) * number + LEAD_IN, length)?;
-        windows.entry(arrangement).or_default().push(window);
+/// Keeps to a fixed timetable, which the load generator shares.
+fn run(node: &mut Node, order: &[Arrangement], timetable: Timetable) -> Result<Results> {
+    let (start, Timetable { lead_in, slot }) = (Instant::now(), timetable);
+    let slots = (0..).zip(order).map(|(number, it)| node.slot(*it, start + (lead_in + slot) * number + lead_in, slot));
+    let slots = slots.collect::<Result<Vec<_>>>()?;
+    std::thread::sleep(slot);
+    node.log.catch_up()?;
+    let mut results = BTreeMap::<_, Vec<_>>::new();
+    for (arrangement, slot) in order.iter().zip(slots) {
+        let (first, last) =
+            node.log.done_at(slot.start).zip(node.log.done_at(slot.end)).context("the trainer stalled")?;
+        let rate = (last - first) / (slot.end - slot.start);
+        results.entry(*arrangement).or_default().push((slot, rate));
     }
-    Ok(windows)
+    Ok(Results(results))
 }
 
-/// Poisson arrivals in each window that lends, ending in time to be answered within it.
-fn arrivals(order: &[Arrangement], rate: f64, seed: u64) -> String {
-    let (mut random, mut time) = (Rng::with_seed(seed), 0.0);
-    let (period, margin) = ((LEAD_IN + CYCLE).as_secs_f64(), LATENCY_TARGET.as_secs_f64());
-    let times = std::iter::from_fn(|| {
-        time -= (1.0 - random.f64()).ln() / rate;
-        Some((time, *order.get((time / period) as usize)?))
-    });
-    let sent = times.filter(|(time, arrangement)| *arrangement != Alone && time % period < period - margin);
-    sent.map(|(time, _)| format!("{time}\n")).collect()
+/// The times of arrivals at this rate, in seconds.
+fn poisson(rate: f64, seed: u64) -> impl Iterator<Item = f64> {
+    let mut random = Rng::with_seed(seed);
+    std::iter::successors(Some(0.0), move |time| Some(time - (1.0 - random.f64()).ln() / rate))
 }
 
 fn requests(generator: Child) -> Result<Vec<Request>> {
     let outcomes: Vec<(usize, f64, f64, u16)> = serde_json::from_slice(&generator.wait_with_output()?.stdout)?;
-    Ok(outcomes.into_iter().map(|(_, due, done, status)| (due, done, status)).collect())
+    let request = |(_, due, done, status): (usize, f64, f64, u16)| Request {
+        due,
+        is_answered: status == 200,
+        is_on_time: status == 200 && done - due <= LATENCY_TARGET.as_secs_f64(),
+    };
+    Ok(outcomes.into_iter().map(request).collect())
 }
 
-/// The share by which steps are longer than alone, and its margin.
-fn slowdown(windows: &Windows, arrangement: Arrangement) -> (f64, f64) {
-    let alone = mean(windows[&Alone].iter().map(|it| it.step_seconds));
-    let pairs = windows[&arrangement].iter().zip(&windows[&Alone]);
-    interval(&pairs.map(|(ours, theirs)| (ours.step_seconds - theirs.step_seconds) / alone).collect::<Vec<_>>())
-}
+impl Results {
+    fn mean(&self, arrangement: Arrangement, of: impl Fn(&Slot) -> f64) -> f64 {
+        mean(self.0[&arrangement].iter().map(|(slot, _)| of(slot)))
+    }
 
-fn tabulate(name: &str, windows: &Windows, gain: &str, gain_of: impl Fn(Arrangement) -> f64, figures: &mut Figures) {
-    println!("{:<12} {:>16} {gain:>10}", "", "slowdown, %");
-    for &arrangement in windows.keys().filter(|arrangement| **arrangement != Alone) {
-        let (label, (slowdown, margin)) = (format!("{arrangement:?}"), slowdown(windows, arrangement));
-        println!("{label:<12} {:>8.2} ± {:>5.2} {:>10.3}", slowdown * 100.0, margin * 100.0, gain_of(arrangement));
-        let key = format!("{name}_{}", label.to_lowercase());
-        figures.set(format!("{key}_slowdown_pct"), slowdown * 100.0);
-        figures.set(format!("{key}_margin_pct"), margin * 100.0);
-        figures.set(format!("{key}_{gain}"), gain_of(arrangement));
+    /// The share by which steps are longer than alone, and its margin.
+    fn slowdown(&self, arrangement: Arrangement) -> (f64, f64) {
+        let rates = |arrangement| self.0[&arrangement].iter().map(|(_, rate)| *rate);
+        let own = mean(rates(arrangement));
+        interval(
+            &rates(Alone).zip(rates(arrangement)).map(|(alone, beside)| (alone - beside) / own).collect::<Vec<_>>(),
+        )
+    }
+
+    fn tabulate(&self, name: &str, gain: &str, gain_of: impl Fn(Arrangement) -> f64, figures: &mut Figures) {
+        println!("{:<12} {:>16} {gain:>10}", "", "slowdown, %");
+        for &arrangement in self.0.keys().filter(|arrangement| **arrangement != Alone) {
+            let (label, (slowdown, margin)) = (format!("{arrangement:?}"), self.slowdown(arrangement));
+            println!("{label:<12} {:>8.2} ± {:>5.2} {:>10.3}", slowdown * 100.0, margin * 100.0, gain_of(arrangement));
+            let key = format!("{name}_{}", label.to_lowercase());
+            figures.set(format!("{key}_slowdown_pct"), slowdown * 100.0);
+            figures.set(format!("{key}_margin_pct"), margin * 100.0);
+            figures.set(format!("{key}_{gain}"), gain_of(arrangement));
+        }
+        let (slowdown, margin) = self.slowdown(Gleaner);
+        for (key, side) in [("slowdown_lower_pct", -1.0), ("slowdown_pct", 0.0), ("slowdown_upper_pct", 1.0)] {
+            figures.keep(f64::max, key, (slowdown + side * margin) * 100.0);
+        }
     }
 }

@@ -4,26 +4,17 @@ use std::{
     fs,
     net::{SocketAddr, TcpListener},
     path::Path,
-    process::Stdio,
     thread,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
 use gleaner_bench::Figures;
-use gleaner_kubelet::{
-    pod_resources::api::{
-        ListPodResourcesRequest, ListPodResourcesResponse,
-        pod_resources_lister_server::{PodResourcesLister, PodResourcesListerServer},
-    },
-    socket,
-    tonic::{self, Request, Response, Status, transport::Server},
-};
 use gleaner_node::{cores::read_topology, stored};
 use gleaner_telemetry::scrape::Page;
 use serde_json::json;
 
-use crate::{Setup, sibling, tree::Tree, unix_time};
+use crate::{Setup, agent, tree::Tree, unix_time};
 
 const PODS: usize = 8;
 const THREADS: usize = 100;
@@ -40,13 +31,12 @@ pub fn idle(threads: usize) -> Result<()> {
 pub fn measure(setup: &Setup, figures: &mut Figures) -> Result<()> {
     let folder = tempfile::tempdir_in("/dev/shm")?;
     let (folder, program) = (folder.path(), std::env::current_exe()?);
-    let tree = Tree::create(folder, read_topology("/sys".as_ref())?.cpus())?;
+    let tree = Tree::create(folder, &read_topology("/sys".as_ref())?)?;
     let pods = (0..PODS).map(|pod| format!("kubepods/podtrainer{pod}"));
     for pod in pods.chain(["kubepods/besteffort/podworker".into()]) {
         tree.command(&pod, &program)?.args(["idle", &THREADS.to_string()]).spawn()?;
     }
     store_plan(folder, serve_progress()?)?;
-    serve_pod_resources(folder)?;
     let silent_api = TcpListener::bind("127.0.0.1:0")?;
     let kubeconfig = json!({
         "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", silent_api.local_addr()?)}}],
@@ -56,12 +46,10 @@ pub fn measure(setup: &Setup, figures: &mut Figures) -> Result<()> {
     fs::write(folder.join("kubeconfig"), kubeconfig.to_string())?;
 
     let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
-    let mut command = tree.command("agent", &sibling("gleaner-agent")?)?;
-    command.args(["cores", "--node-name=bench", &format!("--metrics-listen={address}")]);
-    command.arg("--state").arg(folder).arg("--kubelet-root").arg(folder).arg("--cgroup-root").arg(&tree.root);
-    let agent = command.env_clear().env("KUBECONFIG", folder.join("kubeconfig")).stdout(Stdio::null()).spawn()?;
+    let mut command = agent::command(&tree, folder, "bench", address)?;
+    let agent = command.env_clear().env("KUBECONFIG", folder.join("kubeconfig")).spawn()?;
 
-    setup.sleep(Duration::from_secs(3))?;
+    setup.sleep(Duration::from_secs(12))?;
     let (start, used) = (Instant::now(), tree.cpu_seconds("agent")?);
     (0..MEASURED_SECONDS).try_for_each(|_| setup.sleep(Duration::from_secs(1)))?;
     figures.set("agent_cpu_pct", 100.0 * (tree.cpu_seconds("agent")? - used) / start.elapsed().as_secs_f64());
@@ -76,15 +64,17 @@ pub fn measure(setup: &Setup, figures: &mut Figures) -> Result<()> {
     Ok(())
 }
 
-/// Each pod is a job of its own, with a counter to scrape.
+/// Each pod is a job of its own, with a counter to scrape, a log to look for and network bytes to read.
 fn store_plan(folder: &Path, progress: SocketAddr) -> Result<()> {
     let pod = |uid: &str| json!({"namespace": "bench", "name": uid, "uid": uid});
     let trainer = |index| json!({"pod": pod(&format!("trainer{index}")), "mode": "Enforce", "minCores": 1, "requestedMillicpus": 1000, "warmingUp": false});
     let job = |index: usize| {
         json!({
             "name": "bench/job", "uid": index.to_string(), "maxSlowdown": "2%", "addresses": [progress.ip()],
+            "pods": [pod(&format!("trainer{index}"))],
             "counter": {"port": progress.port(), "metric": "steps_total"},
-            "regime": {"level": "Soak", "phase": "Holding", "window": "32.768s", "since": "2026-01-01T00:00:00Z", "setbacks": 0},
+            "regime": {"level": "Soak", "phase": "Holding", "window": "16.384s", "measured": true, "dutyPercent": 97.5,
+                "soakPercent": 97.5, "since": "2026-01-01T00:00:00Z", "setbacks": 0},
         })
     };
     let cores = json!({
@@ -102,20 +92,4 @@ fn serve_progress() -> Result<SocketAddr> {
     let page = axum::routing::get(async || format!("steps_total {:.0}\n", unix_time() * 4.0));
     tokio::spawn(axum::serve(listener, axum::Router::new().route("/metrics", page)).into_future());
     Ok(address)
-}
-
-struct NoExclusiveCpus;
-
-#[tonic::async_trait]
-impl PodResourcesLister for NoExclusiveCpus {
-    async fn list(&self, _: Request<ListPodResourcesRequest>) -> Result<Response<ListPodResourcesResponse>, Status> {
-        Ok(Response::new(ListPodResourcesResponse::default()))
-    }
-}
-
-fn serve_pod_resources(kubelet_root: &Path) -> Result<()> {
-    fs::create_dir(kubelet_root.join("pod-resources"))?;
-    let incoming = socket::listen(&kubelet_root.join("pod-resources/kubelet.sock"))?;
-    tokio::spawn(Server::builder().serve_with_incoming(PodResourcesListerServer::new(NoExclusiveCpus), incoming));
-    Ok(())
 }

@@ -1,27 +1,44 @@
 //! The agent's engine, and the operator's part of the guard, for one trainer.
 
-use std::time::{Duration, Instant};
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
 
-use anyhow::{Result, bail};
-use gleaner_node::cores::{BorrowerPlan, Engine, Host, JobPlan, PERIOD, Plan, Progress, Report, Settings, TrainerPlan};
-use gleaner_policy::guard::{Estimate, Observations, Phase, Reading, Regime};
+use anyhow::{Context, Result, bail};
+use gleaner_node::{
+    cores::{BorrowerPlan, Engine, Host, JobPlan, PERIOD, Plan, Progress, Report, Settings, TrainerPlan},
+    progress::network_bytes,
+};
+use gleaner_policy::guard::{Estimate, Evidence, Reading, Regime, Signal};
 
 use crate::{Setup, trainers::StepLog, unix_time};
 
 pub const BUDGET: f64 = 0.02;
-const JOB: &str = "job";
 /// Steps and phases are fifty times shorter than a real job's, and so is this. Reclaiming is not faster.
 const LEND_AFTER: Duration = Duration::from_millis(200);
+/// Every window of the guard ends at a multiple of this.
+const BOUNDARY: Duration = Duration::from_millis(128);
+
+/// What the guard is given as the trainer's progress.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Steps,
+    /// The bytes that this process's network namespace sends.
+    Network(u32),
+    Nothing,
+}
 
 pub struct Gleaner {
+    pub source: Source,
     engine: Engine,
     plan: Plan,
+    evidence: Evidence,
     start: Instant,
     /// The guard's clock and counter stand still while another arrangement has the node.
     progress: Progress,
-    steps: f64,
+    work: f64,
     report: Report,
-    last_lent: Instant,
     /// When the trainer last turned heavy while an online core was lent, until it has that back.
     jump: Option<f64>,
     was_heavy: bool,
@@ -29,74 +46,73 @@ pub struct Gleaner {
 }
 
 impl Gleaner {
-    pub fn start(host: Host, state: &std::path::Path, with_online: bool) -> Result<Self> {
+    pub fn start(host: Host, state: &Path, with_online: bool) -> Result<Self> {
         let borrower =
-            |uid: &str| BorrowerPlan { uid: uid.into(), memory_bytes: 2 << 30, freezable: true, ..Default::default() };
+            |uid: &str| BorrowerPlan { uid: uid.into(), memory_bytes: 1 << 30, freezable: true, ..Default::default() };
         let online = with_online.then(|| BorrowerPlan { min_cores: 1, max_cores: 1, ..borrower("online") });
         let requested_cpus = host.topology.cpus().len() as f64;
         let plan = Plan {
             enforce: true,
-            trainers: vec![TrainerPlan {
-                uid: "trainer".into(),
-                min_cores: 1,
-                requested_cpus,
-                fenced: true,
+            trainers: vec![TrainerPlan { uid: "trainer".into(), min_cores: 1, requested_cpus, ..Default::default() }],
+            jobs: vec![JobPlan {
+                uid: "job".into(),
+                pods: vec!["trainer".into()],
+                budget: BUDGET,
                 ..Default::default()
             }],
-            jobs: vec![JobPlan { uid: JOB.into(), budget: BUDGET, regime: Regime::default() }],
             borrowers: online.into_iter().chain([BorrowerPlan { offline_slots: 1, ..borrower("offline") }]).collect(),
             ..Plan::default()
         };
         let settings = Settings { lend_after: LEND_AFTER, starve_after: Duration::MAX, most_threads: 2048 };
         Ok(Self {
+            source: Source::Steps,
             engine: Engine::start(host, state, settings)?,
             plan,
+            evidence: Evidence::default(),
             start: Instant::now(),
-            progress: Progress::default(),
-            steps: 0.0,
+            progress: Progress { is_operator_watching: true, ..Progress::default() },
+            work: 0.0,
             report: Report::default(),
-            last_lent: Instant::now(),
             jump: None,
             was_heavy: false,
             reclaim_seconds: Vec::new(),
         })
     }
 
-    /// For a while that is not measured, and that the guard does not see.
-    pub fn lead_in(&mut self, setup: &Setup, log: &mut StepLog, end: Instant) -> Result<()> {
-        self.was_heavy = log.catch_up()?.last().map_or(self.was_heavy, |step| step.is_next_heavy);
+    /// Runs until `end`, for a while that is not measured and that the guard does not see.
+    pub fn lead_in(&mut self, setup: &Setup, end: Instant) -> Result<()> {
+        self.turn()?;
         while Instant::now() < end {
-            self.read_steps(log)?;
-            self.tick()?;
             setup.sleep(PERIOD.min(end.saturating_duration_since(Instant::now())))?;
+            self.look()?;
         }
         Ok(())
     }
 
+    /// `length` must be a multiple of [`BOUNDARY`].
     pub fn run(&mut self, setup: &Setup, log: &mut StepLog, length: Duration) -> Result<()> {
-        let (start, clock) = (Instant::now(), self.progress.now);
-        while start.elapsed() < length {
-            self.progress.now = clock + start.elapsed();
-            self.steps += self.read_steps(log)? as f64;
-            self.progress.readings.insert(JOB.into(), Reading { at: self.progress.now, total: self.steps });
-            self.tick()?;
-            setup.sleep(PERIOD.min(length.saturating_sub(start.elapsed())))?;
+        let (start, clock, unix_start) = (Instant::now(), self.progress.now, unix_time());
+        self.was_heavy = log.catch_up()?.last().map_or(self.was_heavy, |step| step.is_next_heavy);
+        self.jump = None;
+        let mut done = self.done(log, unix_start)?;
+        for boundary in (1..=length.as_millis() / BOUNDARY.as_millis()).map(|number| BOUNDARY * number as u32) {
+            while self.progress.now < clock + boundary {
+                setup.sleep(PERIOD.min(boundary.saturating_sub(start.elapsed())))?;
+                self.progress.now = clock + start.elapsed().min(boundary);
+                self.note_jumps(log)?;
+                let (total, at) = self.done(log, unix_start)?;
+                if at > done.1 {
+                    self.work += total - done.0;
+                    done = (total, at);
+                    self.read(Reading { at: clock + Duration::from_secs_f64(at - unix_start), total: self.work });
+                }
+                self.look()?;
+            }
+            self.turn()?;
+            let seen: Vec<_> = self.engine.observations().into_values().collect();
+            self.plan.jobs[0].regime = self.regime().next(self.progress.now, BUDGET, &mut self.evidence, &seen);
         }
-        self.progress.now = clock + length;
-        self.plan.jobs[0].regime = self.regime().next(self.progress.now, BUDGET, &self.observations());
         Ok(())
-    }
-
-    pub fn stop(&mut self) -> Result<()> {
-        (self.jump, self.report) = Default::default();
-        Ok(self.engine.restore()?)
-    }
-
-    /// It has reached a verdict, or has long had nothing to lend and so nothing to measure.
-    pub fn has_settled(&self) -> bool {
-        let regime = self.regime();
-        let lends = self.last_lent.elapsed() < Duration::from_secs(20);
-        regime.window.is_some() && (regime.phase == Phase::Holding || (regime.phase == Phase::Checking && !lends))
     }
 
     pub fn regime(&self) -> Regime {
@@ -104,35 +120,58 @@ impl Gleaner {
     }
 
     pub fn estimate(&self) -> Option<Estimate> {
-        self.regime().estimate(&self.observations()).filter(|estimate| estimate.margin.is_finite())
+        self.regime().slowdown(&self.evidence)
     }
 
-    fn observations(&self) -> Vec<Observations> {
-        self.engine.observations().into_values().collect()
+    pub fn describe(&self) -> String {
+        let Regime { dose, window, online, .. } = self.regime();
+        let cost =
+            self.estimate().map_or("unknown".into(), |it| format!("{:.2}% ± {:.2}", it.mean * 1e2, it.margin() * 1e2));
+        let (trials, noise) = (self.evidence.trials, self.evidence.noise.sqrt() * 1e2);
+        format!("{dose:?}, {online:?}; cost {cost} after {trials} trials of {window:?}, with a noise of {noise:.1}%")
     }
 
-    fn read_steps(&mut self, log: &mut StepLog) -> Result<usize> {
-        let steps = log.catch_up()?;
-        for step in steps {
+    /// The source's total, and the moment that it holds for, which is no earlier than `since`.
+    fn done(&self, log: &StepLog, since: f64) -> Result<(f64, f64)> {
+        Ok(match (self.source, &log.steps[..]) {
+            (Source::Network(pid), _) => {
+                (network_bytes("/proc".as_ref(), pid).context("the job has stopped")?, unix_time())
+            }
+            (Source::Steps, [.., last]) if last.end >= since => (log.steps.len() as f64, last.end),
+            // The step that is under way counts in part.
+            (Source::Steps, [.., before, last]) => {
+                (log.steps.len() as f64 + ((since - last.end) / (last.end - before.end)).min(0.99), since)
+            }
+            _ => (0.0, since),
+        })
+    }
+
+    fn read(&mut self, reading: Reading) {
+        let signal = if let Source::Network(_) = self.source { Signal::NetworkBytes } else { Signal::Counter };
+        self.engine.read_progress(&self.plan.jobs[0], self.progress.now, &[(signal, reading)]);
+    }
+
+    fn note_jumps(&mut self, log: &mut StepLog) -> Result<()> {
+        for step in log.catch_up()? {
             if step.is_next_heavy && !self.was_heavy && !self.report.partition.online.is_empty() {
                 self.jump.get_or_insert(step.end);
             }
             self.was_heavy = step.is_next_heavy;
         }
-        Ok(steps.len())
+        Ok(())
     }
 
-    fn tick(&mut self) -> Result<()> {
-        if !self.engine.is_due(self.start.elapsed()) {
-            self.engine.follow_progress(&self.plan, &self.progress, &self.report);
-            return Ok(());
-        }
-        self.report = self.engine.tick(self.start.elapsed(), &self.plan, &self.progress);
+    fn look(&mut self) -> Result<()> {
+        if self.engine.watch(self.start.elapsed()) { self.turn() } else { Ok(()) }
+    }
+
+    fn turn(&mut self) -> Result<()> {
+        self.report = self.engine.turn(self.start.elapsed(), &self.plan, &self.progress);
         if let Some(obstacle) = &self.report.obstacle {
             bail!("the engine lends nothing: {obstacle}");
         }
-        if self.report.borrowers.last().is_some_and(|offline| offline.confined) {
-            self.last_lent = Instant::now();
+        if let Some(holdup) = self.report.borrowers.iter().find_map(|borrower| borrower.holdup.as_ref()) {
+            bail!("a borrower is held up: {holdup}");
         }
         let returned = self.jump.take_if(|_| self.report.partition.online.is_empty());
         self.reclaim_seconds.extend(returned.map(|jump| unix_time() - jump));

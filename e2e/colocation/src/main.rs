@@ -1,11 +1,14 @@
 //! `make bench-colocation`. docs/benchmarks.md gives the method.
 
+mod agent;
 mod bench;
+mod ddp;
 mod decisions;
 mod footprint;
 mod gleaner;
 mod node;
 mod simulation;
+mod torchrun;
 mod trainers;
 mod tree;
 
@@ -22,24 +25,24 @@ use gleaner_telemetry::Component;
 
 use self::trainers::Trainer;
 
-const TARGETS: [Target; 12] = [
+const TARGETS: [Target; 10] = [
     ("slowdown_pct", true, 2.0),
-    ("slowdown_upper_pct", true, 3.0),
-    ("idle_lent", false, 0.85),
-    ("idle_lent_launch_bound", false, 0.7),
-    ("on_time_vs_fixed", false, 1.0),
-    ("on_time_vs_best_within_budget", false, 1.0),
+    ("lent_vs_best_effort", false, 0.9),
+    ("on_time_vs_best_effort", false, 1.35),
+    ("signal_error_pct", true, 1.5),
     ("reclaim_ms", true, 50.0),
-    ("guard_accuracy", false, 0.9),
-    ("guard_overlaps", false, 1.0),
+    ("first_hour_loss_pct", true, 3.0),
+    ("day_loss_pct", true, 2.0),
+    ("harmless_lent", false, 0.85),
     ("agent_cpu_pct", true, 2.0),
     ("agent_mib", true, 30.0),
-    ("decision_us", true, 100.0),
 ];
 
 #[derive(Parser)]
 enum Command {
     Run(Options),
+    /// Lend a real torchrun job's cores through the real agent and operator, on the lab's control plane
+    Torchrun(Options),
     /// One of the trainers, in a process of its own
     Train {
         trainer: Trainer,
@@ -61,9 +64,12 @@ struct Options {
     /// The folder of an embedding model
     #[arg(long)]
     model: PathBuf,
-    /// Windows of each arrangement
-    #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(3..))]
+    /// Slots of each arrangement
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(8..))]
     pairs: u32,
+    /// How long the guard learns before anything is compared
+    #[arg(long, default_value = "60s", value_parser = humantime::parse_duration)]
+    learn_for: Duration,
     #[arg(long, default_value_t = 1)]
     seed: u64,
     /// By default, every part
@@ -77,7 +83,11 @@ enum Part {
     LaunchBound,
     CacheBound,
     Phased,
+    Ddp,
+    ForkJoin,
     Online,
+    Reclaim,
+    Signals,
     Footprint,
     Simulated,
 }
@@ -99,29 +109,37 @@ impl Setup {
 
 fn main() -> ExitCode {
     gleaner_telemetry::exit_code(match Command::parse() {
-        Command::Run(options) => run(options),
+        Command::Run(options) => with_setup(options, run),
+        Command::Torchrun(options) => with_setup(options, torchrun::run),
         Command::Train { trainer, step_log } => trainer.run(&step_log),
         Command::Idle { threads } => footprint::idle(threads),
     })
 }
 
-fn run(options: Options) -> Result<()> {
+fn with_setup(options: Options, work: fn(&Setup) -> Result<()>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let _entered = runtime.enter();
-    let setup = Setup { options, component: Component::start()? };
+    work(&Setup { options, component: Component::start()? })
+}
+
+fn run(setup: &Setup) -> Result<()> {
     let (mut figures, only) = (Figures::default(), &setup.options.only);
     for part in Part::value_variants().iter().filter(|part| only.is_empty() || only.contains(part)) {
         println!("== {part:?}");
         let before = cpu_ticks()?;
         match part {
-            Part::Loader => bench::offline(&setup, Trainer::Loader, &mut figures)?,
-            Part::LaunchBound => bench::offline(&setup, Trainer::LaunchBound, &mut figures)?,
-            Part::CacheBound => bench::offline(&setup, Trainer::CacheBound, &mut figures)?,
-            Part::Phased => bench::offline(&setup, Trainer::Phased, &mut figures)?,
-            Part::Online => bench::online(&setup, &mut figures)?,
-            Part::Footprint => footprint::measure(&setup, &mut figures)?,
+            Part::Loader => bench::offline(setup, Trainer::Loader, &mut figures)?,
+            Part::LaunchBound => bench::offline(setup, Trainer::LaunchBound, &mut figures)?,
+            Part::CacheBound => bench::offline(setup, Trainer::CacheBound, &mut figures)?,
+            Part::Phased => bench::offline(setup, Trainer::Phased, &mut figures)?,
+            Part::Ddp => bench::offline(setup, Trainer::Ddp, &mut figures)?,
+            Part::ForkJoin => bench::offline(setup, Trainer::ForkJoin, &mut figures)?,
+            Part::Reclaim => bench::reclaim(setup, &mut figures)?,
+            Part::Signals => ddp::signal_error(setup, &mut figures)?,
+            Part::Online => bench::online(setup, &mut figures)?,
+            Part::Footprint => footprint::measure(setup, &mut figures)?,
             Part::Simulated => {
-                simulation::accuracy(setup.options.seed, &mut figures);
+                simulation::measure(setup.options.seed, &mut figures);
                 decisions::time(setup.options.seed, &mut figures);
             }
         }

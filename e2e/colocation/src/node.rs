@@ -3,12 +3,12 @@
 use std::{
     fs::{self, File},
     net::TcpListener,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use gleaner_bench::percentile;
 use gleaner_node::cores::{Cgroups, Host, read_topology};
 use gleaner_policy::topology::Topology;
@@ -17,208 +17,212 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::{
-    Setup,
-    gleaner::Gleaner,
+    Setup, ddp,
+    gleaner::{Gleaner, Source},
     sibling,
     trainers::{StepLog, Trainer},
     tree::Tree,
     unix_time,
 };
 
-const TRAINER: &str = "kubepods/podtrainer";
+pub const TRAINER: &str = "kubepods/podtrainer";
 const INFERENCE: &str = "kubepods/besteffort";
 const OFFLINE: &str = "kubepods/besteffort/podoffline";
 const ONLINE: &str = "kubepods/besteffort/podonline";
-const TRAINER_SHARES: u64 = 2048;
-/// Before each window, for queues and thread pools to adjust.
-pub const LEAD_IN: Duration = Duration::from_millis(120);
+pub const TRAINER_SHARES: u64 = 2048;
 pub const LATENCY_TARGET: Duration = Duration::from_millis(100);
-const LONGEST_SETTLING: Duration = Duration::from_secs(240);
+const DDP_GPU_SECONDS: f64 = 0.008;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Arrangement {
     Alone,
-    /// Alone again, to show the noise.
-    Control,
-    Equal,
+    /// The kubelet's static policy. The trainer has a core for each of its busy threads, and BestEffort pods the rest.
+    Static,
+    /// A quota of what the trainer's peak leaves, all for the online replica.
+    Quota,
     BestEffort,
-    Fixed,
     Gleaner,
 }
 
-pub struct Window {
+/// One stretch of time under one arrangement.
+pub struct Slot {
     pub start: f64,
-    pub step_seconds: f64,
+    pub end: f64,
     pub trainer_cpus: f64,
     pub inference_cpus: f64,
-    /// This program's, which runs the engine.
-    pub own_cpus: f64,
 }
 
 pub struct Node<'a> {
     setup: &'a Setup,
     pub topology: Topology,
     pub gleaner: Gleaner,
-    log: StepLog,
-    /// The most that the trainer uses when it is alone.
+    pub log: StepLog,
+    /// The most that the trainer uses when it is alone, and the cores that it would request.
     pub peak_cpus: f64,
+    needed_cores: usize,
     offline: Option<Child>,
     online: Option<Child>,
-    tree: Tree,
+    /// What the engine had in force when another arrangement took over.
+    set_aside: Option<Vec<(PathBuf, String)>>,
+    pub tree: Tree,
     folder: TempDir,
+}
+
+/// The machine's first two cores.
+pub fn two_cores() -> Result<Topology> {
+    let mut topology = read_topology("/sys".as_ref())?;
+    ensure!(topology.cores.len() >= 2, "this needs two cores");
+    topology.cores.truncate(2);
+    Ok(topology)
 }
 
 impl<'a> Node<'a> {
     pub fn create(setup: &'a Setup, with_online: bool) -> Result<Self> {
-        let mut topology = read_topology("/sys".as_ref())?;
-        ensure!(topology.cores.len() >= 2, "this needs two cores");
-        topology.cores.truncate(2);
+        let topology = two_cores()?;
         // In memory, as the agent's state is on a node.
         let folder = tempfile::tempdir_in("/dev/shm")?;
-        let tree = Tree::create(folder.path(), topology.cpus())?;
+        let tree = Tree::create(folder.path(), &topology)?;
         tree.add_pod(TRAINER)?;
-        let host = Host { cgroups: Cgroups::open(&tree.root)?, topology: topology.clone(), procfs: "/proc".into() };
+        tree.set_shares(TRAINER, TRAINER_SHARES)?;
+        let (cgroups, isolated) = (Cgroups::open(&tree.root)?, Default::default());
+        let host = Host { cgroups, topology: topology.clone(), isolated, procfs: "/proc".into() };
         let gleaner = Gleaner::start(host, folder.path(), with_online)?;
         let log = StepLog::create(&folder.path().join("steps"))?;
-        Ok(Self { setup, topology, gleaner, log, peak_cpus: 0.0, offline: None, online: None, tree, folder })
+        let (peak_cpus, needed_cores, offline, online, set_aside) = Default::default();
+        Ok(Self { setup, topology, gleaner, log, peak_cpus, needed_cores, offline, online, set_aside, tree, folder })
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
 
-    /// While the servers are stopped, since it sizes its work by timing it.
+    /// The servers are stopped meanwhile, since a trainer sizes its work by timing it.
     pub fn start_trainer(&mut self, trainer: Trainer) -> Result<()> {
-        let mut command = match trainer {
-            Trainer::Loader => self.tree.command(TRAINER, &self.setup.options.python)?,
-            _ => self.tree.command(TRAINER, &std::env::current_exe()?)?,
-        };
-        match trainer {
-            Trainer::Loader => command.args(["-c", include_str!("../loader.py")]),
-            _ => command.args(["train", &trainer.name().replace('_', "-")]),
-        };
         self.arrange(Arrangement::Alone)?;
-        let mut child = command.arg(self.path("steps")).spawn()?;
-        self.tree.set_shares(TRAINER, TRAINER_SHARES)?;
-        while self.log.steps.len() < 100 {
-            ensure!(child.try_wait()?.is_none(), "the trainer has stopped");
+        let spawn = |program: &Path, arguments: [&str; 2]| {
+            anyhow::Ok(self.tree.command(TRAINER, program)?.args(arguments).arg(self.path("steps")).spawn()?)
+        };
+        let child = match trainer {
+            Trainer::Loader => spawn(&self.setup.options.python, ["-c", include_str!("../loader.py")])?,
+            Trainer::Ddp => ddp::start(self.setup, &self.tree, TRAINER, &self.path(""), DDP_GPU_SECONDS)?,
+            _ => spawn(&std::env::current_exe()?, ["train", &trainer.name().replace('_', "-")])?,
+        };
+        if trainer == Trainer::Ddp {
+            self.gleaner.source = Source::Network(child.id());
+        }
+        self.await_steps(child, 100)?;
+        let usage = (0..20).map(|_| Ok(self.measure(Duration::from_millis(200), false)?.trainer_cpus));
+        self.peak_cpus = percentile(usage.collect::<Result<_>>()?, 0.9);
+        self.needed_cores = trainer.cores();
+        Ok(())
+    }
+
+    pub fn await_steps(&mut self, mut trainer: Child, steps: usize) -> Result<()> {
+        while self.log.steps.len() < steps {
+            ensure!(trainer.try_wait()?.is_none(), "the trainer has stopped");
             self.log.catch_up()?;
             self.setup.sleep(Duration::from_millis(100))?;
         }
-        let usage = (0..20).map(|_| Ok(self.measure(Duration::from_millis(200), false)?.trainer_cpus));
-        self.peak_cpus = percentile(usage.collect::<Result<_>>()?, 0.9);
         Ok(())
     }
 
     pub fn start_offline(&mut self) -> Result<()> {
-        let rows = texts().into_iter().map(|text| format!("{}\n", json!({"text": text})));
-        fs::write(self.path("texts.jsonl"), rows.collect::<String>().repeat(2000))?;
-        let mut command = self.server(OFFLINE, "batch")?;
-        command.arg("--input").arg(self.path("texts.jsonl")).arg("--output").arg(self.path("out"));
-        self.offline = Some(self.start_server(command, "tuned")?);
-        Ok(())
+        self.offline = Some(start_worker(self.setup, &self.tree, OFFLINE, self.folder.path())?);
+        self.tree.set_shares(INFERENCE, 2)
     }
 
     /// Leaves it on one core, and returns its address.
     pub fn start_online(&mut self) -> Result<String> {
         let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string();
-        let mut command = self.server(ONLINE, "serve")?;
+        let mut command = server(self.setup, &self.tree, ONLINE, "serve")?;
         command.args(["--name", "m", "--listen", &address, "--latency", &format!("{LATENCY_TARGET:?}")]);
-        self.online = Some(self.start_server(command, "serving on")?);
+        self.online = Some(start_server(self.setup, command, &self.path("online.log"), "serving on")?);
         self.tree.set_cpus(ONLINE, self.topology.cores[1].cpus)?;
         Ok(address)
     }
 
-    fn server(&self, pod: &str, mode: &str) -> Result<Command> {
-        let mut command = self.tree.command(pod, &sibling("gleaner-server")?)?;
-        command.args([mode, "--task", "embedding", "--model"]).arg(&self.setup.options.model).env("RUST_LOG", "info");
-        Ok(command)
-    }
-
-    fn start_server(&self, mut command: Command, ready: &str) -> Result<Child> {
-        let log = tempfile::NamedTempFile::new_in(self.folder.path())?.keep()?.1;
-        let mut child = command.stdout(Stdio::null()).stderr(File::create(&log)?).spawn()?;
-        while !fs::read_to_string(&log)?.contains(ready) {
-            ensure!(child.try_wait()?.is_none(), "{}", fs::read_to_string(&log)?);
-            self.setup.sleep(Duration::from_millis(100))?;
-        }
-        Ok(child)
-    }
-
-    /// Runs Gleaner until its guard has a verdict, and for at least this long. Returns how long that took.
-    pub fn settle(&mut self, at_least: Duration) -> Result<Duration> {
-        self.arrange(Arrangement::Gleaner)?;
-        let start = Instant::now();
-        self.gleaner.lead_in(self.setup, &mut self.log, start + Duration::from_secs(1))?;
-        while start.elapsed() < at_least || (!self.gleaner.has_settled() && start.elapsed() < LONGEST_SETTLING) {
-            self.measure(Duration::from_millis(512), true)?;
-        }
-        Ok(start.elapsed())
-    }
-
     /// The arrangement is in force from now, and is measured from `start`.
-    pub fn window(&mut self, arrangement: Arrangement, start: Instant, length: Duration) -> Result<Window> {
+    pub fn slot(&mut self, arrangement: Arrangement, start: Instant, length: Duration) -> Result<Slot> {
         self.arrange(arrangement)?;
         match arrangement {
-            Arrangement::Gleaner => self.gleaner.lead_in(self.setup, &mut self.log, start)?,
+            Arrangement::Gleaner => self.gleaner.lead_in(self.setup, start)?,
             _ => self.setup.sleep(start.saturating_duration_since(Instant::now()))?,
         }
         self.measure(length, arrangement == Arrangement::Gleaner)
     }
 
-    fn measure(&mut self, length: Duration, with_gleaner: bool) -> Result<Window> {
-        let usage = |tree: &Tree| {
-            anyhow::Ok((unix_time(), tree.cpu_seconds(TRAINER)?, tree.cpu_seconds(INFERENCE)?, own_cpu_seconds()?))
-        };
-        let before = usage(&self.tree)?;
+    fn measure(&mut self, length: Duration, with_gleaner: bool) -> Result<Slot> {
+        let usage = |tree: &Tree| anyhow::Ok([unix_time(), tree.cpu_seconds(TRAINER)?, tree.cpu_seconds(INFERENCE)?]);
+        let [start, of_trainer, of_inference] = usage(&self.tree)?;
         match with_gleaner {
             true => self.gleaner.run(self.setup, &mut self.log, length)?,
             false => self.setup.sleep(length)?,
         }
-        let after = usage(&self.tree)?;
-        let (start, seconds) = (before.0, after.0 - before.0);
-        let ends = self.log.ends_since(start)?;
-        let span = ends.last().zip(ends.first()).filter(|_| ends.len() > 1).context("the trainer has stalled")?;
-        Ok(Window {
+        let [end, trainer, inference] = usage(&self.tree)?;
+        let cpus = |seconds: f64| seconds / (end - start);
+        Ok(Slot {
             start,
-            step_seconds: (span.0 - span.1) / (ends.len() - 1) as f64,
-            trainer_cpus: (after.1 - before.1) / seconds,
-            inference_cpus: (after.2 - before.2) / seconds,
-            own_cpus: (after.3 - before.3) / seconds,
+            end,
+            trainer_cpus: cpus(trainer - of_trainer),
+            inference_cpus: cpus(inference - of_inference),
         })
     }
 
     fn arrange(&mut self, arrangement: Arrangement) -> Result<()> {
-        self.gleaner.stop()?;
         let (all, first) = (self.topology.cpus(), self.topology.cores[0].cpus);
-        // A core each if the peak fits in one, and otherwise a quota of what the peak leaves.
-        let (trainers, servers, quota) = match arrangement {
-            Arrangement::Fixed if self.peak_cpus <= 1.0 => (first, all - first, None),
-            Arrangement::Fixed => (all, all, Some(all.len() as f64 - self.peak_cpus)),
-            _ => (all, all, None),
-        };
-        self.tree.set_cpus(TRAINER, trainers)?;
-        self.tree.set_quota(INFERENCE, quota)?;
-        self.tree.set_shares(INFERENCE, if arrangement == Arrangement::Equal { TRAINER_SHARES } else { 2 })?;
+        let is_split = arrangement == Arrangement::Static && self.needed_cores == 1;
+        self.tree.set_cpus(TRAINER, if is_split { first } else { all })?;
+        self.tree
+            .set_quota(INFERENCE, (arrangement == Arrangement::Quota).then_some(all.len() as f64 - self.peak_cpus))?;
 
-        let lends = arrangement > Arrangement::Control;
-        // A fixed share does its best for online requests if they have all of it.
-        let is_online_only = arrangement == Arrangement::Fixed && self.online.is_some();
-        for (pod, child, runs) in
-            [(ONLINE, &mut self.online, lends), (OFFLINE, &mut self.offline, lends && !is_online_only)]
-        {
-            let Some(child) = child else { continue };
+        let servers = [(ONLINE, &mut self.online), (OFFLINE, &mut self.offline)];
+        let mut servers: Vec<_> = servers.into_iter().filter_map(|(pod, child)| Some((pod, child.as_mut()?))).collect();
+        if arrangement != Arrangement::Gleaner {
+            let before = servers.iter().map(|(pod, _)| self.tree.free(pod)).collect::<Result<Vec<_>>>()?;
+            self.set_aside.get_or_insert(before.concat());
+        }
+        for (pod, child) in &mut servers {
             ensure!(child.try_wait()?.is_none(), "the server in {pod} has stopped");
-            self.tree.set_cpus(pod, servers)?;
+            if is_split {
+                self.tree.set_cpus(pod, all - first)?;
+            }
+            let runs = match arrangement {
+                Arrangement::Alone => false,
+                Arrangement::Static => is_split,
+                Arrangement::Quota => *pod == ONLINE,
+                Arrangement::BestEffort | Arrangement::Gleaner => true,
+            };
             kill_process(Pid::from_child(child), if runs { Signal::CONT } else { Signal::STOP })?;
+        }
+        for (file, value) in self.set_aside.take_if(|_| arrangement == Arrangement::Gleaner).into_iter().flatten() {
+            fs::write(file, value)?;
         }
         Ok(())
     }
 }
 
-fn own_cpu_seconds() -> Result<f64> {
-    let text = fs::read_to_string("/proc/thread-self/schedstat")?;
-    Ok(text.split_whitespace().next().context("no CPU time")?.parse::<f64>()? * 1e-9)
+/// Starts a batch job that embeds text for longer than any run, and waits until it has tuned itself.
+pub fn start_worker(setup: &Setup, tree: &Tree, pod: &str, folder: &Path) -> Result<Child> {
+    let rows = texts().into_iter().map(|text| format!("{}\n", json!({"text": text})));
+    fs::write(folder.join("texts.jsonl"), rows.collect::<String>().repeat(2000))?;
+    let mut command = server(setup, tree, pod, "batch")?;
+    command.arg("--input").arg(folder.join("texts.jsonl")).arg("--output").arg(folder.join("out"));
+    start_server(setup, command, &folder.join("offline.log"), "tuned")
+}
+
+fn server(setup: &Setup, tree: &Tree, pod: &str, mode: &str) -> Result<Command> {
+    let mut command = tree.command(pod, &sibling("gleaner-server")?)?;
+    command.args([mode, "--task", "embedding", "--model"]).arg(&setup.options.model).env("RUST_LOG", "info");
+    Ok(command)
+}
+
+fn start_server(setup: &Setup, mut command: Command, log: &Path, ready: &str) -> Result<Child> {
+    let mut child = command.stdout(Stdio::null()).stderr(File::create(log)?).spawn()?;
+    while !fs::read_to_string(log)?.contains(ready) {
+        ensure!(child.try_wait()?.is_none(), "{}", fs::read_to_string(log)?);
+        setup.sleep(Duration::from_millis(100))?;
+    }
+    Ok(child)
 }
 
 /// The licence's clauses: real text of mixed lengths that never changes.

@@ -25,6 +25,8 @@ pub enum Trainer {
     LaunchBound,
     CacheBound,
     Phased,
+    Ddp,
+    ForkJoin,
 }
 
 #[derive(Clone, Copy)]
@@ -64,6 +66,13 @@ impl StepLog {
         Ok(())
     }
 
+    /// The steps that had been done at a moment, the one under way counting in part. It must be a step in the past.
+    pub fn done_at(&self, moment: f64) -> Option<f64> {
+        let next = self.steps.partition_point(|step| step.end <= moment);
+        let (last, next_end) = (self.steps.get(next.checked_sub(1)?)?.end, self.steps.get(next)?.end);
+        Some(next as f64 + (moment - last) / (next_end - last))
+    }
+
     pub fn ends_since(&mut self, start: f64) -> Result<Vec<f64>> {
         self.read()?;
         Ok(self.steps[self.steps.partition_point(|step| step.end < start)..].iter().map(|step| step.end).collect())
@@ -75,9 +84,15 @@ impl Trainer {
         self.to_possible_value().map(|value| value.get_name().replace('-', "_")).unwrap_or_default()
     }
 
+    /// The cores that it would request, for threads that work at the same time.
+    pub fn cores(self) -> usize {
+        if matches!(self, Self::LaunchBound | Self::CacheBound) { 1 } else { 2 }
+    }
+
     pub fn run(self, step_log: &Path) -> Result<()> {
         let mut step: Box<dyn FnMut(bool)> = match self {
-            Self::Loader => bail!("that one is loader.py"),
+            Self::Loader | Self::Ddp => bail!("that one is written in Python"),
+            Self::ForkJoin => Box::new(fork_join()),
             Self::LaunchBound => Box::new(launch_bound()),
             Self::CacheBound => Box::new(cache_bound()),
             Self::Phased => Box::new(phased()),
@@ -103,6 +118,18 @@ fn launch_bound() -> impl FnMut(bool) {
     }
 }
 
+/// Short parallel sections on two threads, as an OpenMP loop has. With a borrower on each core, neither looks idle
+/// to the scheduler, so it often wakes both threads on one core and they take turns.
+fn fork_join() -> impl FnMut(bool) {
+    let mut pair = Pair::new(0.3);
+    move |_| {
+        for _ in 0..8 {
+            pair.run_both();
+            thread::sleep(Duration::from_micros(700));
+        }
+    }
+}
+
 fn cache_bound() -> impl FnMut(bool) {
     let (mut in_cache, mut in_memory) = (Work::new(8 << 20, scatter), Work::new(256 << 20, stream));
     move |_| {
@@ -114,26 +141,42 @@ fn cache_bound() -> impl FnMut(bool) {
 
 /// A launch, and then host work beside the GPU's: a little on one thread, or much on each of two.
 fn phased() -> impl FnMut(bool) {
-    let (mut work, turn) = (Work::new(64 << 10, scatter), Arc::new(Barrier::new(2)));
-    let (mut helpers_work, helpers_turn) = (work.clone(), turn.clone());
-    thread::spawn(move || {
-        loop {
-            helpers_turn.wait();
-            helpers_work.run(6.0);
-            helpers_turn.wait();
-        }
-    });
+    let mut pair = Pair::new(6.0);
     move |is_heavy| {
-        work.run(1.0);
+        pair.work.run(1.0);
         let gpu_done = Instant::now() + Duration::from_millis(9);
-        if is_heavy {
-            turn.wait();
-            work.run(6.0);
-            turn.wait();
-        } else {
-            work.run(2.0);
+        match is_heavy {
+            true => pair.run_both(),
+            false => pair.work.run(2.0),
         }
         thread::sleep(gpu_done.saturating_duration_since(Instant::now()));
+    }
+}
+
+/// This thread's work, and a helper thread that does the same on request.
+struct Pair {
+    work: Work,
+    milliseconds: f64,
+    barrier: Arc<Barrier>,
+}
+
+impl Pair {
+    fn new(milliseconds: f64) -> Self {
+        let new = |work, barrier| Self { work, milliseconds, barrier };
+        let pair = new(Work::new(64 << 10, scatter), Arc::new(Barrier::new(2)));
+        let mut helper = new(pair.work.clone(), pair.barrier.clone());
+        thread::spawn(move || {
+            loop {
+                helper.run_both();
+            }
+        });
+        pair
+    }
+
+    fn run_both(&mut self) {
+        self.barrier.wait();
+        self.work.run(self.milliseconds);
+        self.barrier.wait();
     }
 }
 

@@ -1,6 +1,7 @@
 //! A cgroup subtree laid out as the kubelet would, which is removed with everything in it.
 
 use std::{
+    collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
     process::Command,
@@ -8,12 +9,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use gleaner_policy::cpuset::CpuSet;
+use gleaner_policy::{cpuset::CpuSet, topology::Topology};
 use rustix::process::{Pid, Signal, kill_process};
 
 const MOUNT: &str = "/sys/fs/cgroup";
-/// `unified` is the v2 tree of a hybrid host, which has only `cpu.pressure` to offer.
-const V1_TREES: [&str; 6] = ["cpu", "cpuacct", "cpuset", "freezer", "memory", "unified"];
+const V1_TREES: [&str; 5] = ["cpu", "cpuacct", "cpuset", "freezer", "memory"];
 
 pub struct Tree {
     /// What the engine is given. On v1, a folder with a link into each controller's tree.
@@ -21,20 +21,20 @@ pub struct Tree {
     is_v1: bool,
     /// The groups that we made at the top.
     tops: Vec<PathBuf>,
-    cpus: CpuSet,
+    topology: Topology,
 }
 
 impl Tree {
-    pub fn create(scratch: &Path, cpus: CpuSet) -> Result<Self> {
+    pub fn create(scratch: &Path, topology: &Topology) -> Result<Self> {
         let name = format!("gleaner-bench-{}", std::process::id());
         let is_v1 = !Path::new(MOUNT).join("cgroup.controllers").exists();
         let root = if is_v1 { scratch.join("cgroup") } else { Path::new(MOUNT).join(&name) };
-        let mut tree = Self { root, is_v1, tops: Vec::new(), cpus };
+        let mut tree = Self { root, is_v1, tops: Vec::new(), topology: topology.clone() };
         fs::create_dir(&tree.root).with_context(|| format!("cannot make {}", tree.root.display()))?;
         if !is_v1 {
             tree.tops.push(tree.root.clone());
         }
-        for controller in V1_TREES.iter().filter(|name| is_v1 && Path::new(MOUNT).join(name).exists()) {
+        for controller in V1_TREES.iter().filter(|_| is_v1) {
             // Below our own group, so that whatever limits us limits these too.
             let top = Path::new(MOUNT).join(controller).join(own_group(controller)?).join(&name);
             fs::create_dir_all(&top).with_context(|| format!("cannot make {}", top.display()))?;
@@ -67,6 +67,12 @@ impl Tree {
         Ok(command)
     }
 
+    /// Moves a process of ours to this pod, which is made if need be.
+    pub fn adopt(&self, pod: &str, pid: u32) -> Result<()> {
+        let leaf = self.add_pod(pod)?;
+        Ok(self.tops.iter().try_for_each(|top| fs::write(top.join(&leaf).join("cgroup.procs"), pid.to_string()))?)
+    }
+
     fn prepare(&self, group: &str, is_leaf: bool) -> Result<()> {
         if self.is_v1 {
             let nodes = fs::read_to_string(self.root.join("cpuset").join(group).join("../cpuset.mems"))?;
@@ -74,7 +80,44 @@ impl Tree {
         } else if !is_leaf {
             self.write(group, "cgroup.subtree_control", "+cpu +cpuset +memory")?;
         }
-        self.write(group, "cpuset.cpus", self.cpus)
+        self.write(group, "cpuset.cpus", self.topology.cpus())
+    }
+
+    /// The first CPU of each core.
+    pub fn first_cpus(&self) -> Vec<usize> {
+        self.topology.cores.iter().filter_map(|core| core.cpus.iter().next()).collect()
+    }
+
+    /// Lifts all that the engine has done to a borrower, which is then a plain BestEffort pod. Returns the files
+    /// and values that put it back.
+    pub fn free(&self, pod: &str) -> Result<Vec<(PathBuf, String)>> {
+        let (all, leaf) = (self.topology.cpus().to_string(), format!("{pod}/main"));
+        let mut settings = vec![(self.path(&leaf, "cpuset.cpus"), all.as_str())];
+        settings.extend(match self.is_v1 {
+            true => vec![(self.path(&leaf, "freezer.state"), "THAWED")],
+            false => vec![(self.path(pod, "cpuset.cpus"), &all[..]), (self.path(pod, "cgroup.freeze"), "0")],
+        });
+        settings.extend(Some((self.path(pod, "cpu.idle"), "0")).filter(|(file, _)| file.exists()));
+        let mut before = Vec::new();
+        for (file, value) in settings {
+            before.push((file.clone(), fs::read_to_string(&file)?.replace("FREEZING", "FROZEN")));
+            fs::write(file, value)?;
+        }
+        Ok(before)
+    }
+
+    /// The affinity mask of each of a pod's threads.
+    pub fn masks(&self, pod: &str) -> Result<BTreeMap<u32, String>> {
+        let list = self.path(&format!("{pod}/main"), "cpuset.cpus").with_file_name(if self.is_v1 {
+            "tasks"
+        } else {
+            "cgroup.threads"
+        });
+        let mask = |id: &str| {
+            let status = fs::read_to_string(format!("/proc/{id}/status")).ok()?;
+            Some((id.parse().ok()?, status.split_once("Cpus_allowed_list:")?.1.split_whitespace().next()?.into()))
+        };
+        Ok(fs::read_to_string(list)?.lines().filter_map(mask).collect())
     }
 
     pub fn set_cpus(&self, pod: &str, cpus: CpuSet) -> Result<()> {
@@ -145,9 +188,8 @@ fn remove(group: &Path) -> bool {
 }
 
 fn own_group(controller: &str) -> Result<String> {
-    let wanted = if controller == "unified" { "" } else { controller };
     let text = fs::read_to_string("/proc/self/cgroup")?;
     let mut groups = text.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"));
-    let own = groups.find(|(controllers, _)| controllers.split(',').any(|name| name == wanted));
+    let own = groups.find(|(controllers, _)| controllers.split(',').any(|name| name == controller));
     Ok(own.with_context(|| format!("this process is in no {controller} group"))?.1.into())
 }
