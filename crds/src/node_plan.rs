@@ -149,6 +149,9 @@ pub struct PlannedJob {
     /// True if they use the host's network, whose traffic says nothing of their progress.
     #[serde(default)]
     pub host_network: bool,
+    /// True if it has pods on other nodes too.
+    #[serde(default)]
+    pub spans_nodes: bool,
     /// How its log shows the step, if not in a form that the agent knows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub log: Option<ProgressLog>,

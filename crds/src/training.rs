@@ -116,7 +116,7 @@ pub struct ProgressLog {
 impl ProgressLog {
     /// The error says what is wrong with the pattern. Its size is bounded, since the node's agent runs it.
     pub fn compile(&self) -> Result<Regex, String> {
-        let regex = RegexBuilder::new(&self.pattern).size_limit(1 << 20).dfa_size_limit(1 << 18).build();
+        let regex = RegexBuilder::new(&self.pattern).size_limit(1 << 18).dfa_size_limit(1 << 18).build();
         // The lines before the last only repeat the pattern.
         let regex =
             regex.map_err(|error| error.to_string().lines().last().unwrap_or_default().replace("error: ", ""))?;

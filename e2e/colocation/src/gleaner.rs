@@ -49,7 +49,7 @@ impl Gleaner {
     pub fn start(host: Host, state: &Path, with_online: bool) -> Result<Self> {
         let borrower =
             |uid: &str| BorrowerPlan { uid: uid.into(), memory_bytes: 1 << 30, freezable: true, ..Default::default() };
-        let online = with_online.then(|| BorrowerPlan { min_cores: 1, max_cores: 1, ..borrower("online") });
+        let online = with_online.then(|| BorrowerPlan { min_cores: 1, max_cores: 2, ..borrower("online") });
         let requested_cpus = host.topology.cpus().len() as f64;
         let plan = Plan {
             enforce: true,

@@ -58,12 +58,12 @@ pub struct Supply {
 impl Supply {
     pub fn cores(&self) -> usize {
         let cores = self.surplus_cores.min(self.online_limit);
-        if self.free_memory == 0 { cores.min(self.promised_cores) } else { cores }
+        if self.free_memory < DEFAULT_CAP { cores.min(self.promised_cores) } else { cores }
     }
 
     /// One slot for each surplus core that no online floor needs, as far as there is memory for more workers.
     pub fn slots(&self) -> usize {
-        let within_memory = self.promised_slots + self.free_memory.div_ceil(DEFAULT_CAP) as usize;
+        let within_memory = self.promised_slots + (self.free_memory / DEFAULT_CAP) as usize;
         let slots = self.surplus_cores.saturating_sub(self.promised_cores).min(within_memory);
         if self.level < Level::NoOffline { slots } else { 0 }
     }
@@ -98,7 +98,7 @@ mod tests {
         };
         assert_eq!(offer(1 << 40, Level::Soak), (10, 36));
         assert_eq!(offer(3 << 30, Level::Apart), (10, 5));
-        assert_eq!(offer(0, Level::Apart), (4, 2));
+        assert_eq!(offer(1 << 29, Level::Apart), (4, 2));
         assert_eq!(offer(1 << 40, Level::NoOffline), (10, 0));
     }
 

@@ -8,6 +8,7 @@ use std::{
 };
 
 use gleaner_crds::{Mode, PlannedJob, PodRef, ProgressCounter, ProgressLog, names};
+use gleaner_kubelet::pod_resources::PodResources;
 use gleaner_node::{
     gpus::{GpuCounter, GpuTotals},
     progress::{LogFollower, network_bytes, rdma_bytes},
@@ -80,15 +81,27 @@ impl Sources {
         let now = |total| Reading { at: unix_time(), total };
         let of_job = |job: &PlannedJob| {
             let mut readings = vec![
-                (Signal::Log, job.pods.iter().find_map(|pod| self.follower(logs, job, pod)?.read())),
+                (Signal::Log, self.logged_steps(logs, job)),
                 (Signal::NetworkBytes, self.network_bytes(job).map(now)),
-                // A port's counter is the whole node's, so it cannot tell two jobs apart.
-                (Signal::RdmaBytes, (jobs.len() == 1).then(|| rdma_bytes("/sys".as_ref())).flatten().map(now)),
+                (Signal::RdmaBytes, self.has_the_ports(job).then(|| rdma_bytes("/sys".as_ref())).flatten().map(now)),
             ];
             readings.extend(self.of_gpus(job, &totals));
             (job.uid.clone(), readings.into_iter().filter_map(|(signal, reading)| Some((signal, reading?))).collect())
         };
         jobs.iter().map(of_job).collect()
+    }
+
+    /// The steps are summed over the job's pods, since any one of them may be the one that logs.
+    fn logged_steps(&self, logs: &mut Logs, job: &PlannedJob) -> Option<Reading> {
+        let readings = job.pods.iter().filter_map(|pod| self.follower(logs, job, pod)?.read());
+        readings.reduce(|a, b| Reading { at: a.at.max(b.at), total: a.total + b.total })
+    }
+
+    /// A port's counter is the whole node's, so it follows a job only if that spans nodes and has this one's GPUs to itself.
+    fn has_the_ports(&self, job: &PlannedJob) -> bool {
+        let allocations = self.allocations.borrow().clone().unwrap_or_default();
+        let mut holders = allocations.pods.iter().filter(|held| !held.device_ids(names::NVIDIA_GPU).is_empty());
+        job.spans_nodes && self.plans.borrow().spec.cores.jobs.len() == 1 && holders.all(|held| is_of(job, held))
     }
 
     fn follower<'a>(&self, logs: &'a mut Logs, job: &PlannedJob, pod: &PodRef) -> Option<&'a mut LogFollower> {
@@ -113,7 +126,7 @@ impl Sources {
     /// The ID of a shared GPU or a MIG slice is no GPU's UUID, so it gives no reading.
     fn of_gpus(&self, job: &PlannedJob, totals: &GpuTotals) -> [(Signal, Option<Reading>); 4] {
         let allocations = self.allocations.borrow().clone().unwrap_or_default();
-        let held = allocations.pods.iter().filter(|held| job.pods.iter().any(|pod| held.is(&pod.namespace, &pod.name)));
+        let held = allocations.pods.iter().filter(|held| is_of(job, held));
         let uuids: Vec<_> = held.flat_map(|held| held.device_ids(names::NVIDIA_GPU)).collect();
         [
             (Signal::NvlinkBytes, totals.of(GpuCounter::NvlinkBytes, &uuids)),
@@ -123,6 +136,10 @@ impl Sources {
             (Signal::GpuUtilisation, job.gpu_pod.as_ref().and_then(|_| totals.of(GpuCounter::Utilisation, &uuids))),
         ]
     }
+}
+
+fn is_of(job: &PlannedJob, held: &PodResources) -> bool {
+    job.pods.iter().any(|pod| held.is(&pod.namespace, &pod.name))
 }
 
 struct Counters {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use gleaner_crds::{CoresStatus, Finding, GrantStatus, Mode, NodePlanStatus, TopologySummary, Zones, conditions};
-use gleaner_policy::{reporting::Damper, topology::Topology};
+use gleaner_policy::{memory::DEFAULT_CAP, reporting::Damper, topology::Topology};
 use gleaner_telemetry::Component;
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Condition, jiff::Timestamp};
 use tokio::sync::watch;
@@ -86,7 +86,7 @@ fn status(state: &State, topology: &Topology, previous: &[Condition]) -> CoresSt
         }
         (None, Mode::Enforce) if surplus_cores == 0 => lending(false, "NoSurplus", "training keeps every core"),
         (None, Mode::Enforce)
-            if state.report.free_memory == 0 && state.report.borrowers.iter().all(|it| !it.confined) =>
+            if state.report.free_memory < DEFAULT_CAP && state.report.borrowers.iter().all(|it| !it.confined) =>
         {
             lending(
                 false,

@@ -26,6 +26,7 @@ pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedJob>> {
                 regime: guard::regime(job).into(),
                 pods: Vec::new(),
                 host_network: false,
+                spans_nodes: training::selected_pods(snapshot, job).any(|other| pods::node(other) != Some(node)),
                 log: progress.and_then(|progress| progress.log.clone()),
                 counter: counter.cloned(),
                 addresses: Vec::new(),

@@ -31,8 +31,9 @@ pub(super) fn next(snapshot: &Snapshot, job: &TrainingJob, nodes: &[Observations
     let now = Duration::from_secs(snapshot.now.as_second().max(0) as u64);
     let mut evidence = stored(job).map(GuardStatus::evidence).unwrap_or_default();
     let regime = regime(job).next(now, job.spec.max_slowdown.share(), &mut evidence, nodes);
+    let has_learned = regime != Regime::default() || !evidence.until.is_zero();
     let signal = nodes.iter().filter_map(|node| node.signal).map(|(signal, _)| signal).min();
-    let signal = signal.map(Into::into).or(stored(job).filter(|_| regime != Regime::default()).map(|it| it.signal))?;
+    let signal = signal.map(Into::into).or(stored(job).filter(|_| has_learned).map(|it| it.signal))?;
     let estimate = regime.slowdown(&evidence);
     let percent = |share: f64| (share * 1e3).round() / 10.0 + 0.0;
     Some(GuardStatus {
@@ -222,5 +223,19 @@ mod tests {
         let before = regime(&job.1);
         assert_eq!(job.pass(&[]).reason, "NoProgress");
         assert_eq!(regime(&job.1), Regime { is_measured: false, ..before });
+    }
+
+    #[test]
+    fn evidence_outlives_an_agents_restart_even_with_no_trial() {
+        let mut job = Job::new("");
+        let mut node = job.node(4, 0.0);
+        node.windows
+            .iter_mut()
+            .for_each(|window| window.load = Load { online: window.load.offline, ..Load::default() });
+        (0..2).for_each(|_| _ = job.pass(std::slice::from_ref(&node)));
+        let before = stored(&job.1).unwrap().evidence();
+        job.pass(&[]);
+        assert!(before.trials == 0 && before.online > 0.0);
+        assert!((stored(&job.1).unwrap().evidence().online - before.online).abs() < 1e-9);
     }
 }

@@ -11,7 +11,7 @@ use crate::FLEET;
 
 const KINDS: &str = "pods,jobs,deployments,services,configmaps,roles,trainingjobs,onlineinferences,offlineinferences";
 /// Names, places, times and measurements.
-const INCIDENTAL: [&str; 25] = [
+const INCIDENTAL: [&str; 26] = [
     "address",
     "addresses",
     "affinity",
@@ -33,6 +33,7 @@ const INCIDENTAL: [&str; 25] = [
     "pod-template-hash",
     "regime",
     "selector",
+    "spansNodes",
     "startTime",
     "uid",
     "gpuPod",
@@ -123,7 +124,8 @@ fn planned(namespace: Namespace) -> Vec<Value> {
 fn scrub(value: &mut Value) {
     match value {
         Value::Object(fields) => {
-            fields.retain(|key, _| !INCIDENTAL.contains(&key.as_str()));
+            // A plan lists a job's pods by name, where a status only counts them.
+            fields.retain(|key, value| !INCIDENTAL.contains(&key.as_str()) && !(key == "pods" && value.is_array()));
             fields.values_mut().for_each(scrub);
         }
         Value::Array(items) => {

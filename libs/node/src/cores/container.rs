@@ -25,8 +25,12 @@ const BUSY_CPUS: f64 = 0.02;
 const BUSY_FOR: Duration = Duration::from_secs(10);
 /// If the other threads use this many CPUs, some have woken.
 const WOKEN_CPUS: f64 = 0.4;
-/// The use of threads beyond this number is shared out among the groups.
-const MOST_THREADS: usize = 16_384;
+/// These bound the time that one container can take from the agent. The use of threads that are beyond them is shared
+/// out among the groups, and threads with further masks count as unbound.
+const MOST_THREADS: usize = 8192;
+const MOST_BUSY: usize = 512;
+const MOST_MASKS: usize = 256;
+const MOST_PLACED_AT_ONCE: usize = 512;
 /// The time constant of the figures that people see, and of a group's shares of the NUMA nodes.
 const SLOW: Duration = Duration::from_secs(10);
 
@@ -144,11 +148,27 @@ impl Container {
         let list = read_text(&cgroups.path(&self.path, Knob::THREADS)).unwrap_or_default();
         let mut before = std::mem::take(&mut self.threads);
         let mut swept = BTreeMap::<CpuSet, Swept>::new();
+        let mut placed = 0;
         self.busy.clear();
         for id in list.lines().filter_map(|id| id.parse().ok()).take(MOST_THREADS) {
-            let Some(mut followed) = before.remove(&id).or_else(|| Followed::open(host, id)) else { continue };
+            let known = before.remove(&id);
+            let Some(mut followed) =
+                known.or_else(|| (placed < MOST_PLACED_AT_ONCE).then(|| Followed::open(host, id))?)
+            else {
+                continue;
+            };
             let was_busy = !followed.busy_until.is_zero();
-            let Some(growth) = followed.sweep(host, now, elapsed, has_cpuset_changed) else { continue };
+            let Some(growth) = followed.sweep(now, elapsed, self.busy.len() < MOST_BUSY) else { continue };
+            if has_cpuset_changed {
+                followed.thread.forget_place();
+            }
+            if placed < MOST_PLACED_AT_ONCE && followed.thread.may_have_moved(now) {
+                placed += 1;
+                let Some(()) = followed.thread.place(now, &host.topology) else { continue };
+            }
+            if self.groups.len() >= MOST_MASKS && !self.groups.contains_key(&followed.thread.mask) {
+                followed.thread.mask = cpuset;
+            }
             let (mask, tuning) = (followed.thread.mask, self.tuning);
             let group = self.groups.entry(mask).or_insert_with(|| Metered::new(tuning));
             let tally = swept.entry(mask).or_default();
@@ -200,18 +220,17 @@ impl Followed {
 
     /// Returns what it has done since the last sweep, which was `elapsed` ago. `busy_until` is left at zero
     /// unless it is busy.
-    fn sweep(&mut self, host: &Host, now: Duration, elapsed: Option<Duration>, has_moved: bool) -> Option<CpuTime> {
+    fn sweep(&mut self, now: Duration, elapsed: Option<Duration>, may_be_busy: bool) -> Option<CpuTime> {
         if self.busy_until.is_zero() {
             self.thread.read()?;
         }
-        self.thread.place(now, &host.topology, has_moved)?;
         let growth = self.thread.totals.since(std::mem::replace(&mut self.swept, self.thread.totals));
         let Some(elapsed) = elapsed else { return Some(CpuTime::default()) };
         // A thread that has only just woken has had little of the period in which to show it.
         let threshold = elapsed.min(SHORTEST_SWEEP_PERIOD * 2).mul_f64(BUSY_CPUS);
-        if growth.used + growth.waited.min(growth.used * 4) >= threshold {
+        if may_be_busy && growth.used + growth.waited.min(growth.used * 4) >= threshold {
             self.busy_until = now + BUSY_FOR;
-        } else if now >= self.busy_until {
+        } else if !may_be_busy || now >= self.busy_until {
             self.busy_until = Duration::ZERO;
         }
         Some(growth)

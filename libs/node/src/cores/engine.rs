@@ -232,7 +232,7 @@ impl Engine {
                 min_cores: planned.min_cores,
                 wanted_cores: if planned.min_cores > 0 { wanted_cores } else { 0 },
                 offline_slots: planned.offline_slots,
-                max_offline_cores: Some(planned.max_cores).filter(|most| *most > 0),
+                max_cores: Some(planned.max_cores).filter(|most| *most > 0),
                 priority: planned.priority,
                 may_soak: self.pods.get(&planned.uid).is_some_and(PodGroup::is_best_effort),
                 current: self.standings.get(&planned.uid).map_or(Grant::Nothing, |standing| standing.grant),
@@ -252,12 +252,12 @@ impl Engine {
 
     fn borrowing_under(&self, reach: Reach, training_cpus: f64) -> Borrowing {
         let Self { partition, host, .. } = self;
-        let workers = || partition.grants.iter().filter(|grant| matches!(grant, Grant::Offline { .. }));
+        let dosed = || partition.grants.iter().filter(|grant| grant.dedicated().is_empty());
         let apart = host.topology.count_cores(partition.offline | partition.withheld) as f64;
         let gaps = (host.topology.count_cores(partition.gaps) as f64 - training_cpus).max(0.0);
         Borrowing {
-            is_offline_running: workers().any(|grant| !grant.within(reach).is_empty()),
-            is_soaking: workers().any(|grant| grant.within(reach).overlaps(&partition.gaps)),
+            is_offline_running: dosed().any(|grant| !grant.within(reach).is_empty()),
+            is_soaking: dosed().any(|grant| grant.within(reach) != grant.within(Reach::Apart) && reach == Reach::Soak),
             apart_yield: if apart + gaps > 0.0 { apart / (apart + gaps) } else { 1.0 },
             ..Borrowing::default()
         }
@@ -265,8 +265,11 @@ impl Engine {
 
     /// What was in force since the last turn, with the CPU time that borrowers used under it.
     fn with_use(&self, plan: &Plan) -> Borrowing {
+        let is_dedicated = |borrower: &BorrowerPlan| {
+            self.standings.get(&borrower.uid).is_some_and(|standing| !standing.grant.dedicated().is_empty())
+        };
         let used = |is_online: bool| {
-            let borrowers = plan.borrowers.iter().filter(|borrower| (borrower.min_cores > 0) == is_online);
+            let borrowers = plan.borrowers.iter().filter(|borrower| is_dedicated(borrower) == is_online);
             borrowers.map(|borrower| self.meter.just_used(&borrower.uid)).sum()
         };
         Borrowing { offline_used: used(false), online_used: used(true), ..self.borrowing }

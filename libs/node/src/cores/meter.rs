@@ -21,6 +21,9 @@ use super::{
 
 /// A neighbour's threads are followed while it uses this many CPUs, since it may be a trainer that binds them.
 const BUSY_NEIGHBOUR_CPUS: f64 = 1.0;
+/// Its groups that want less than this keep no core, or a pool with a thread pinned to each would keep them all.
+const BUSY_GROUP_CPUS: f64 = 0.1;
+const MOST_CONTAINERS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
@@ -167,7 +170,8 @@ impl Meter {
         let pods = || self.pods.values().filter(|pod| pod.role == Role::Neighbour);
         let containers = pods().flat_map(|pod| pod.containers.values());
         let bound = containers.flat_map(|it| it.groups.iter().filter(|(mask, _)| **mask != it.cpuset));
-        let mut bound: Vec<_> = bound.map(|(mask, group)| group.group(*mask)).collect();
+        let mut bound: Vec<_> =
+            bound.map(|(mask, group)| group.group(*mask)).filter(|it| it.demand_cpus >= BUSY_GROUP_CPUS).collect();
         // The partition must not depend on the order of a hash map.
         bound.sort_by_key(|group| group.mask);
         Neighbours {
@@ -206,7 +210,7 @@ impl Pod {
         let group = (follows_threads || may_be_exclusive).then(|| host.cgroups.pod_group(path)).flatten();
         let (mut exclusive, mut containers) =
             (std::mem::take(&mut self.exclusive), std::mem::take(&mut self.containers));
-        for leaf in group.iter().flat_map(|group| group.leaves()) {
+        for leaf in group.iter().flat_map(|group| group.leaves()).take(MOST_CONTAINERS) {
             if may_be_exclusive && host.cgroups.effective_cpus(leaf).is_ok_and(|it| it.is_subset(&foreign_exclusive)) {
                 let usage = exclusive.remove(leaf).or_else(|| Usage::open(&host.cgroups, leaf));
                 self.exclusive.extend(usage.map(|usage| (leaf.clone(), usage)));

@@ -46,15 +46,20 @@ impl Thread {
         Some(totals.since(std::mem::replace(&mut self.totals, totals)))
     }
 
-    /// Reads its mask and its NUMA node if they may have changed. Returns `None` once it has ended.
-    pub fn place(&mut self, now: Duration, topology: &Topology, has_cpuset_changed: bool) -> Option<()> {
-        let is_fresh = self.placed.is_some_and(|(at, used)| {
+    pub fn may_have_moved(&self, now: Duration) -> bool {
+        self.placed.is_none_or(|(at, used)| {
             let since = self.totals.used.saturating_sub(used);
-            since.is_zero() || (since < PLACED_FOR_USE && now - at < PLACED_FOR)
-        });
-        if is_fresh && !has_cpuset_changed {
-            return Some(());
-        }
+            since >= PLACED_FOR_USE || (!since.is_zero() && now - at >= PLACED_FOR)
+        })
+    }
+
+    /// A change to its container's cpuset moves even a thread that sleeps.
+    pub fn forget_place(&mut self) {
+        self.placed = None;
+    }
+
+    /// Reads its mask and its NUMA node. Returns `None` once it has ended.
+    pub fn place(&mut self, now: Duration, topology: &Topology) -> Option<()> {
         let status = self.text("status")?;
         let mask: CpuSet = status.rsplit_once("Cpus_allowed_list:")?.1.lines().next()?.parse().ok()?;
         // The field `processor` is the 37th after the thread's name.
@@ -89,7 +94,7 @@ mod tests {
             let mut thread = Thread::open("/proc".as_ref(), gettid().as_raw_pid() as u32).unwrap();
             std::thread::sleep(Duration::from_millis(1));
             assert!(!thread.read().unwrap().used.is_zero());
-            thread.place(Duration::ZERO, &topology, false).unwrap();
+            thread.place(Duration::ZERO, &topology).unwrap();
             assert_eq!(
                 (thread.mask, Some(thread.numa_node)),
                 ([cpu].into_iter().collect(), topology.numa_node_of(cpu))

@@ -41,6 +41,9 @@ pub struct Sampler {
     node_cpus: f64,
     trackers: BTreeMap<Signal, Tracker>,
     chosen: Option<(Signal, Duration)>,
+    /// The signals that were steady while the steps last moved. Only these are judged by a stop in the steps, since one
+    /// that starts afterwards may be the training that follows some preparation's progress bar.
+    beside_steps: Vec<Signal>,
     rounds: u32,
     last_call: Duration,
     running: Option<Running>,
@@ -70,6 +73,7 @@ impl Sampler {
             node_cpus: node_cpus as f64,
             trackers: BTreeMap::new(),
             chosen: None,
+            beside_steps: Vec::new(),
             rounds: 0,
             last_call: Duration::ZERO,
             running: None,
@@ -80,12 +84,12 @@ impl Sampler {
 
     /// Takes one round of readings. `training_cpus` is the job's recent use of this node.
     pub fn read(&mut self, now: Duration, readings: &[(Signal, Reading)], training_cpus: f64) {
-        let steps_have_stopped = self.chosen.is_some_and(|(signal, step)| {
-            signal.counts_steps() && self.trackers[&signal].stillness(now) > step.mul_f64(STALL_STEPS)
-        });
+        let steps_have_stopped = self.have_steps_stopped(now);
         for &(signal, reading) in readings {
             let tracker = self.trackers.entry(signal).or_insert_with(|| Tracker::new(signal));
-            let work = tracker.observe(reading, steps_have_stopped || training_cpus < RESTING_CPUS);
+            let is_at_rest =
+                (steps_have_stopped && self.beside_steps.contains(&signal)) || training_cpus < RESTING_CPUS;
+            let work = tracker.observe(reading, is_at_rest);
             if let Some(running) = &mut self.running
                 && self.chosen.is_some_and(|(chosen, _)| chosen == signal)
             {
@@ -135,9 +139,17 @@ impl Sampler {
         Observations { signal: self.chosen, windows: self.windows.iter().copied().collect() }
     }
 
+    fn have_steps_stopped(&self, now: Duration) -> bool {
+        let steps = self.chosen.filter(|(signal, _)| signal.counts_steps());
+        steps.is_some_and(|(signal, step)| self.trackers[&signal].stillness(now) > step.mul_f64(STALL_STEPS))
+    }
+
     fn choose(&mut self, now: Duration) {
         let steady = self.trackers.iter().filter_map(|(signal, tracker)| Some((*signal, tracker.step(now)?)));
         let steady: Vec<_> = steady.filter(|(_, step)| is_measurable(*step)).collect();
+        if !self.have_steps_stopped(now) {
+            self.beside_steps = steady.iter().map(|(signal, _)| *signal).collect();
+        }
         let finest = steady.iter().map(|(_, step)| *step).min().unwrap_or_default();
         let chosen = steady.into_iter().find(|(_, step)| *step <= FINE_ENOUGH.max(finest * 2));
         if let Some(running) = &mut self.running {
@@ -288,5 +300,11 @@ mod tests {
             choice(steps, |second| (second.min(100.0) + (second - 400.0).max(0.0)) * 1e8),
             Some(Signal::NetworkBytes)
         );
+    }
+
+    #[test]
+    fn a_flow_that_starts_when_a_preparations_bar_ends_is_followed() {
+        let bytes = |second: f64| (second - 100.0).max(0.0) * 1e8;
+        assert_eq!(choice(|second| second.min(100.0).floor(), bytes), Some(Signal::NetworkBytes));
     }
 }

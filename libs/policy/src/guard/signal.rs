@@ -14,6 +14,8 @@ const LEAST_BYTE_RATE: f64 = 1e6;
 const UTILISATION_STEP: Duration = Duration::from_secs(10);
 /// The readings at rest by which a signal is judged.
 const REST_READINGS: u32 = 16;
+/// A signal that was rejected gets another chance once training has not rested for this long.
+const REST_MEMORY: Duration = Duration::from_secs(3600);
 
 /// The variants are in order of preference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -61,11 +63,12 @@ pub(super) struct Tracker {
     changes: VecDeque<Reading>,
     /// One bit for each of the latest readings with training at rest, set if the signal moved all the same.
     moves_at_rest: u16,
+    last_rest: Duration,
 }
 
 impl Tracker {
     pub fn new(signal: Signal) -> Self {
-        Self { signal, last: None, work: 0.0, changes: VecDeque::new(), moves_at_rest: 0 }
+        Self { signal, last: None, work: 0.0, changes: VecDeque::new(), moves_at_rest: 0, last_rest: Duration::ZERO }
     }
 
     /// Returns the work done so far, unless the reading is an old one or nonsense.
@@ -83,6 +86,9 @@ impl Tracker {
         }
         if is_training_at_rest && !self.signal.counts_steps() {
             self.moves_at_rest = self.moves_at_rest << 1 | u16::from(has_moved);
+            self.last_rest = reading.at;
+        } else if reading.at - self.last_rest > REST_MEMORY {
+            self.moves_at_rest = 0;
         }
         Some(Reading { at: reading.at, total: self.work })
     }

@@ -33,22 +33,25 @@ pub(super) fn lend(node: &Node, layout: &Layout, kept: &Kept, shared_pool: Cores
         node.borrowers.iter().map(|it| if it.min_cores == 0 && is_served(it) { it.offline_slots } else { 0 }).collect()
     };
     let apart = offline_shares(node, layout, surplus - online, &slots(&|_| true));
-    let soaks = |it: &Borrower| it.may_soak && it.max_offline_cores.is_none() && restraint.level == Level::Soak;
+    let soaks = |it: &Borrower| it.may_soak && it.max_cores.is_none() && restraint.level == Level::Soak;
     let soaked = offline_shares(node, layout, gaps, &slots(&soaks));
 
-    // A replica's use of the gaps is measured as any other of its use, so it needs a guard that can measure.
-    let may_displace = !restraint.is_cautious && restraint.online.most.is_none() && online == surplus;
-    let grant = |(index, borrower): (usize, &Borrower)| {
-        let count = if may_displace && borrower.may_soak { borrower.min_cores * 2 } else { 0 };
-        let displaced = pick(gaps, count, &[layout.cores(borrower.current.cpus())]);
-        match [dedicated[index], displaced, apart[index], soaked[index]].map(|cores| layout.cpus(cores)) {
-            [cpus, ..] if !cpus.is_empty() => Grant::Dedicated(cpus),
-            [_, cpus, ..] if !cpus.is_empty() => Grant::Displaced(cpus),
-            [.., apart, gaps] if !(apart | gaps).is_empty() => Grant::Offline { apart, gaps },
-            _ => Grant::Nothing,
-        }
+    // The guard measures and doses a replica's use of the gaps as it does offline work.
+    let may_displace = !restraint.is_cautious && restraint.level < Level::NoOffline && online == surplus;
+    let count = |(borrower, dedicated): (&Borrower, &Cores)| {
+        let is_displaced = may_displace && borrower.may_soak && dedicated.is_empty();
+        if is_displaced { (borrower.min_cores * 2).min(borrower.max_cores.unwrap_or(usize::MAX)) } else { 0 }
     };
-    let grants = node.borrowers.iter().enumerate().map(grant).collect();
+    let displaced = displace(node, layout, gaps, &node.borrowers.iter().zip(&dedicated).map(count).collect::<Vec<_>>());
+    let grant = |index: usize| match [dedicated[index], displaced[index], apart[index], soaked[index]]
+        .map(|cores| layout.cpus(cores))
+    {
+        [cpus, ..] if !cpus.is_empty() => Grant::Dedicated(cpus),
+        [_, cpus, ..] if !cpus.is_empty() => Grant::Displaced(cpus),
+        [.., apart, gaps] if !(apart | gaps).is_empty() => Grant::Offline { apart, gaps },
+        _ => Grant::Nothing,
+    };
+    let grants = (0..node.borrowers.len()).map(grant).collect();
     Lent { grants, online, withheld: idle - surplus, online_limit }
 }
 
@@ -89,9 +92,19 @@ fn dedicate(node: &Node, layout: &Layout, surplus: Cores, quiet: Cores, counts: 
     hands
 }
 
+fn displace(node: &Node, layout: &Layout, gaps: Cores, counts: &[usize]) -> Vec<Cores> {
+    let held = node.borrowers.iter().map(|borrower| layout.cores(borrower.current.cpus()));
+    let mut hands = keep_held(gaps, counts, held);
+    let mut spread = Spread::new(node, layout, hands.iter().copied().collect());
+    for (hand, count) in hands.iter_mut().zip(counts) {
+        *hand = *hand | spread.take(gaps - spread.lent, count - hand.len(), &[]);
+    }
+    hands
+}
+
 /// Workers get cores of their own where there are enough, so that each sizes its threads rightly.
 fn offline_shares(node: &Node, layout: &Layout, zone: Cores, slots: &[usize]) -> Vec<Cores> {
-    let most = |index: usize| node.borrowers[index].max_offline_cores.unwrap_or(usize::MAX);
+    let most = |index: usize| node.borrowers[index].max_cores.unwrap_or(usize::MAX);
     let mut counts: Vec<_> = slots.iter().map(|slots| usize::from(*slots > 0)).collect();
     let Some(spare) = zone.len().checked_sub(counts.iter().sum()) else {
         return (0..slots.len()).map(|index| pick(zone, counts[index] * most(index), &[])).collect();

@@ -66,8 +66,8 @@ pub struct Borrower {
     /// The dedicated cores that it could use now.
     pub wanted_cores: usize,
     pub offline_slots: usize,
-    /// The most cores that offline work may have, if its namespace is limited.
-    pub max_offline_cores: Option<usize>,
+    /// The most cores that it may have. Offline work has no limit unless its namespace has.
+    pub max_cores: Option<usize>,
     /// Spare cores go to the highest, and are shared among equals.
     pub priority: i32,
     /// True if its CPU weight is the lowest there is, so that it may share training's cores.
@@ -92,7 +92,7 @@ pub struct Node<'a> {
 pub enum Grant {
     /// Whole cores that no other borrower is given.
     Dedicated(CpuSet),
-    /// Gaps on training's cores, for an online replica that has lost its own.
+    /// Gaps on training's cores, for an online replica that has lost its own. It is paused with offline work.
     Displaced(CpuSet),
     /// A part of the offline zone, and the gaps on training's cores that it fills while it soaks.
     Offline { apart: CpuSet, gaps: CpuSet },
@@ -108,10 +108,10 @@ impl Grant {
 
     pub fn within(&self, reach: Reach) -> CpuSet {
         match (*self, reach) {
-            (Self::Dedicated(cpus) | Self::Displaced(cpus), _) => cpus,
+            (Self::Dedicated(cpus), _) | (Self::Displaced(cpus), Reach::Apart | Reach::Soak) => cpus,
             (Self::Offline { apart, gaps }, Reach::Soak) => apart | gaps,
             (Self::Offline { apart, .. }, Reach::Apart) => apart,
-            (Self::Offline { .. }, Reach::Paused) | (Self::Nothing, _) => CpuSet::default(),
+            (Self::Offline { .. } | Self::Displaced(_), Reach::Paused) | (Self::Nothing, _) => CpuSet::default(),
         }
     }
 

@@ -4,7 +4,7 @@ mod properties;
 
 use gleaner_policy::{
     cpuset::CpuSet,
-    guard::{Level, OnlineLimit, Restraint},
+    guard::{Level, OnlineLimit, Reach, Restraint},
     partition::{Borrower, Grant, Group, Neighbours, Node, Partition, Trainer, partition},
     topology::Topology,
 };
@@ -104,6 +104,14 @@ fn one_rank_that_gets_busy_takes_cores_back_inside_its_own_slice() {
 }
 
 #[test]
+fn replicas_that_find_no_cores_do_not_pile_onto_one_rank() {
+    let grants = eight_ranks(13.0, vec![online(2, 2); 4]).decide().grants;
+    let gaps: CpuSet = grants.iter().map(Grant::cpus).collect();
+    assert_eq!((0..8).map(|rank| (gaps & slice(rank)).len()).collect::<Vec<_>>(), [2; 8]);
+    assert!(grants.iter().all(|grant| grant.within(Reach::Paused).is_empty()));
+}
+
+#[test]
 fn unbound_ranks_keep_their_cores_near_their_gpus_and_where_they_run() {
     let kept = |gpu_nodes: &[usize], runs_on: usize| {
         let mut job = Trainer { gpu_nodes: gpu_nodes.into(), ..trainer("0-127", 15.5) };
@@ -185,7 +193,7 @@ fn spare_cores_go_to_the_higher_priority_within_its_namespaces_limit() {
         |borrowers| Server::new(Topology::regular(1, 16, 1), vec![trainer("0-15", 0.0)], borrowers).core_counts();
     assert_eq!(counts(vec![urgent(online(1, 12)), online(1, 12)]), [12, 3]);
     assert_eq!(counts(vec![urgent(offline(1)), urgent(offline(1)), offline(5)]), [7, 7, 1]);
-    assert_eq!(counts(vec![Borrower { max_offline_cores: Some(3), ..urgent(offline(1)) }, offline(1)]), [3, 12]);
+    assert_eq!(counts(vec![Borrower { max_cores: Some(3), ..urgent(offline(1)) }, offline(1)]), [3, 12]);
 }
 
 #[test]

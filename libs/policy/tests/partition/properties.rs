@@ -37,9 +37,9 @@ fn ranks(most: usize) -> impl Strategy<Value = Vec<Rank>> {
 
 fn borrowers() -> impl Strategy<Value = Vec<Borrower>> {
     let borrower = (0..8usize, 0..12usize, 0..2, any::<bool>()).prop_map(|(floor, more, priority, may_soak)| {
-        let max_offline_cores = (floor == 0).then_some(1 + more);
+        let max_cores = (floor == 0).then_some(1 + more);
         let plain = if floor < 3 { offline(1 + more % 3) } else { online(floor, floor + more) };
-        Borrower { priority, may_soak, max_offline_cores, ..plain }
+        Borrower { priority, may_soak, max_cores, ..plain }
     });
     vec(borrower, 0..10)
 }
@@ -146,7 +146,7 @@ proptest! {
         for (grant, borrower) in result.grants.iter().zip(&server.borrowers) {
             prop_assert_eq!(topology.whole_cores(grant.cpus()), grant.cpus());
             prop_assert!(!grant.cpus().overlaps(&dedicated));
-            prop_assert!(topology.count_cores(grant.cpus()) <= borrower.max_offline_cores.unwrap_or(128));
+            prop_assert!(topology.count_cores(grant.cpus()) <= borrower.max_cores.unwrap_or(128));
             match *grant {
                 Grant::Offline { apart, gaps } => {
                     prop_assert!(apart.is_subset(&result.offline) && restraint.level < Level::NoOffline);
