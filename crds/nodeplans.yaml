@@ -287,6 +287,10 @@ spec:
                           - setbacks
                           - since
                           type: object
+                        spansNodes:
+                          default: false
+                          description: True if it has pods on other nodes too.
+                          type: boolean
                         uid:
                           description: Its UID, by which its samples are known.
                           type: string
