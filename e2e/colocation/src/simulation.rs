@@ -258,7 +258,8 @@ mod tests {
 
     #[test]
     fn online_replicas_are_held_to_the_budget_by_their_load() {
-        let costs: [(fn(usize) -> f64, _); 3] =
+        type CostOfCores = fn(usize) -> f64;
+        let costs: [(CostOfCores, _); 3] =
             [(|_| 0.0, 64..=64), (|cores| 0.002 * cores as f64, 4..=10), (|cores| 0.2 * f64::from(cores > 0), 0..=0)];
         for (cost, expected) in costs {
             let mut cluster = Cluster::new(1, 1.0);

@@ -125,7 +125,7 @@ fn scrub(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             // A plan lists a job's pods by name, where a status only counts them.
-            fields.retain(|key, value| !INCIDENTAL.contains(&key.as_str()) && !(key == "pods" && value.is_array()));
+            fields.retain(|key, value| !(INCIDENTAL.contains(&key.as_str()) || (key == "pods" && value.is_array())));
             fields.values_mut().for_each(scrub);
         }
         Value::Array(items) => {
