@@ -1,4 +1,6 @@
 //! Leader election over a Lease. Every write names the version that it replaces, so two cannot both win.
+//!
+//! kube-lease-manager is not used, since its leader goes on leading while it cannot reach the API server.
 
 use std::time::Duration;
 

@@ -2,50 +2,54 @@
 
 use std::{
     cell::RefCell,
-    collections::HashSet,
+    collections::{HashMap, HashSet},
+    ops::RangeInclusive,
     time::{Duration, Instant},
 };
 
 use gleaner_telemetry::Component;
 use kube::{Api, Client};
 use prometheus::{CounterVec, HistogramVec};
-use tokio::sync::watch;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 
 use crate::{
-    cluster::{Cluster, Snapshot},
+    cluster::Cluster,
     metrics::Metrics,
-    offline, online, plans,
+    offline, online,
+    pass::{Pass, Reconciler},
+    plans,
     polls::{self, Polled},
     power::Power,
     rejected, training,
     undecodable::Complaints,
     workload::Defaults,
-    writer::Writer,
 };
 
 const FIRST_POLL_WITHIN: Duration = Duration::from_secs(5);
+/// A loop that has finished no pass for this long has stalled. The slowest otherwise takes about ten seconds.
+const STALL: Duration = Duration::from_secs(45);
 
-/// A pass covers the whole cluster, so in a large one, what can wait waits longer.
-#[derive(Clone, Copy)]
+/// A pass covers the whole cluster, so in a large one, what can wait waits longer. Each wait has a millisecond for
+/// each pod of the cluster, within its range.
 struct Pace {
-    /// After each pass. News that comes meanwhile is handled together.
-    rest: RangeOfWaits,
-    /// How long news is waited for. Loads change, and warm-ups and backoffs end, with no event to say so.
-    turn: RangeOfWaits,
+    /// This follows each trigger, so that changes that come close together are handled in one pass.
+    debounce_ms: RangeInclusive<u64>,
+    /// A pass is run this often with no trigger, since loads change, and warm-ups end, with no event to say so.
+    resync_ms: RangeInclusive<u64>,
 }
 
-/// The shortest and the longest, in milliseconds. Between them a wait has one for each pod of the cluster.
-type RangeOfWaits = (u64, u64);
-
 impl Pace {
-    const PLANS: Self = Self { rest: (50, 50), turn: (2000, 5000) };
-    const SERVICES: Self = Self { rest: (50, 50), turn: (2000, 2000) };
+    const PLANS: Self = Self { debounce_ms: 50..=50, resync_ms: 2000..=5000 };
+    const SERVICES: Self = Self { debounce_ms: 50..=50, resync_ms: 2000..=2000 };
     /// In a large cluster that never rests, these must leave the others time.
-    const SLOW: Self = Self { rest: (250, 4000), turn: (2000, 2000) };
+    const SLOW: Self = Self { debounce_ms: 250..=4000, resync_ms: 2000..=2000 };
+}
 
-    fn rest_and_turn(self, pods: usize) -> [Duration; 2] {
-        [self.rest, self.turn].map(|(shortest, longest)| Duration::from_millis((pods as u64).clamp(shortest, longest)))
-    }
+fn wait_for(pods: usize, range_ms: &RangeInclusive<u64>) -> Duration {
+    Duration::from_millis((pods as u64).clamp(*range_ms.start(), *range_ms.end()))
 }
 
 struct Loops<'a> {
@@ -53,64 +57,85 @@ struct Loops<'a> {
     cluster: &'a Cluster,
     durations: HistogramVec,
     errors: CounterVec,
+    /// When each loop last began to wait for its next pass.
+    last_passes: RefCell<HashMap<&'static str, Instant>>,
 }
 
-pub async fn run(client: &Client, cluster: &Cluster, defaults: &Defaults, component: &Component) {
+pub async fn run(client: &Client, cluster: &Cluster, defaults: &'static Defaults, component: &Component) {
     let durations =
         component.latency_histogram("gleaner_operator_pass_duration_seconds", "The time that a pass takes.", &["loop"]);
     let errors =
         component.counter("gleaner_operator_errors_total", "Objects that a pass could not reconcile.", &["loop"]);
-    let loops = Loops { client, cluster, durations, errors };
+    let loops = Loops { client, cluster, durations, errors, last_passes: RefCell::default() };
     let metrics = Metrics::new(component);
     let (publisher, polled) = watch::channel(Polled::default());
-    let (mut memory, mut complaints) = (online::Memory::default(), Complaints::default());
+    let mut memory = online::Memory::default();
+    let complaints = Complaints::default();
     let mut power = Power::new(Api::default_namespaced(client.clone()));
     let nodes_to_wake = RefCell::new(HashSet::new());
 
-    let plans = loops.repeat("plans", Pace::PLANS, async |writer, snapshot| plans::reconcile(writer, snapshot).await);
-    let services = loops.repeat("services", Pace::SERVICES, async |writer, snapshot| {
+    let plans = loops.repeat("plans", Pace::PLANS, async |pass| plans::reconcile(pass).await);
+    let services = loops.repeat("services", Pace::SERVICES, async |pass| {
         let loads = polled.borrow().routers.clone();
-        let failures = online::reconcile(writer, snapshot, defaults, loads.as_deref(), &mut memory).await;
+        online::reconcile(pass, defaults, loads, &mut memory).await;
         nodes_to_wake.replace(memory.planner.nodes_to_wake.clone());
-        failures
     });
-    let jobs = loops.repeat("jobs", Pace::SLOW, async |writer, snapshot| {
+    let jobs = loops.repeat("jobs", Pace::SLOW, async |pass| {
         let Polled { agents, workers, .. } = polled.borrow().clone();
-        component.between_scrapes(|| metrics.update(snapshot));
-        training::reconcile(writer, snapshot, agents.as_deref()).await
-            + offline::reconcile(writer, snapshot, defaults, workers.as_deref()).await
-            + rejected::clear_away(writer, snapshot).await
-            + complaints.make(writer, snapshot).await
+        component.between_scrapes(|| metrics.update(&pass.snapshot));
+        training::reconcile(pass, agents.as_deref()).await;
+        offline::reconcile(pass, defaults, workers).await;
+        rejected::clear_away(pass).await;
+        complaints.make(pass).await;
     });
     // Without the load, a new leader's first pass would wake every standby.
     let services = async {
-        _ = tokio::time::timeout(FIRST_POLL_WITHIN, polled.clone().wait_for(|polled| polled.routers.is_some())).await;
+        _ = timeout(FIRST_POLL_WITHIN, polled.clone().wait_for(|polled| polled.routers.is_some())).await;
         services.await;
     };
-    // A slow BMC holds up nothing else.
-    let power = loops.repeat("power", Pace::SLOW, async |writer, snapshot| {
+    let power = loops.repeat("power", Pace::SLOW, async |pass| {
         let planned = nodes_to_wake.borrow().clone();
-        power.reconcile(writer, snapshot, &planned).await
+        power.reconcile(pass, &planned).await;
     });
-    tokio::join!(plans, services, jobs, power, polls::run(cluster, publisher));
+    tokio::join!(plans, services, jobs, power, polls::run(cluster, publisher), loops.report_stalls(component));
 }
 
 impl Loops<'_> {
-    /// Like every `reconcile`, a pass returns the number of objects that failed, and has logged why.
-    async fn repeat(&self, name: &str, pace: Pace, mut pass: impl AsyncFnMut(&Writer, &Snapshot) -> usize) {
-        let (writer, mut news) = (Writer::new(self.client.clone(), self.cluster), self.cluster.news());
+    async fn repeat(&self, name: &'static str, pace: Pace, mut pass: impl AsyncFnMut(&mut Pass)) {
+        let mut reconciler = Reconciler::new(self.client, self.cluster);
+        let mut changes = self.cluster.changes();
+        self.last_passes.borrow_mut().insert(name, Instant::now());
         loop {
-            news.mark_unchanged();
+            changes.mark_unchanged();
+            let snapshot = reconciler.snapshot().await;
             let start = Instant::now();
-            let snapshot = self.cluster.snapshot();
-            let (failures, [rest, turn]) =
-                (pass(&writer, &snapshot).await, pace.rest_and_turn(snapshot.all.pods.len()));
-            drop(snapshot);
-            self.errors.with_label_values(&[name]).inc_by(failures as f64);
+            let pods = snapshot.all.pods.len();
+            reconciler.run(snapshot, &mut pass).await;
+            self.errors.with_label_values(&[name]).inc_by(reconciler.take_failures() as f64);
             self.durations.with_label_values(&[name]).observe(start.elapsed().as_secs_f64());
-            self.cluster.catch_up_with(writer.finish_pass()).await;
-            _ = tokio::time::timeout(turn, news.changed()).await;
-            tokio::time::sleep(rest).await;
+            self.last_passes.borrow_mut().insert(name, Instant::now());
+            tokio::select! {
+                _ = changes.changed() => {}
+                () = reconciler.slow_task_finishes() => {}
+                () = sleep(wait_for(pods, &pace.resync_ms)) => {}
+            }
+            sleep(wait_for(pods, &pace.debounce_ms)).await;
+        }
+    }
+
+    /// A leader with a stalled loop is not ready, which is how `gleaner doctor` learns of it.
+    async fn report_stalls(&self, component: &Component) {
+        let help = "1 for a loop that has finished no pass for 45 s.";
+        let stalled = component.gauge("gleaner_operator_loop_stalled", help, &["loop"]);
+        loop {
+            let mut is_ready = true;
+            for (name, last_pass) in self.last_passes.borrow().iter() {
+                let is_stalled = last_pass.elapsed() > STALL;
+                stalled.with_label_values(&[name]).set(is_stalled.into());
+                is_ready &= !is_stalled;
+            }
+            component.set_ready(is_ready);
+            sleep(Duration::from_secs(1)).await;
         }
     }
 }

@@ -6,21 +6,24 @@ mod loops;
 mod metrics;
 mod offline;
 mod online;
+mod pass;
 mod plans;
 mod polls;
 mod power;
 mod rejected;
+mod tasks;
 mod training;
 mod undecodable;
 mod uninstall;
 mod workload;
 mod writer;
 
-use std::{net::SocketAddr, process::ExitCode};
+use std::{net::SocketAddr, process::ExitCode, sync::LazyLock};
 
 use clap::{Parser, Subcommand};
 use gleaner_telemetry::Component;
-use kube::{Api, Client};
+use kube::{Api, Client, Config};
+use tokio::task::LocalSet;
 
 use self::{cluster::Cluster, election::Election, workload::Defaults};
 
@@ -46,21 +49,25 @@ enum Command {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let options = Options::parse();
+    static OPTIONS: LazyLock<Options> = LazyLock::new(Options::parse);
+    let options = &*OPTIONS;
     gleaner_telemetry::init_logging();
-    gleaner_telemetry::exit_code(run(options).await)
+    gleaner_telemetry::exit_code(LocalSet::new().run_until(run(options)).await)
 }
 
-async fn run(options: Options) -> anyhow::Result<()> {
+async fn run(options: &'static Options) -> anyhow::Result<()> {
     #[allow(deprecated, reason = "kube uses ring, and one workspace should not build two providers")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let component = Component::start()?;
-    let client = Client::try_default().await?;
+    let mut config = Config::infer().await?;
+    // kube would spend minutes on an eviction that a disruption budget refuses. Each write has its own backoff.
+    config.default_retry = false;
+    let client = Client::try_from(config)?;
     let mut election = Election::new(Api::default_namespaced(client.clone()), &options.election);
     let work = async {
         match &options.command {
             Some(Command::Uninstall(uninstall)) => uninstall::run(client, uninstall, &options.defaults).await,
-            None => stand_by_and_lead(client, &options, &component, &mut election).await,
+            None => stand_by_and_lead(client, options, &component, &mut election).await,
         }
     };
     let outcome = component.shutdown.run_until_cancelled(work).await.unwrap_or(Ok(()));
@@ -71,7 +78,7 @@ async fn run(options: Options) -> anyhow::Result<()> {
 /// The caches are filled only after the election, so that they show all that the last leader did.
 async fn stand_by_and_lead(
     client: Client,
-    options: &Options,
+    options: &'static Options,
     component: &Component,
     election: &mut Election<'_>,
 ) -> anyhow::Result<()> {

@@ -7,8 +7,7 @@ use kube::ResourceExt;
 use prometheus::GaugeVec;
 
 use crate::{
-    cluster::{Snapshot, pods},
-    power::Record,
+    cluster::{PowerRecord, Snapshot, pods},
     training::guard,
 };
 
@@ -58,7 +57,9 @@ impl Metrics {
         snapshot.all.pods.iter().for_each(|pod| self.set_agent(snapshot, pod));
         let listed = snapshot.config.node_power.iter().flat_map(|power| &power.nodes);
         for node in listed.filter_map(|listed| snapshot.node(&listed.name)) {
-            self.power_phase.with_label_values(&[node.name_any(), format!("{:?}", Record::of(node).phase)]).set(1.0);
+            self.power_phase
+                .with_label_values(&[node.name_any(), format!("{:?}", PowerRecord::of(node).phase)])
+                .set(1.0);
         }
     }
 

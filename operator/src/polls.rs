@@ -4,11 +4,11 @@
 use std::{
     collections::HashMap,
     net::SocketAddr,
+    rc::Rc,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use futures::StreamExt;
 use gleaner_crds::{GUARD_SAMPLES_PATH, GuardSamples, JobSamples, names};
 use gleaner_telemetry::{
     reports::{RouterLoad, ShardProgress},
@@ -19,10 +19,13 @@ use kube::ResourceExt;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
-use crate::cluster::{Cluster, Snapshot, pods};
+use crate::{
+    cluster::{Cluster, Snapshot, pods},
+    tasks::{Finished, Tasks},
+};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
-const CONCURRENT_POLLS: usize = 64;
+const CONCURRENT_POLLS: u32 = 64;
 /// How long an answer stands in for a pod that has stopped answering.
 const KEPT_FOR: Duration = Duration::from_secs(30);
 
@@ -62,8 +65,7 @@ impl Answers<GuardSamples> {
 pub async fn run(cluster: &Cluster, latest: watch::Sender<Polled>) {
     let is_agent =
         |snapshot: &Snapshot, pod: &Pod| snapshot.is_agent(pod, names::CORES_AGENT) && has_job(snapshot, pod);
-    let is_router = |_: &Snapshot, pod: &Pod| pods::has_label(pod, (names::ROLE_LABEL, crate::online::ROUTER_ROLE));
-    let is_worker = |_: &Snapshot, pod: &Pod| pod.labels().contains_key(names::OFFLINE_INFERENCE_LABEL);
+    let is_worker = |snapshot: &Snapshot, pod: &Pod| snapshot.batch_of(pod).is_some();
     // A window lasts 16 s or more, so a large cluster's agents need not be asked as often.
     let between_samples = |snapshot: &Snapshot| (snapshot.all.nodes.len() as u64 / 100).clamp(2, 8);
     // Each round of answers is a write for each batch job that runs.
@@ -74,33 +76,50 @@ pub async fn run(cluster: &Cluster, latest: watch::Sender<Polled>) {
     tokio::join!(
         poll(cluster, is_agent, GUARD_SAMPLES_PATH, between_samples, |it| latest
             .send_modify(|all| all.agents = Some(it))),
-        poll(cluster, is_router, RouterLoad::PATH, |_| 1, |it| latest.send_modify(|all| all.routers = Some(it))),
+        poll(
+            cluster,
+            Snapshot::is_router,
+            RouterLoad::PATH,
+            |_| 1,
+            |it| latest.send_modify(|all| all.routers = Some(it))
+        ),
         poll(cluster, is_worker, ShardProgress::PATH, between_writes, |it| latest
             .send_modify(|all| all.workers = Some(it))),
     );
 }
 
-async fn poll<T: DeserializeOwned>(
+async fn poll<T: DeserializeOwned + 'static>(
     cluster: &Cluster,
     is_asked: impl Fn(&Snapshot, &Pod) -> bool,
-    path: &str,
+    path: &'static str,
     period_seconds: impl Fn(&Snapshot) -> u64,
     publish: impl Fn(Arc<Answers<T>>),
 ) {
-    let (scraper, mut kept) = (Scraper::new(TIMEOUT), HashMap::new());
-    loop {
+    let scraper = Rc::new(Scraper::new(TIMEOUT));
+    let mut polls = Tasks::new(CONCURRENT_POLLS);
+    let mut kept = HashMap::new();
+    for round in 0_u64.. {
         let snapshot = cluster.snapshot();
         let asked = snapshot.all.pods.iter().filter(|pod| pods::is_placed(pod) && is_asked(&snapshot, pod));
         let asked: HashMap<_, _> = asked.filter_map(|pod| Some((pod.uid()?, address(pod)?))).collect();
         let period = Duration::from_secs(period_seconds(&snapshot));
         drop(snapshot);
-        let polls = asked.iter().map(async |(uid, address)| (uid, address, fetch(&scraper, *address, path).await));
-        let answers = futures::stream::iter(polls).buffer_unordered(CONCURRENT_POLLS).collect::<Vec<_>>().await;
-        for (uid, address, answer) in answers {
-            match answer {
-                Ok(answer) => _ = kept.insert(uid.clone(), (Instant::now(), Arc::new(answer))),
-                Err(error) => tracing::debug!(%address, path, %error, "no answer to a poll"),
-            }
+        for (uid, &address) in &asked {
+            let scraper = scraper.clone();
+            let poll = async move {
+                let answer = fetch(&scraper, address, path).await;
+                answer.inspect_err(|error| tracing::debug!(%address, path, %error, "no answer to a poll")).ok()
+            };
+            polls.start(uid.clone(), poll).await;
+        }
+        // A slow answer is published with the next round. In the first, it would be taken for no answer at all.
+        if round == 0 {
+            polls.finish_all().await;
+        } else {
+            polls.settle().await;
+        }
+        for Finished { key, output } in polls.take_finished() {
+            kept.extend(output.flatten().map(|answer| (key, (Instant::now(), Arc::new(answer)))));
         }
         kept.retain(|uid, (at, _)| asked.contains_key(uid) && at.elapsed() < KEPT_FOR);
         publish(Arc::new(Answers(kept.clone())));

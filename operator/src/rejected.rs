@@ -1,24 +1,28 @@
 //! A ReplicaSet replaces a borrower that the kubelet turned away, but never removes it. So they would pile up.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use crate::{
-    cluster::{Snapshot, live, pods},
-    writer::{self, Writer},
+    cluster::{Snapshot, live_shared, pods},
+    pass::Pass,
 };
 
 /// Long enough to be noticed.
 const KEPT_FOR: Duration = Duration::from_secs(60);
 
-pub async fn clear_away(writer: &Writer, snapshot: &Snapshot) -> usize {
-    writer::each(leftovers(snapshot).map(|pod| (pod, writer.evict(pod, "the kubelet rejected it")))).await
+pub async fn clear_away(pass: &mut Pass<'_>) {
+    let snapshot = pass.snapshot.clone();
+    for pod in leftovers(&snapshot) {
+        pass.start("evict", pod.clone(), async |writer, _, pod| writer.evict(pod, "the kubelet rejected it").await)
+            .await;
+    }
 }
 
-fn leftovers(snapshot: &Snapshot) -> impl Iterator<Item = &Pod> {
-    live(&snapshot.all.pods).filter(|pod| {
+fn leftovers(snapshot: &Snapshot) -> impl Iterator<Item = &Arc<Pod>> {
+    live_shared(&snapshot.all.pods).filter(|pod| {
         let reason = pod.status.as_ref().and_then(|status| status.reason.as_deref()).unwrap_or_default();
         (reason == "UnexpectedAdmissionError" || reason.starts_with("OutOfgleaner.dev/"))
             && pods::has_finished(pod)

@@ -1,31 +1,39 @@
 //! Tells the owners of objects that cannot be read, as after a downgrade, that they are being left alone.
 
-use std::collections::HashSet;
+use std::{cell::RefCell, collections::HashSet, rc::Rc};
 
 use gleaner_crds::{Finding, conditions};
 use kube::{Resource, api::DynamicObject};
 
 use crate::{
     cluster::{Snapshot, Undecodable},
+    pass::Pass,
     writer::{self, Writer},
 };
 
 const WITH_CONDITIONS: [&str; 3] = ["TrainingJob", "OnlineInference", "OfflineInference"];
 
-/// Those that have been made, by UID and generation.
+/// The complaints that have been made, by the object's UID and generation.
 #[derive(Default)]
-pub struct Complaints(HashSet<(Option<String>, Option<i64>)>);
+pub struct Complaints(Rc<RefCell<HashSet<Version>>>);
+
+type Version = (Option<String>, Option<i64>);
 
 impl Complaints {
-    pub async fn make(&mut self, writer: &Writer, snapshot: &Snapshot) -> usize {
-        let made = std::mem::take(&mut self.0);
-        for object in &snapshot.all.undecodable {
-            let id = (object.metadata.uid.clone(), object.metadata.generation);
-            if made.contains(&id) || complain(writer, snapshot, object).await.is_ok() {
-                self.0.insert(id);
-            }
+    pub async fn make(&self, pass: &mut Pass<'_>) {
+        let objects = pass.snapshot.all.undecodable.clone();
+        let version = |object: &Undecodable| (object.metadata.uid.clone(), object.metadata.generation);
+        self.0.borrow_mut().retain(|made| objects.iter().any(|object| version(object) == *made));
+        pass.count_failures(objects.len());
+        for object in objects.into_iter().filter(|object| !self.0.borrow().contains(&version(object))) {
+            let made = self.0.clone();
+            let action =
+                format!("complain of {} {}", object.resource.kind, object.metadata.uid.as_deref().unwrap_or_default());
+            pass.start_action(action, async move |writer, snapshot| {
+                complain(writer, snapshot, &object).await.inspect(|()| _ = made.borrow_mut().insert(version(&object)))
+            })
+            .await;
         }
-        snapshot.all.undecodable.len()
     }
 }
 

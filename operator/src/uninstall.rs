@@ -13,12 +13,13 @@ use kube::{
 };
 
 use crate::{
-    cluster::{Cluster, Snapshot, pods},
-    offline, online, plans,
-    power::{Power, Record},
+    cluster::{Cluster, PowerRecord, Snapshot, pods},
+    offline, online,
+    pass::Reconciler,
+    plans,
+    power::Power,
     training,
     workload::Defaults,
-    writer::Writer,
 };
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -34,7 +35,7 @@ pub struct Options {
 }
 
 /// Never fails: each agent also restores its node when it is stopped.
-pub async fn run(client: Client, options: &Options, defaults: &Defaults) -> anyhow::Result<()> {
+pub async fn run(client: Client, options: &Options, defaults: &'static Defaults) -> anyhow::Result<()> {
     match tokio::time::timeout(options.timeout, drain(&client, options, defaults)).await {
         Ok(Ok(())) => tracing::info!("every borrower has gone, and every node is on"),
         Ok(Err(error)) => tracing::warn!(%error, "cannot drain the borrowers"),
@@ -49,31 +50,35 @@ pub async fn run(client: Client, options: &Options, defaults: &Defaults) -> anyh
     Ok(())
 }
 
-async fn drain(client: &Client, options: &Options, defaults: &Defaults) -> anyhow::Result<()> {
+async fn drain(client: &Client, options: &Options, defaults: &'static Defaults) -> anyhow::Result<()> {
     let start = Instant::now();
     stop_operator(client, &options.deployment).await?;
     let cluster = Cluster::watch(client).await;
-    let writer = Writer::new(client.clone(), &cluster);
+    let mut reconciler = Reconciler::new(client, &cluster);
     let mut memory = online::Memory::default();
     let mut power = Power::new(Api::default_namespaced(client.clone()));
     loop {
-        let mut snapshot = cluster.snapshot();
+        let mut snapshot = reconciler.snapshot().await;
         snapshot.config.mode = Mode::Disabled;
-        training::reconcile(&writer, &snapshot, None).await;
-        online::reconcile(&writer, &snapshot, defaults, None, &mut memory).await;
-        // Jobs are suspended first, so that they do not replace the pods that are evicted.
-        offline::reconcile(&writer, &snapshot, defaults, None).await;
-        plans::reconcile(&writer, &snapshot).await;
         // A node that will not come on in time must at least not stay cordoned.
         if start.elapsed() > options.timeout.mul_f64(0.8) {
             snapshot.config.node_power = None;
             snapshot.all.undecodable.clear();
         }
-        power.reconcile(&writer, &snapshot, &Default::default()).await;
-        if !has_borrowers(&snapshot) && snapshot.all.nodes.iter().all(|node| Record::of(node).phase == Phase::On) {
+        let is_drained =
+            !has_borrowers(&snapshot) && snapshot.all.nodes.iter().all(|node| PowerRecord::of(node).phase == Phase::On);
+        let pass = reconciler.run(snapshot, async |pass| {
+            training::reconcile(pass, None).await;
+            online::reconcile(pass, defaults, None, &mut memory).await;
+            offline::reconcile(pass, defaults, None).await;
+            plans::reconcile(pass).await;
+            power.reconcile(pass, &Default::default()).await;
+        });
+        pass.await;
+        if is_drained {
+            reconciler.finish().await;
             return Ok(());
         }
-        cluster.catch_up_with(writer.finish_pass()).await;
         tokio::time::sleep(PERIOD).await;
     }
 }

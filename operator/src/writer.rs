@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::{StreamExt, TryFutureExt};
+use futures::TryFutureExt;
 use gleaner_crds::{NodePlan, names};
 use k8s_openapi::{
     NamespaceResourceScope,
@@ -25,14 +25,14 @@ use sha2::{Digest, Sha256};
 
 use crate::cluster::{
     Cluster, Undecodable,
-    cache::{self, Key, Mark, Marks},
-    children::{Child, Children, DIGEST_ANNOTATION},
+    cache::{self, Key, Position, Positions},
+    children::{Child, Children, DIGEST_ANNOTATION, MANAGER},
     controller,
 };
 
-pub const MANAGER: &str = "gleaner-operator";
-const CONCURRENT_OBJECTS: usize = 16;
-const RETRY_AFTER: Duration = Duration::from_secs(2);
+/// A write that has failed is not tried again for this long. The wait doubles with each failure.
+const FIRST_BACKOFF: Duration = Duration::from_secs(2);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(16);
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
 
@@ -40,7 +40,7 @@ pub type Result<T = ()> = std::result::Result<T, Error>;
 pub enum Error {
     #[error("{0} already exists and belongs to something else")]
     NameTaken(String),
-    /// The API server's own words.
+    /// This holds the server's own words.
     #[error("{0}")]
     Refused(String),
     #[error("{0}")]
@@ -65,16 +65,38 @@ impl<K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Deb
 {
 }
 
+/// What one of the [`Children`] should be. Digesting it is most of the cost of checking it, so it can be kept.
+pub struct Desired<K> {
+    child: K,
+    /// This is its kind and its key.
+    id: (String, Key),
+    digest: String,
+}
+
+impl<K: Namespaced> Desired<K> {
+    pub fn new(mut child: K) -> Self {
+        let digest = digest(&child);
+        child.annotations_mut().insert(DIGEST_ANNOTATION.into(), digest.clone());
+        Self { id: (K::kind(&()).into_owned(), cache::key(&child)), child, digest }
+    }
+}
+
 /// Each loop has its own, so that it waits to see only its own writes.
 pub struct Writer {
     client: Client,
     events: Recorder,
     children: Children,
-    /// By kind and key, the edition at which each child was last known to be right.
+    /// By kind and key, the revision at which each child was last known to be right.
     checked: RefCell<HashMap<(String, Key), u64>>,
-    written: RefCell<Marks>,
-    /// By the digest of what was to be written: when that failed, and why.
-    failures: RefCell<HashMap<String, (Instant, String)>>,
+    written: RefCell<Positions>,
+    /// The key names the object, and has the digest of what was to be written.
+    failures: RefCell<HashMap<String, Failure>>,
+}
+
+struct Failure {
+    at: Instant,
+    backoff: Duration,
+    message: String,
 }
 
 impl Writer {
@@ -90,13 +112,13 @@ impl Writer {
         }
     }
 
-    /// Ends a pass. Returns its last write of each kind.
-    pub fn finish_pass(&self) -> Marks {
+    /// Returns the last write of each kind since the last call, and forgets what is no longer needed.
+    pub fn take_writes(&self) -> Positions {
         let mut checked = self.checked.borrow_mut();
         if checked.len() > self.children.count() * 2 {
             checked.retain(|(kind, key), _| self.children.get(kind, key).is_some());
         }
-        self.failures.borrow_mut().retain(|_, (at, _)| at.elapsed() < RETRY_AFTER);
+        self.failures.borrow_mut().retain(|_, failure| failure.at.elapsed() < LONGEST_BACKOFF * 4);
         self.written.take()
     }
 
@@ -107,29 +129,28 @@ impl Writer {
         Ok(self.note(self.api(child).patch(&child.name_any(), &params, &patch).await?))
     }
 
-    /// For one of the [`Children`]. It writes only if the child is missing, out of date or has been edited.
-    pub async fn ensure<K: Namespaced>(&self, mut child: K) -> Result {
-        let (id, digest) = ((K::kind(&()).into_owned(), cache::key(&child)), digest(&child));
-        let checked = self.checked.borrow().get(&id).copied();
+    /// Writes the child only if it is missing, out of date or has been edited.
+    pub async fn ensure<K: Namespaced>(&self, Desired { child, id, digest }: &Desired<K>) -> Result {
+        let checked = self.checked.borrow().get(id).copied();
         let is_right = |seen: &Child| {
-            seen.digest.as_ref() == Some(&digest) && checked.map_or(!seen.has_other_editor, |it| it == seen.edition)
+            seen.digest.as_ref() == Some(digest) && checked.map_or(!seen.has_other_editor, |it| it == seen.revision)
         };
-        let edition = match self.children.get(&id.0, &id.1).filter(is_right) {
-            Some(seen) => seen.edition,
-            None => {
-                child.annotations_mut().insert(DIGEST_ANNOTATION.into(), digest);
-                Child::of(&self.unless_it_just_failed(&child, self.apply(&child)).await?).edition
-            }
+        let revision = match self.children.get(&id.0, &id.1).filter(is_right) {
+            Some(seen) => seen.revision,
+            None => Child::of(&Box::pin(self.with_backoff(version_key(child), self.apply(child))).await?).revision,
         };
-        self.checked.borrow_mut().insert(id, edition);
+        if checked != Some(revision) {
+            self.checked.borrow_mut().insert(id.clone(), revision);
+        }
         Ok(())
     }
 
-    pub async fn ensure_absent<K: Namespaced>(&self, mut child: K) -> Result {
-        let seen = self.children.get(&K::kind(&()), &cache::key(&child));
-        let Some(ours) = seen.filter(|seen| seen.owner_uid.as_deref() == controller(&child)) else { return Ok(()) };
+    pub async fn ensure_absent<K: Namespaced>(&self, Desired { child, id, .. }: &Desired<K>) -> Result {
+        let seen = self.children.get(&id.0, &id.1);
+        let Some(ours) = seen.filter(|seen| seen.owner_uid.as_deref() == controller(child)) else { return Ok(()) };
+        let mut child = Box::new(child.clone());
         child.meta_mut().uid = ours.uid;
-        self.delete(&child).await
+        Box::pin(self.delete(child.as_ref())).await
     }
 
     /// Names are deterministic, so creating again from a stale cache does no harm.
@@ -157,19 +178,28 @@ impl Writer {
         )
     }
 
-    /// Unlike a deletion, an eviction is not charged to a Job's failure budget.
+    /// Unlike a deletion, an eviction is not charged to a Job's failure budget. A first refusal is an Event of the pod.
     pub async fn evict(&self, pod: &Pod, why: &str) -> Result {
-        tracing::info!(why, "evicting {}", describe(pod));
+        let key = format!("eviction {}", pod.uid().unwrap_or_default());
+        let has_failed_before = self.failures.borrow().contains_key(&key);
         let eviction = json!({
             "apiVersion": "policy/v1",
             "kind": "Eviction",
             "metadata": {"name": pod.name_any()},
             "deleteOptions": {"preconditions": {"uid": pod.uid()}},
         });
-        let api = self.api(pod);
-        unless_gone(
-            api.create_subresource::<_, Value>("eviction", &pod.name_any(), &PostParams::default(), &eviction).await,
-        )
+        let evict = async {
+            tracing::info!(why, "evicting {}", describe(pod));
+            let (name, params) = (pod.name_any(), PostParams::default());
+            unless_gone(self.api(pod).create_subresource::<_, Value>("eviction", &name, &params, &eviction).await)
+        };
+        let outcome = self.with_backoff(key, evict).await;
+        if let (Err(error), false) = (&outcome, has_failed_before) {
+            let note =
+                format!("This pod must leave, since {why}. Its eviction failed, and will be tried again: {error}");
+            self.announce(&pod.object_ref(&()), true, "EvictionRefused", note).await;
+        }
+        outcome
     }
 
     pub async fn write_status<K: Namespaced, S: Serialize + PartialEq>(
@@ -206,7 +236,7 @@ impl Writer {
     pub async fn write_plan(&self, plan: &NodePlan) -> Result {
         let api = Api::<NodePlan>::all(self.client.clone());
         let (name, params, patch) = (plan.name_any(), PatchParams::apply(MANAGER).force(), Patch::Apply(plan));
-        self.note(self.unless_it_just_failed(plan, api.patch(&name, &params, &patch).err_into()).await?);
+        self.note(self.with_backoff(version_key(plan), api.patch(&name, &params, &patch).err_into()).await?);
         Ok(())
     }
 
@@ -231,17 +261,21 @@ impl Writer {
         }
     }
 
-    /// Passes can come twenty times a second, and a refusal usually lasts.
-    async fn unless_it_just_failed<K: Serialize>(
-        &self,
-        object: &K,
-        write: impl Future<Output = Result<K>>,
-    ) -> Result<K> {
-        let id = digest(object);
-        if let Some((_, message)) = self.failures.borrow().get(&id) {
-            return Err(Error::Refused(message.clone()));
-        }
-        write.await.inspect_err(|error| _ = self.failures.borrow_mut().insert(id, (Instant::now(), error.to_string())))
+    /// Passes can come twenty times a second, and a refusal usually lasts. So until its backoff has passed, a write
+    /// fails at once as it did before.
+    async fn with_backoff<T>(&self, key: String, write: impl Future<Output = Result<T>>) -> Result<T> {
+        let backoff = match self.failures.borrow().get(&key) {
+            Some(last) if last.at.elapsed() < last.backoff => return Err(Error::Refused(last.message.clone())),
+            Some(last) => (last.backoff * 2).min(LONGEST_BACKOFF),
+            None => FIRST_BACKOFF,
+        };
+        let outcome = write.await;
+        let mut failures = self.failures.borrow_mut();
+        match &outcome {
+            Ok(_) => failures.remove(&key),
+            Err(error) => failures.insert(key, Failure { at: Instant::now(), backoff, message: error.to_string() }),
+        };
+        outcome
     }
 
     /// Fails if the child's name is that of an object with another owner.
@@ -253,9 +287,9 @@ impl Writer {
     }
 
     fn note<K: Resource<DynamicType = ()>>(&self, written: K) -> K {
-        let (mut marks, kind) = (self.written.borrow_mut(), K::kind(&()));
-        let version = marks.get(kind.as_ref()).map_or(0, |mark| mark.version).max(cache::version(&written));
-        marks.insert(kind.into(), Mark { version, at: Instant::now() });
+        let (mut positions, kind) = (self.written.borrow_mut(), K::kind(&()));
+        let version = positions.get(kind.as_ref()).map_or(0, |position| position.version).max(cache::version(&written));
+        positions.insert(kind.into(), Position { version, at: Instant::now() });
         written
     }
 
@@ -281,20 +315,11 @@ pub fn digest(value: &impl Serialize) -> String {
     hash[..4].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// Does each object's work, several at once, and starts them in order. Returns the number that failed, and logs why.
-pub async fn each<'a, K: Resource<DynamicType = ()> + 'a>(
-    work: impl Iterator<Item = (&'a K, impl Future<Output = Result>)>,
-) -> usize {
-    let outcomes = futures::stream::iter(work).map(async |(object, work)| {
-        let outcome = work.await.inspect_err(|error| tracing::warn!(%error, "cannot reconcile {}", describe(object)));
-        // Most work writes nothing and so never waits. The other loops and the Lease need their turns.
-        tokio::task::consume_budget().await;
-        usize::from(outcome.is_err())
-    });
-    outcomes.buffer_unordered(CONCURRENT_OBJECTS).fold(0, async |sum, failures| sum + failures).await
+fn version_key<K: Resource<DynamicType = ()> + Serialize>(object: &K) -> String {
+    format!("{} {}", describe(object), digest(object))
 }
 
-fn describe<K: Resource<DynamicType = ()>>(object: &K) -> String {
+pub fn describe<K: Resource<DynamicType = ()>>(object: &K) -> String {
     let namespace = object.namespace().map(|namespace| namespace + "/").unwrap_or_default();
     format!("{} {namespace}{}", K::kind(&()), object.name_any())
 }

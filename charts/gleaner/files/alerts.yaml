@@ -42,6 +42,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.node }} did not power on or off in time."
+      - alert: GleanerLoopStalled
+        expr: max by (loop) (avg_over_time(gleaner_operator_loop_stalled[5m])) > 0.5
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The operator's {{ $labels.loop }} loop has stopped making progress.
       - alert: GleanerNoLeader
         expr: absent(gleaner_operator_leader == 1)
         for: 5m

@@ -69,6 +69,18 @@ tests:
           - exp_labels: {severity: critical, job: gleaner-agent-gpus, node: stuck}
             exp_annotations: {summary: What gleaner-agent-gpus changed on stuck cannot be undone.}
 
+  - name: a loop that keeps stalling, and not one that stalled once
+    interval: 1m
+    input_series:
+      - {series: 'gleaner_operator_loop_stalled{loop="plans"}', values: 0x5 1 1 0 1 1 0 1 1 0 1 1}
+      - {series: 'gleaner_operator_loop_stalled{loop="jobs"}', values: 0x11 1 0x4}
+    alert_rule_test:
+      - alertname: GleanerLoopStalled
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, loop: plans}
+            exp_annotations: {summary: "The operator's plans loop has stopped making progress."}
+
   - name: standbys alone are no leader
     interval: 1m
     input_series:

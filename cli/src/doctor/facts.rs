@@ -7,6 +7,7 @@ use futures::StreamExt;
 use gleaner_crds::{NodePlan, OfflineInference, OnlineInference, manifests, names};
 use k8s_openapi::{
     api::{
+        coordination::v1::Lease,
         core::v1::{ConfigMap, LimitRange, Namespace, Node, Pod, ResourceQuota},
         discovery::v1::EndpointSlice,
         networking::v1::NetworkPolicy,
@@ -36,6 +37,8 @@ pub(super) struct Facts {
     /// Those that have not finished.
     pub pods: Vec<Pod>,
     pub namespaces: Vec<Namespace>,
+    /// The name of the operator's pod that holds the Lease.
+    pub leader: Option<String>,
     pub plans: Vec<NodePlan>,
     pub services: Vec<OnlineInference>,
     pub batches: Vec<OfflineInference>,
@@ -73,6 +76,9 @@ impl Facts {
             facts.batches = facts.read(client, "").await.unwrap_or_default();
         }
         facts.namespaces = facts.read(client, "").await.unwrap_or_default();
+        let lease = format!("metadata.namespace={},metadata.name={}", facts.release_namespace, names::OPERATOR);
+        let leases: Vec<Lease> = facts.read(client, &lease).await.unwrap_or_default();
+        facts.leader = leases.into_iter().find_map(|lease| lease.spec?.holder_identity);
         facts.quotas = facts.read(client, "").await.unwrap_or_default();
         facts.limit_ranges = facts.read(client, "").await.unwrap_or_default();
         facts.network_policies = facts.read(client, "").await;

@@ -24,13 +24,17 @@ fn kubernetes(facts: &Facts) -> Finding {
 fn operator(facts: &Facts) -> Finding {
     let (check, pods) = (Check("Operator"), Vec::from_iter(facts.component(names::OPERATOR_COMPONENT)));
     let ready = pods.iter().filter(|pod| objects::is_ready(pod)).count();
-    match pods.first() {
+    let stalled = pods.iter().find(|pod| pod.metadata.name == facts.leader && !objects::is_ready(pod));
+    match stalled.or(pods.first()) {
         _ if !facts.is_installed() => {
             check.warn("Gleaner is not installed", "install the chart, and run this again for the agents' findings")
         }
         None => check.fail("it has no pod", "see the Events of the Deployment gleaner-operator"),
-        Some(pod) if ready == 0 => check.fail(
-            objects::holdup(pod).unwrap_or("no replica is ready".into()),
+        Some(pod) if ready == 0 || stalled.is_some() => check.fail(
+            objects::holdup(pod).unwrap_or(match stalled {
+                Some(_) => "the leader is not ready: it cannot fill its caches, or one of its loops has stalled".into(),
+                None => "no replica is ready".into(),
+            }),
             format!("kubectl -n {} logs {}", pod.namespace().unwrap_or_default(), pod.name_any()),
         ),
         Some(_) => check.pass(format!("{ready} of {} replicas are ready", pods.len())),

@@ -72,6 +72,20 @@ fn each_fault_of_a_node_is_named() {
 }
 
 #[test]
+fn a_ready_standby_does_not_hide_a_leader_that_has_stalled() {
+    let with_leader = |leader: &str| {
+        complaints(|facts| {
+            let mut stalled = component("operator");
+            (stalled.metadata.name, stalled.status) = (Some("stalled".into()), None);
+            facts.pods.push(stalled);
+            facts.leader = Some(leader.into());
+        })
+    };
+    assert_eq!(with_leader("stalled"), ["Failure Operator"]);
+    assert_eq!(with_leader("operator"), [""; 0]);
+}
+
+#[test]
 fn a_crd_that_lacks_a_field_is_stale() {
     let known = gleaner_crds::manifests::definitions().unwrap().remove(0);
     let mut old = known.clone();

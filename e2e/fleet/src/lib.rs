@@ -8,6 +8,7 @@ mod kubelets;
 pub mod manifests;
 mod operator;
 mod pages;
+pub mod stuck;
 
 use std::{
     collections::{BTreeMap, HashMap},

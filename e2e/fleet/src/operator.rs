@@ -68,6 +68,10 @@ impl Operator {
         client::metric_at(&self.metrics.to_string(), series)
     }
 
+    pub fn is_ready(&self) -> bool {
+        client::get(&format!("http://{}/readyz", self.metrics)).is_ok()
+    }
+
     pub fn signal(&self, signal: Signal) -> Result<()> {
         Ok(kill_process(Pid::from_child(&self.process), signal)?)
     }

@@ -25,12 +25,22 @@ pub async fn serve(shared: Arc<Shared>) -> Result<()> {
             let (shared, Ok(own)) = (shared.clone(), stream.local_addr()) else { continue };
             let answer = service_fn(move |request: Request<Incoming>| {
                 let page = page(&shared, own.ip(), request.uri().path()).unwrap_or_default();
-                std::future::ready(Ok::<_, Infallible>(Response::new(page)))
+                let is_dead = is_dead(&shared, own.ip());
+                async move {
+                    if is_dead {
+                        std::future::pending::<()>().await;
+                    }
+                    Ok::<_, Infallible>(Response::new(page))
+                }
             });
             tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), answer));
         }
     });
     Ok(())
+}
+
+fn is_dead(shared: &Shared, address: IpAddr) -> bool {
+    shared.state().residents.get(&address).and_then(|it| it.service.as_ref()).is_some_and(|it| it.starts_with("dead-"))
 }
 
 fn page(shared: &Shared, address: IpAddr, path: &str) -> Option<String> {

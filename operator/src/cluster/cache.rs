@@ -20,25 +20,25 @@ pub type Key = (String, String);
 
 /// How far a kind's watch has come, or a write that it has yet to show.
 #[derive(Clone, Copy)]
-pub struct Mark {
+pub struct Position {
     pub version: u64,
     /// When its last list began, or when the write was made.
     pub at: Instant,
 }
 
 /// By kind.
-pub type Marks = HashMap<String, Mark>;
+pub type Positions = HashMap<String, Position>;
 
 /// What every watch tells the loops.
 #[derive(Clone, Default)]
 pub struct Signals {
-    /// It has a mark for each kind that has been listed.
-    pub seen: watch::Sender<Marks>,
+    /// It has a position for each kind that has been listed.
+    pub seen: watch::Sender<Positions>,
     /// Something has changed that should not wait for a loop's next turn.
-    pub news: watch::Sender<()>,
+    pub changes: watch::Sender<()>,
 }
 
-impl Mark {
+impl Position {
     pub fn shows(&self, write: &Self) -> bool {
         self.version >= write.version || self.at > write.at
     }
@@ -56,40 +56,41 @@ pub fn version(object: &impl Resource) -> u64 {
 pub struct Cache<T>(Arc<Mutex<BTreeMap<Key, T>>>);
 
 impl<T: Clone + Send + 'static> Cache<T> {
-    /// It holds what `keep` makes of each object. One that comes or goes is news, and `is_news` judges one that changes.
+    /// It holds what `keep` makes of each object. One that comes or goes triggers a pass, as does a change that `is_relevant`.
     pub fn follow<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static>(
         kind: String,
         api: Api<K>,
         config: watcher::Config,
         signals: Signals,
         keep: impl Fn(K) -> T + Send + 'static,
-        is_news: impl Fn(&T, &T) -> bool + Send + 'static,
+        is_relevant: impl Fn(&T, &T) -> bool + Send + 'static,
     ) -> Self {
         let cache = Self(Arc::default());
-        let (own, mut listed, mut mark) = (cache.clone(), BTreeMap::new(), Mark { version: 0, at: Instant::now() });
+        let (own, mut listed, mut position) =
+            (cache.clone(), BTreeMap::new(), Position { version: 0, at: Instant::now() });
         let mut apply = move |event| {
             use watcher::Event::*;
             if let Ok(Apply(object) | Delete(object) | InitApply(object)) = &event {
-                mark.version = mark.version.max(version(object));
+                position.version = position.version.max(version(object));
             }
             let is_visible = matches!(event, Ok(InitDone | Apply(_) | Delete(_)));
-            let mut has_news = is_visible;
+            let mut triggers = is_visible;
             match event {
                 Err(error) => tracing::warn!(kind, %error, "the watch failed; retrying"),
-                Ok(Init) => (listed, mark) = (BTreeMap::new(), Mark { version: 0, at: Instant::now() }),
+                Ok(Init) => (listed, position) = (BTreeMap::new(), Position { version: 0, at: Instant::now() }),
                 Ok(InitApply(object)) => _ = listed.insert(key(&object), keep(object)),
                 Ok(InitDone) => *own.objects() = std::mem::take(&mut listed),
                 Ok(Apply(object)) => {
                     let (key, after) = (key(&object), keep(object));
                     let before = own.objects().insert(key, after.clone());
-                    has_news = before.is_none_or(|before| is_news(&before, &after));
+                    triggers = before.is_none_or(|before| is_relevant(&before, &after));
                 }
                 Ok(Delete(object)) => _ = own.objects().remove(&key(&object)),
             }
             if is_visible {
-                signals.seen.send_modify(|seen| _ = seen.insert(kind.clone(), mark));
+                signals.seen.send_modify(|seen| _ = seen.insert(kind.clone(), position));
             }
-            signals.news.send_if_modified(|()| has_news);
+            signals.changes.send_if_modified(|()| triggers);
         };
         let mut events = watcher(api, config).default_backoff().boxed();
         tokio::spawn(async move {

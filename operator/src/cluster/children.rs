@@ -16,8 +16,9 @@ use super::{
     cache::{self, Cache, Key, Signals},
     controller, only_ours,
 };
-use crate::writer::MANAGER;
 
+/// The operator's name as a field manager.
+pub const MANAGER: &str = "gleaner-operator";
 /// Of what the operator last made the child to be.
 pub const DIGEST_ANNOTATION: &str = "gleaner.dev/digest";
 
@@ -26,7 +27,7 @@ pub struct Child {
     pub uid: Option<String>,
     pub owner_uid: Option<String>,
     pub digest: Option<String>,
-    pub edition: u64,
+    pub revision: u64,
     /// Someone else has set some field, which may be one of ours.
     pub has_other_editor: bool,
 }
@@ -82,7 +83,7 @@ impl Child {
             owner_uid: controller(object).map(Into::into),
             digest: object.annotations().get(DIGEST_ANNOTATION).cloned(),
             // Where there is a generation, it does not move with the status.
-            edition: object.meta().generation.map_or_else(|| cache::version(object), i64::unsigned_abs),
+            revision: object.meta().generation.map_or_else(|| cache::version(object), i64::unsigned_abs),
             has_other_editor: editors.any(|entry| entry.manager.as_deref() != Some(MANAGER)),
         }
     }

@@ -2,9 +2,12 @@
 
 pub mod cache;
 pub mod children;
+pub mod draining;
 pub mod nodes;
+mod ownership;
 mod pod_index;
 pub mod pods;
+mod power_record;
 mod snapshot;
 
 use std::{
@@ -30,13 +33,17 @@ use kube::{
     runtime::watcher,
 };
 use serde::de::DeserializeOwned;
-pub use snapshot::{Objects, Snapshot, beside, learned_profile_name};
 use tokio::sync::watch;
 
 use self::{
-    cache::{Cache, Marks, Signals},
+    cache::{Cache, Positions, Signals},
     children::Children,
     pod_index::LatestIndex,
+};
+pub use self::{
+    ownership::{ROUTER_ROLE, Role},
+    power_record::{PowerRecord, readiness},
+    snapshot::{Objects, Snapshot, beside, learned_profile_name},
 };
 
 /// A write that no watch has shown by then never will be.
@@ -91,7 +98,7 @@ impl Cluster {
             profiles: watches.all(),
             // A plan's spec is our own word, and counts once the agents have answered it.
             plans: watches.sifting(|_| (), |before: &NodePlan, after| before.status != after.status),
-            nodes: watches.sifting(nodes::trim, nodes::is_news),
+            nodes: watches.sifting(nodes::trim, nodes::is_relevant),
             namespaces: watches.all(),
             pods: watches.sifting(pods::trim, |_, _| true),
             jobs: watches.start(only_ours(), |_| (), |_, _| true),
@@ -106,14 +113,14 @@ impl Cluster {
         cluster
     }
 
-    pub fn news(&self) -> watch::Receiver<()> {
-        self.signals.news.subscribe()
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.signals.changes.subscribe()
     }
 
     /// A pass that did not see the last one's writes would do their work again, or undo it.
-    pub async fn catch_up_with(&self, writes: Marks) {
+    pub async fn catch_up_with(&self, writes: Positions) {
         let shows_all =
-            |seen: &Marks| writes.iter().all(|(kind, write)| seen.get(kind).is_none_or(|it| it.shows(write)));
+            |seen: &Positions| writes.iter().all(|(kind, write)| seen.get(kind).is_none_or(|it| it.shows(write)));
         if tokio::time::timeout(LONGEST_LAG, self.signals.seen.subscribe().wait_for(shows_all)).await.is_err() {
             tracing::warn!("the watches have not shown our own writes; going on without them");
         }
@@ -160,8 +167,8 @@ impl Watches<'_> {
         self.sifting(|_| (), |_, _| true)
     }
 
-    fn sifting<K: Watchable>(&mut self, trim: fn(&mut K), is_news: fn(&K, &K) -> bool) -> Store<K> {
-        self.start(watcher::Config::default(), trim, is_news)
+    fn sifting<K: Watchable>(&mut self, trim: fn(&mut K), is_relevant: fn(&K, &K) -> bool) -> Store<K> {
+        self.start(watcher::Config::default(), trim, is_relevant)
     }
 
     /// `trim` drops what the operator never reads, to keep the cache small.
@@ -169,7 +176,7 @@ impl Watches<'_> {
         &mut self,
         config: watcher::Config,
         trim: fn(&mut K),
-        is_news: fn(&K, &K) -> bool,
+        is_relevant: fn(&K, &K) -> bool,
     ) -> Store<K> {
         self.kinds += 1;
         let keep = move |DeserializeGuard(decoded): DeserializeGuard<K>| match decoded {
@@ -185,11 +192,18 @@ impl Watches<'_> {
                 error: it.error,
             })),
         };
-        let is_news = move |before: &Kept<K>, after: &Kept<K>| match (before, after) {
-            (Ok(before), Ok(after)) => is_news(before, after),
+        let is_relevant = move |before: &Kept<K>, after: &Kept<K>| match (before, after) {
+            (Ok(before), Ok(after)) => is_relevant(before, after),
             _ => true,
         };
-        Cache::follow(K::kind(&()).into(), Api::all(self.client.clone()), config, self.signals.clone(), keep, is_news)
+        Cache::follow(
+            K::kind(&()).into(),
+            Api::all(self.client.clone()),
+            config,
+            self.signals.clone(),
+            keep,
+            is_relevant,
+        )
     }
 }
 
@@ -197,7 +211,7 @@ fn only_ours() -> watcher::Config {
     watcher::Config::default().labels(&format!("{}={}", names::MANAGED_BY.0, names::MANAGED_BY.1))
 }
 
-/// Its UID.
+/// Returns the UID of the object's controller.
 pub fn controller(object: &impl Resource) -> Option<&str> {
     object.owner_references().iter().find(|reference| reference.controller == Some(true)).map(|it| it.uid.as_str())
 }
@@ -209,5 +223,9 @@ pub fn is_controlled_by(object: &impl Resource, owner: &impl Resource) -> bool {
 
 /// An object that is being deleted gets no new children.
 pub fn live<K: Resource>(objects: &[Arc<K>]) -> impl Iterator<Item = &K> {
-    objects.iter().map(Arc::as_ref).filter(|object| object.meta().deletion_timestamp.is_none())
+    live_shared(objects).map(Arc::as_ref)
+}
+
+pub fn live_shared<K: Resource>(objects: &[Arc<K>]) -> impl Iterator<Item = &Arc<K>> {
+    objects.iter().filter(|object| object.meta().deletion_timestamp.is_none())
 }

@@ -5,7 +5,6 @@ use k8s_openapi::api::core::v1::{Node, NodeSelectorRequirement, NodeSelectorTerm
 use kube::{ResourceExt, api::ObjectMeta};
 
 use super::pods;
-use crate::power::Record;
 
 pub(super) fn trim(node: &mut Node) {
     if let Some(status) = &mut node.status {
@@ -15,7 +14,7 @@ pub(super) fn trim(node: &mut Node) {
 }
 
 /// Of trimmed nodes. A thousand kubelets that have nothing new to tell still write three times a second.
-pub(super) fn is_news(before: &Node, after: &Node) -> bool {
+pub(super) fn is_relevant(before: &Node, after: &Node) -> bool {
     let unversioned = |node: &Node| ObjectMeta { resource_version: None, ..node.metadata.clone() };
     (unversioned(before), &before.spec, &before.status) != (unversioned(after), &after.spec, &after.status)
 }
@@ -28,7 +27,7 @@ pub fn gpu_product(node: &Node) -> Option<&str> {
     node.labels().get(names::NVIDIA_GPU_PRODUCT).map(String::as_str)
 }
 
-/// By the marks of NVIDIA's GPU operator, or by ours for an upgrade by hand.
+/// By the positions of NVIDIA's GPU operator, or by ours for an upgrade by hand.
 pub fn is_replacing_driver(node: &Node) -> bool {
     let is_mark = |(key, value): (&String, &String)| match key.as_str() {
         "nvidia.com/gpu-driver-upgrade-state" => {
@@ -49,21 +48,12 @@ pub fn is_ready(node: &Node) -> bool {
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
-/// While it sleeps, those that it had.
-pub fn gpus(node: &Node, power: &Record) -> u32 {
-    if power.is_asleep() { power.gpus } else { allocatable(node, names::NVIDIA_GPU) as u32 }
-}
-
 /// Selectors, required node affinity and taints. A node that is cordoned or not ready has a taint.
 pub fn admits(node: &Node, pod: &PodSpec) -> bool {
     admits_despite(node, pod, |_| false)
 }
 
-pub fn admits_once_awake(node: &Node, power: &Record, pod: &PodSpec) -> bool {
-    admits_despite(node, pod, |taint| power.is_tainted_by_sleep(&taint.key))
-}
-
-fn admits_despite(node: &Node, pod: &PodSpec, is_ignored: impl Fn(&Taint) -> bool) -> bool {
+pub(super) fn admits_despite(node: &Node, pod: &PodSpec, is_ignored: impl Fn(&Taint) -> bool) -> bool {
     let has_labels = pod.node_selector.iter().flatten().all(|(key, value)| node.labels().get(key) == Some(value));
     let node_affinity = pod.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
     let required =
@@ -123,7 +113,7 @@ mod tests {
             node
         };
         let later = [node(2, "b", "True"), node(2, "c", "True"), node(2, "b", "False")];
-        assert_eq!(later.map(|later| is_news(&node(1, "b", "True"), &later)), [false, true, true]);
+        assert_eq!(later.map(|later| is_relevant(&node(1, "b", "True"), &later)), [false, true, true]);
     }
 
     #[test]

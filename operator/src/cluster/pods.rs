@@ -37,6 +37,7 @@ pub fn node(pod: &Pod) -> Option<&str> {
     pod.spec.as_ref()?.node_name.as_deref()
 }
 
+/// The annotation is not checked, so use `Snapshot::claimed_node` unless the pod is known to be the operator's own.
 pub fn intended_node(pod: &Pod) -> Option<&str> {
     node(pod).or_else(|| pod.annotations().get(PLANNED_NODE_ANNOTATION).map(String::as_str))
 }

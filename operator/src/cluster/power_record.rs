@@ -4,17 +4,17 @@ use std::time::Duration;
 
 use gleaner_crds::names;
 use gleaner_policy::energy::power::{Phase, recent_cycles};
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, PodSpec};
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::nodes;
+use super::nodes;
 
 const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Record {
+pub struct PowerRecord {
     version: u32,
     #[serde(with = "PhaseName")]
     pub phase: Phase,
@@ -38,7 +38,7 @@ enum PhaseName {
     Failed,
 }
 
-impl Record {
+impl PowerRecord {
     /// One that cannot be read is of a node that is on, which is then left alone if it is cordoned.
     pub fn of(node: &Node) -> Self {
         let stored = node.annotations().get(names::POWER_ANNOTATION).and_then(|text| serde_json::from_str(text).ok());
@@ -70,9 +70,14 @@ impl Record {
         !matches!(self.phase, Phase::On | Phase::Failed)
     }
 
-    /// Many programs taint a node that is down.
-    pub fn is_tainted_by_sleep(&self, key: &str) -> bool {
-        self.is_asleep() && self.taints.iter().all(|known| known != key)
+    /// Returns the node's GPUs, or those that it had if it is asleep.
+    pub fn gpus_of(&self, node: &Node) -> u32 {
+        if self.is_asleep() { self.gpus } else { nodes::allocatable(node, names::NVIDIA_GPU) as u32 }
+    }
+
+    /// Many programs taint a node that is down, so taints that came after it went to sleep are ignored.
+    pub fn admits_once_awake(&self, node: &Node, pod: &PodSpec) -> bool {
+        nodes::admits_despite(node, pod, |taint| self.is_asleep() && !self.taints.contains(&taint.key))
     }
 
     /// A node that has just gone off still looks ready.
@@ -80,6 +85,14 @@ impl Record {
         let has_gpus = self.gpus == 0 || nodes::allocatable(node, names::NVIDIA_GPU) > 0.0;
         nodes::is_ready(node) && boot_id(node) != self.boot_id && has_gpus
     }
+}
+
+/// How soon a node in this phase can take pods, the soonest first.
+pub fn readiness(phase: Phase) -> usize {
+    [Phase::On, Phase::Draining, Phase::Waking, Phase::Off, Phase::Stopping]
+        .into_iter()
+        .position(|it| it == phase)
+        .unwrap_or(5)
 }
 
 fn boot_id(node: &Node) -> &str {

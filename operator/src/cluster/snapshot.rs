@@ -4,7 +4,7 @@ use std::{cell::OnceCell, cmp::Reverse, collections::BTreeSet, sync::Arc, time::
 
 use gleaner_crds::{
     BorrowerRule, GleanerConfig, GleanerConfigSpec, GpuProfile, GpusStatus, GrantStatus, Mode, ModelProfile, NodePlan,
-    OfflineInference, OnlineInference, TrainingJob, names, selects,
+    OfflineInference, OnlineInference, TrainingJob, selects,
 };
 use k8s_openapi::{
     api::{
@@ -133,7 +133,7 @@ impl Snapshot {
     pub fn pods_for<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a Pod> {
         let name = nodes::name(node);
         let pods = self.mentions(Mention::Node(name)).iter().map(|place| self.pod_at(place));
-        pods.filter(move |pod| pods::intended_node(pod) == Some(name))
+        pods.filter(move |pod| self.claimed_node(pod) == Some(name))
     }
 
     fn mentions(&self, mention: Mention) -> &[u32] {
@@ -144,23 +144,8 @@ impl Snapshot {
         &self.all.pods[*place as usize]
     }
 
-    /// Anyone can give a pod an agent's label, so it must also be in our own namespace.
-    pub fn is_agent(&self, pod: &Pod, agent: &str) -> bool {
-        pod.metadata.namespace.as_ref() == Some(&self.own_namespace)
-            && pods::has_label(pod, (names::COMPONENT_LABEL, agent))
-    }
-
-    /// The service whose replica it is.
-    pub fn service_of(&self, pod: &Pod) -> Option<&OnlineInference> {
-        let name = pod.labels().get(names::ONLINE_INFERENCE_LABEL)?;
-        named(&self.all.services, pod.metadata.namespace.as_deref(), name).filter(|it| is_controlled_by(pod, *it))
-    }
-
-    /// The live one that its label names. Whether it belongs to that is for its Job to say.
-    pub fn batch_of(&self, pod: &Pod) -> Option<&OfflineInference> {
-        let name = pod.labels().get(names::OFFLINE_INFERENCE_LABEL)?;
-        let batch = named(&self.all.batches, pod.metadata.namespace.as_deref(), name);
-        batch.filter(|it| it.metadata.deletion_timestamp.is_none())
+    pub(super) fn own_namespace(&self) -> &str {
+        &self.own_namespace
     }
 
     pub fn job_of(&self, owner: &impl Resource, name: &str) -> Option<&Job> {
@@ -275,7 +260,7 @@ pub fn beside<'a, K: Resource, O: Resource>(
     list[start..list.partition_point(|it| it.meta().namespace <= *namespace)].iter().map(Arc::as_ref)
 }
 
-fn named<'a, K: Resource>(list: &'a [Arc<K>], namespace: Option<&str>, name: &str) -> Option<&'a K> {
+pub(super) fn named<'a, K: Resource>(list: &'a [Arc<K>], namespace: Option<&str>, name: &str) -> Option<&'a K> {
     let place = list.binary_search_by_key(&(namespace, Some(name)), |it| {
         (it.meta().namespace.as_deref(), it.meta().name.as_deref())
     });

@@ -6,6 +6,8 @@ mod job;
 mod tests;
 mod workers;
 
+use std::sync::Arc;
+
 use gleaner_crds::{Mode, OfflineInference, OfflineInferenceStatus, conditions};
 use gleaner_policy::shards;
 use gleaner_telemetry::reports::ShardProgress;
@@ -17,7 +19,8 @@ use kube::ResourceExt;
 
 use self::{job::Stage, workers::Workers};
 use crate::{
-    cluster::{Snapshot, is_controlled_by, live},
+    cluster::{Snapshot, is_controlled_by, live_shared},
+    pass::Pass,
     polls::Answers,
     workload::{
         Defaults,
@@ -46,14 +49,15 @@ struct Decision<'a> {
     spent: Vec<&'a Pod>,
 }
 
-pub async fn reconcile(
-    writer: &Writer,
-    snapshot: &Snapshot,
-    defaults: &Defaults,
-    reports: Option<&Answers<ShardProgress>>,
-) -> usize {
-    let reconcile = |batch| (batch, reconcile_one(writer, Context { snapshot, defaults, batch, reports }));
-    writer::each(live(&snapshot.all.batches).map(reconcile)).await
+pub async fn reconcile(pass: &mut Pass<'_>, defaults: &'static Defaults, reports: Option<Arc<Answers<ShardProgress>>>) {
+    let snapshot = pass.snapshot.clone();
+    for batch in live_shared(&snapshot.all.batches) {
+        let reports = reports.clone();
+        pass.start("reconcile", batch.clone(), async move |writer, snapshot, batch| {
+            reconcile_one(writer, Context { snapshot, defaults, batch, reports: reports.as_deref() }).await
+        })
+        .await;
+    }
 }
 
 async fn reconcile_one(writer: &Writer, context: Context<'_>) -> writer::Result {

@@ -1,5 +1,6 @@
 //! `OnlineInference`: replica pods on planned nodes, behind routers.
 
+mod assignment;
 mod clocks;
 mod drain;
 mod energy;
@@ -14,7 +15,7 @@ mod status;
 #[cfg(test)]
 mod tests;
 
-use std::{cell::RefCell, cmp::Reverse, collections::HashMap, time::Duration};
+use std::{cell::RefCell, cmp::Reverse, collections::HashMap, rc::Rc, sync::Arc, time::Duration};
 
 use gleaner_crds::{GpuServer, GpuServing, Mode, OnlineInference, names};
 use gleaner_policy::{backoff, scaling::ActiveReplicas, sizing::Sizer};
@@ -24,27 +25,21 @@ use gleaner_telemetry::{
 };
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::LabelSelector};
 use kube::{Resource, ResourceExt};
+use tokio::sync::Mutex;
 
-pub use self::replica::Role;
-use self::{
-    drain::Drains,
-    energy::{Assignment, Planner},
-    placement::Placer,
-    pools::Actions,
-};
+use self::{assignment::Assignment, drain::Drains, energy::Planner, placement::Placer, pools::Actions};
 use crate::{
-    cluster::{Snapshot, live, pods},
+    cluster::{ROUTER_ROLE, Role, Snapshot, live_shared, pods},
+    pass::Pass,
     polls::Answers,
     workload::Defaults,
     writer::{self, Writer},
 };
 
-pub const ROUTER_ROLE: &str = "router";
-
 #[derive(Default)]
 pub struct Memory {
     /// By each service's UID. Losing it in a restart only shortens a backoff, or lengthens a wait to shrink.
-    services: HashMap<Option<String>, Recent>,
+    services: HashMap<Option<String>, Rc<Mutex<Recent>>>,
     pub planner: Planner,
 }
 
@@ -54,6 +49,7 @@ struct Recent {
     sizer: Sizer,
     drains: Drains,
     active: ActiveReplicas,
+    front_door: Option<router::FrontDoor>,
 }
 
 #[derive(Clone, Debug)]
@@ -78,32 +74,34 @@ struct Context<'a> {
 }
 
 pub async fn reconcile(
-    writer: &Writer,
-    snapshot: &Snapshot,
-    defaults: &Defaults,
-    loads: Option<&Answers<RouterLoad>>,
+    pass: &mut Pass<'_>,
+    defaults: &'static Defaults,
+    loads: Option<Arc<Answers<RouterLoad>>>,
     memory: &mut Memory,
-) -> usize {
-    let mut contexts: Vec<_> =
-        live(&snapshot.all.services).map(|service| Context { snapshot, defaults, service, loads }).collect();
-    contexts.sort_by_cached_key(|context| Reverse(context.priority()));
-    let assignments = memory.planner.assign(snapshot, &contexts).await;
+) {
+    let snapshot = pass.snapshot.clone();
+    let context = |service| Context { snapshot: &snapshot, defaults, service, loads: loads.as_deref() };
+    let mut services: Vec<_> = live_shared(&snapshot.all.services).map(|it| (it, context(it.as_ref()))).collect();
+    services.sort_by_cached_key(|(_, context)| Reverse(context.priority()));
+    let contexts: Vec<_> = services.iter().map(|(_, context)| *context).collect();
+    let mut assignments = memory.planner.assign(&snapshot, &contexts).await;
     // A pass over a large cluster takes a while, and a service that has lost its cores cannot wait.
-    contexts.sort_by_cached_key(|it| Reverse((it.priority(), it.replicas().any(|pod| it.is_displaced(pod)))));
+    services.sort_by_cached_key(|(_, it)| Reverse((it.priority(), it.replicas().any(|pod| it.is_displaced(pod)))));
+
     let mut remembered = std::mem::take(&mut memory.services);
-    let mut recents: Vec<_> =
-        contexts.iter().map(|it| remembered.remove(&it.service.uid()).unwrap_or_default()).collect();
-    let placer = RefCell::default();
-    let work = contexts.iter().zip(&mut recents).map(|(context, recent)| {
-        let service = context.service;
-        recent
-            .failures
-            .retain(|it| it.generation == service.metadata.generation && context.now() - it.at < backoff::MEMORY);
-        (service, reconcile_one(writer, context, assignments.get(&service.uid()), &placer, recent))
-    });
-    let failed = writer::each(work).await;
-    memory.services = contexts.iter().map(|context| context.service.uid()).zip(recents).collect();
-    failed
+    let placer = Rc::<RefCell<Placer>>::default();
+    for (service, _) in services {
+        let recent = remembered.remove(&service.uid()).unwrap_or_default();
+        memory.services.insert(service.uid(), recent.clone());
+        let assignment = assignments.remove(&service.uid());
+        let placer = placer.clone();
+        let loads = loads.clone();
+        pass.start("reconcile", service.clone(), async move |writer, snapshot, service| {
+            let context = Context { snapshot, defaults, service, loads: loads.as_deref() };
+            reconcile_one(writer, &context, assignment.as_ref(), &placer, &mut *recent.lock().await).await
+        })
+        .await;
+    }
 }
 
 async fn reconcile_one(
@@ -111,9 +109,11 @@ async fn reconcile_one(
     context: &Context<'_>,
     assignment: Option<&Assignment>,
     placer: &RefCell<Placer>,
-    Recent { failures, sizer, drains, active }: &mut Recent,
+    Recent { failures, sizer, drains, active, front_door }: &mut Recent,
 ) -> writer::Result {
-    let (service, size) = (context.service, sizing::size(sizer, context, assignment));
+    let service = context.service;
+    failures.retain(|it| it.generation == service.metadata.generation && context.now() - it.at < backoff::MEMORY);
+    let size = sizing::size(sizer, context, assignment);
     let Actions { create, delete, mut shortfall } =
         pools::actions(context, size.replicas as usize, assignment, &mut placer.borrow_mut(), failures);
     let standbys = standbys::choose(context, &delete, active);
@@ -125,7 +125,7 @@ async fn reconcile_one(
         writer.write_status(service, None, resized).await?;
     }
     let backends = router::backends(context, &delete, |pod| standbys::tier(pod, &standbys, assignment));
-    let routed = router::reconcile(writer, context, &backends).await;
+    let routed = router::reconcile(writer, context, &backends, front_door).await;
     if let Err(error) = &routed {
         shortfall = Some(("CannotCreate", error.to_string()));
     }
@@ -222,7 +222,7 @@ impl<'a> Context<'a> {
         reports.collect::<Option<Vec<_>>>().filter(|reports| !reports.is_empty())
     }
 
-    /// Or is about to be. It gets no traffic, which would spoil the sweep and be slowed by it.
+    /// Returns true if the pod is being profiled, or is about to be. Traffic would spoil that, and be slowed by it.
     fn is_being_swept(&self, pod: &Pod) -> bool {
         pods::sweep(pod)
             .and_then(|sweep| sweep.to_policy())

@@ -7,13 +7,11 @@ use gleaner_policy::placement::{self, Candidate};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
-use super::{
-    Context, Failure,
-    replica::{Revision, Role},
-};
-use crate::{
-    cluster::{Snapshot, nodes, pods},
-    power::{self, Tie},
+use super::{Context, Failure, Role, replica::Revision};
+use crate::cluster::{
+    Snapshot,
+    draining::{DrainClass, drain_class},
+    nodes, pods,
 };
 
 /// Remembers the pods placed in this pass, which the snapshot does not have yet.
@@ -89,7 +87,7 @@ fn candidate(snapshot: &Snapshot, node: &Node, resource: &str) -> Candidate {
         // The agent's figure is seconds fresher than the kubelet's.
         offered = offered.min(snapshot.surplus_cores(nodes::name(node)).unwrap_or(0).into());
     }
-    let is_empty = snapshot.pods_for(node).all(|pod| power::tie(snapshot, pod) != Tie::Work);
+    let is_empty = snapshot.pods_for(node).all(|pod| drain_class(snapshot, pod) != DrainClass::Work);
     Candidate { free: (offered - held) as u64, is_empty, ..Candidate::default() }
 }
 

@@ -10,12 +10,7 @@ use gleaner_policy::{
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-use super::{
-    Context, Failure,
-    energy::Assignment,
-    placement::Placer,
-    replica::{Revision, Role},
-};
+use super::{Context, Failure, Role, assignment::Assignment, placement::Placer, replica::Revision};
 use crate::cluster::{beside, pods};
 
 /// How long the scheduler may refuse a replica's planned node before another is tried.
@@ -127,7 +122,7 @@ impl<'a> Pools<'a, '_> {
                 ..self.group(Role::Gpu, *count as usize)
             });
         }
-        let summons = assignment.is_some_and(|it| it.summons_node);
+        let summons = assignment.is_some_and(|it| it.needs_scale_up);
         self.fill(Group { members: rest, is_open: None, ..self.group(Role::Gpu, summons.into()) });
         if let Some(short) = assignment.filter(|it| it.finding.holds == Some(false)) {
             self.actions.shortfall.get_or_insert(("NoGpu", short.finding.message.clone()));

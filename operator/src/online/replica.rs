@@ -10,40 +10,13 @@ use kube::ResourceExt;
 
 use super::Context;
 use crate::{
-    cluster::{nodes, pods},
-    power::Record,
+    cluster::{PowerRecord, Role, pods},
     workload::{Template, port, quota, server},
     writer::{child_metadata, digest},
 };
 
 /// Assumed where no agent has reported a node's topology.
 const THREADS_PER_CORE: u64 = 2;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Role {
-    /// On lent cores.
-    Surplus,
-    /// On ordinary CPU requests, while there is no surplus.
-    Reserved,
-    Gpu,
-}
-
-impl Role {
-    const ALL: [Self; 3] = [Self::Surplus, Self::Reserved, Self::Gpu];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Surplus => "surplus",
-            Self::Reserved => "reserved",
-            Self::Gpu => "gpu",
-        }
-    }
-
-    pub fn of(pod: &Pod) -> Option<Self> {
-        let label = pod.labels().get(names::ROLE_LABEL)?;
-        Self::ALL.into_iter().find(|role| role.name() == label)
-    }
-}
 
 /// What all the replicas of one role have in common.
 pub(super) struct Revision {
@@ -111,7 +84,7 @@ impl Revision {
             // It is to summon a new node. The plan has refused it every GPU that there is.
             None if self.role == Role::Gpu => {
                 let with_gpus =
-                    context.snapshot.all.nodes.iter().filter(|node| nodes::gpus(node, &Record::of(node)) > 0);
+                    context.snapshot.all.nodes.iter().filter(|node| PowerRecord::of(node).gpus_of(node) > 0);
                 template.keep_off(with_gpus.map(AsRef::as_ref));
             }
             None => {}

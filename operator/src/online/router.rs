@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use gleaner_crds::{Backend, Backends, DEFAULT_PORT};
-use gleaner_policy::resources::{Wish, fit};
+use gleaner_policy::resources::{Rules, Wish, fit};
 use k8s_openapi::{
     api::{
         apps::v1::{Deployment, DeploymentSpec},
@@ -17,30 +17,56 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 
-use super::{
-    Context, ROUTER_ROLE as ROLE,
-    replica::{self, http_probe},
-};
+use super::{Context, ROUTER_ROLE as ROLE, replica::http_probe};
 use crate::{
-    cluster::pods,
+    cluster::{self, pods},
     workload::{METRICS_PORT, Template, port, quota},
-    writer::{self, Namespaced, Writer, child_metadata},
+    writer::{self, Desired, Namespaced, Writer, child_metadata},
 };
 
 const LIST_FOLDER: &str = "/etc/gleaner";
 
-pub(super) async fn reconcile(writer: &Writer, context: &Context<'_>, backends: &Backends) -> writer::Result {
-    async fn sync(writer: &Writer, is_wanted: bool, child: impl Namespaced) -> writer::Result {
+/// A service's children that change only when it, or its namespace's limits, are edited.
+pub(super) struct FrontDoor {
+    generation: Option<i64>,
+    rules: Rules,
+    account: Desired<ServiceAccount>,
+    role: Desired<Role>,
+    binding: Desired<RoleBinding>,
+    deployment: Desired<Deployment>,
+    service: Desired<Service>,
+}
+
+pub(super) async fn reconcile(
+    writer: &Writer,
+    context: &Context<'_>,
+    backends: &Backends,
+    kept: &mut Option<FrontDoor>,
+) -> writer::Result {
+    async fn sync(writer: &Writer, is_wanted: bool, child: &Desired<impl Namespaced>) -> writer::Result {
         if is_wanted { writer.ensure(child).await } else { writer.ensure_absent(child).await }
     }
-    let is_wanted = !context.only_governs_clocks();
     let metadata = child_metadata(context.service, &name(context));
-    sync(writer, is_wanted, config_map(&metadata, backends)).await?;
-    sync(writer, is_wanted, ServiceAccount { metadata: metadata.clone(), ..ServiceAccount::default() }).await?;
-    sync(writer, is_wanted, role(context, &metadata)).await?;
-    sync(writer, is_wanted, role_binding(context, &metadata)).await?;
-    sync(writer, is_wanted, deployment(context, &metadata)).await?;
-    sync(writer, is_wanted, service(context)).await
+    let generation = context.service.metadata.generation;
+    // What a quota has left changes, and must not roll the routers when it does.
+    let rules = Rules { spare_limit_millicpus: None, ..quota::rules(context.snapshot, context.service) };
+    kept.take_if(|kept| kept.generation != generation || kept.rules != rules);
+    let door = kept.get_or_insert_with(|| FrontDoor {
+        account: Desired::new(ServiceAccount { metadata: metadata.clone(), ..ServiceAccount::default() }),
+        role: Desired::new(role(context, &metadata)),
+        binding: Desired::new(role_binding(context, &metadata)),
+        deployment: Desired::new(deployment(context, &metadata, &rules)),
+        service: Desired::new(service(context)),
+        generation,
+        rules,
+    });
+    let is_wanted = !context.only_governs_clocks();
+    sync(writer, is_wanted, &Desired::new(config_map(&metadata, backends))).await?;
+    sync(writer, is_wanted, &door.account).await?;
+    sync(writer, is_wanted, &door.role).await?;
+    sync(writer, is_wanted, &door.binding).await?;
+    sync(writer, is_wanted, &door.deployment).await?;
+    sync(writer, is_wanted, &door.service).await
 }
 
 fn name(context: &Context) -> String {
@@ -55,7 +81,7 @@ pub(super) fn backends(context: &Context, leaving: &[&Pod], tier: impl Fn(&Pod) 
             pod: pod.name_any(),
             address: SocketAddr::new(pods::address(pod, port)?.parse().ok()?, port.try_into().ok()?),
             grpc_port: pods::named_port(pod, "grpc"),
-            cores: spec.cpu.as_ref().filter(|_| replica::Role::of(pod) != Some(replica::Role::Gpu)).map(|cpu| {
+            cores: spec.cpu.as_ref().filter(|_| cluster::Role::of(pod) != Some(cluster::Role::Gpu)).map(|cpu| {
                 let granted = context.snapshot.grant(pod).map(|grant| grant.dedicated_cores);
                 granted.unwrap_or(cpu.cores_per_replica.min).max(1) as u32
             }),
@@ -99,7 +125,7 @@ fn role_binding(context: &Context, metadata: &ObjectMeta) -> RoleBinding {
     }
 }
 
-fn deployment(context: &Context, metadata: &ObjectMeta) -> Deployment {
+fn deployment(context: &Context, metadata: &ObjectMeta, rules: &Rules) -> Deployment {
     let selector = context.router_selector();
     let mut template = Template::of_program(context.defaults, ROLE, "gleaner-router");
     template.flag("backends", name(context));
@@ -121,11 +147,8 @@ fn deployment(context: &Context, metadata: &ObjectMeta) -> Deployment {
     container.ports = Some(vec![port("http", DEFAULT_PORT), port("metrics", METRICS_PORT)]);
     container.readiness_probe = Some(http_probe("/readyz", "metrics"));
 
-    // What a quota has left changes, and must not roll the routers when it does.
-    let mut rules = quota::rules(context.snapshot, context.service);
-    rules.spare_limit_millicpus = None;
     let wish = Wish { request_millicpus: Some(50), peak_millicpus: 1000, memory_bytes: 256 << 20, pods: 1 };
-    template.default_resources(fit(wish, &rules));
+    template.default_resources(fit(wish, rules));
 
     let spec = DeploymentSpec {
         replicas: Some(context.defaults.router_replicas),

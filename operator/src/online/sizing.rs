@@ -8,11 +8,7 @@ use gleaner_policy::{
     sizing::{Service, Size, Sizer},
 };
 
-use super::{
-    Context,
-    energy::Assignment,
-    replica::{Revision, Role},
-};
+use super::{Context, Role, assignment::Assignment, replica::Revision};
 use crate::cluster::{is_controlled_by, nodes, pods};
 
 pub(super) fn stored(service: &OnlineInference) -> Option<Size> {

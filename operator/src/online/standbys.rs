@@ -5,7 +5,7 @@ use gleaner_policy::scaling::ActiveReplicas;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-use super::{Context, energy::Assignment, replica::Role};
+use super::{Context, Role, assignment::Assignment};
 use crate::cluster::pods;
 
 /// None, unless the load and every replica's profile are known, and a router can tell when one is needed.

@@ -7,7 +7,7 @@ mod jobs;
 mod tests;
 mod trainers;
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use gleaner_crds::{CorePlan, Mode, NodePlan, NodePlanSpec, PlannedTrainer};
 use gleaner_policy::reporting::patience_for;
@@ -15,32 +15,31 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
 use crate::{
-    cluster::{Snapshot, live, nodes, pods},
+    cluster::{Role, Snapshot, live, nodes, pods},
     offline,
-    online::Role,
-    writer::{self, Writer, child_metadata},
+    pass::Pass,
+    writer::child_metadata,
 };
 
 const GIBIBYTE: f64 = (1u64 << 30) as f64;
 
-pub async fn reconcile(writer: &Writer, snapshot: &Snapshot) -> usize {
-    let mut specs = specs(snapshot);
-    let nodes = live(&snapshot.all.nodes).map(|node| {
-        let spec = specs.remove(&node.name_any()).unwrap_or_default();
-        (node, reconcile_node(writer, snapshot, node, spec))
-    });
-    writer::each(nodes).await
-}
-
-async fn reconcile_node(writer: &Writer, snapshot: &Snapshot, node: &Node, spec: NodePlanSpec) -> writer::Result {
-    let name = node.name_any();
-    let evictions = evictions(snapshot, node, &spec.cores);
-    let written = match snapshot.plan(&name).is_some_and(|plan| plan.spec == spec) {
-        true => Ok(()),
-        false => writer.write_plan(&NodePlan { metadata: child_metadata(node, &name), spec, status: None }).await,
-    };
-    let evicted = evictions.into_iter().map(|(pod, why)| writer.evict(pod, why));
-    futures::future::join_all(evicted).await.into_iter().chain([written]).collect()
+pub async fn reconcile(pass: &mut Pass<'_>) {
+    let snapshot = pass.snapshot.clone();
+    let mut specs = specs(&snapshot);
+    let mut to_evict = Vec::new();
+    for node in live(&snapshot.all.nodes) {
+        let name = nodes::name(node);
+        let spec = specs.remove(name).unwrap_or_default();
+        to_evict.extend(evictions(&snapshot, node, &spec.cores));
+        if snapshot.plan(name).is_none_or(|plan| plan.spec != spec) {
+            let plan = NodePlan { metadata: child_metadata(node, name), spec, status: None };
+            pass.start("write", Arc::new(plan), async |writer, _, plan| writer.write_plan(plan).await).await;
+        }
+    }
+    // Plans go first, since they are what protects training.
+    for (pod, why) in to_evict {
+        pass.start("evict", Arc::new(pod.clone()), async move |writer, _, pod| writer.evict(pod, why).await).await;
+    }
 }
 
 /// By node name.
@@ -79,7 +78,7 @@ fn of_neighbours(snapshot: &Snapshot, node: &Node, trainers: &[PlannedTrainer], 
     let is_neighbour = |pod: &&Pod| {
         let trains = trainers.iter().any(|trainer| Some(&trainer.pod.uid) == pod.metadata.uid.as_ref());
         // A reserved replica waits for the surplus, so it must not be what keeps that from appearing.
-        pods::is_placed(pod) && !trains && !pods::is_borrower(pod) && Role::of(pod) != Some(Role::Reserved)
+        pods::is_placed(pod) && !trains && !pods::is_borrower(pod) && snapshot.replica_role(pod) != Some(Role::Reserved)
     };
     let requests = snapshot.pods_for(node).filter(is_neighbour).map(|pod| pods::reserved(pod, resource));
     requests.filter(|request| *request >= least).sum()

@@ -1,17 +1,18 @@
 //! Powers the nodes of `GleanerConfig`'s `nodePower` off while nothing needs them, and on when something does.
 
-mod record;
 mod redfish;
 #[cfg(test)]
 mod tests;
 mod work;
 
 use std::{
+    cell::RefCell,
     collections::{HashMap, HashSet},
+    rc::Rc,
+    sync::Arc,
     time::Duration,
 };
 
-use futures::StreamExt;
 use gleaner_crds::{Mode, NodePower, PoweredNode, names};
 use gleaner_policy::energy::power::{Facts, Phase, Step, next_step};
 use k8s_openapi::api::core::v1::{Node, Secret};
@@ -19,16 +20,17 @@ use kube::{Api, Resource, ResourceExt};
 use serde_json::json;
 
 use self::redfish::System;
-pub use self::{
-    record::Record,
-    work::{Tie, tie},
-};
 use crate::{
-    cluster::{Snapshot, live, nodes},
-    writer::Writer,
+    cluster::{
+        PowerRecord, Snapshot,
+        draining::{DrainClass, drain_class},
+        live_shared, nodes, readiness,
+    },
+    pass::Pass,
+    writer::{self, Writer},
 };
 
-const CONCURRENT_CALLS: usize = 16;
+const VERB: &str = "manage the power of";
 /// The least time between calls to one BMC, and between repeats of a command or after a failure.
 const LOOK_PAUSE: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_secs(30);
@@ -37,61 +39,67 @@ const RETRY_PAUSE: Duration = Duration::from_secs(30);
 pub struct Power {
     secrets: Api<Secret>,
     unneeded_since: HashMap<String, Duration>,
-    next_look: HashMap<String, Duration>,
+    next_look: Rc<RefCell<HashMap<String, Duration>>>,
 }
 
 /// One node in one pass.
-struct Case<'a> {
-    node: &'a Node,
-    listed: &'a PoweredNode,
-    record: Record,
+struct Case {
+    node: Arc<Node>,
+    listed: PoweredNode,
+    record: PowerRecord,
     facts: Facts,
-}
-
-/// How soon a node in this phase can take pods, the soonest first.
-pub fn readiness(phase: Phase) -> usize {
-    [Phase::On, Phase::Draining, Phase::Waking, Phase::Off, Phase::Stopping]
-        .into_iter()
-        .position(|it| it == phase)
-        .unwrap_or(5)
 }
 
 impl Power {
     pub fn new(secrets: Api<Secret>) -> Self {
-        Self { secrets, unneeded_since: HashMap::new(), next_look: HashMap::new() }
+        Self { secrets, unneeded_since: HashMap::new(), next_look: Rc::default() }
     }
 
     /// `planned` has the nodes that the energy plan needs.
-    pub async fn reconcile(&mut self, writer: &Writer, snapshot: &Snapshot, planned: &HashSet<String>) -> usize {
-        let (now, settings) = (snapshot.unix_time(), snapshot.config.node_power.as_ref());
+    pub async fn reconcile(&mut self, pass: &mut Pass<'_>, planned: &HashSet<String>) {
+        let snapshot = pass.snapshot.clone();
+        let settings = snapshot.config.node_power.as_ref();
         // Which nodes are managed is then not known, and none must be forgotten while it is off.
         if snapshot.all.has_undecodable_config() {
-            return 0;
+            return;
         }
-        let mut failures = 0;
-        for node in live(&snapshot.all.nodes).filter(|node| Record::of(node).phase != Phase::On) {
+        for node in live_shared(&snapshot.all.nodes).filter(|node| PowerRecord::of(node).phase != Phase::On) {
             if settings.is_none_or(|it| it.nodes.iter().all(|listed| listed.name != node.name_any())) {
                 let why = "it is no longer managed; if it is off, it must be powered on by hand";
-                failures += usize::from(enter(writer, node, Phase::On, why, now).await.is_err());
+                pass.start(VERB, node.clone(), async move |writer, snapshot, node| {
+                    enter(writer, node, Phase::On, why, snapshot.unix_time()).await.map_err(failure)
+                })
+                .await;
             }
         }
-        let Some(settings) = settings else { return failures };
-        self.next_look.retain(|_, at| *at > snapshot.uptime);
-        let mut cases = cases(snapshot, settings, planned, &mut self.unneeded_since);
-        cases.retain(|case| !self.next_look.contains_key(&case.listed.name));
-        let secrets = &self.secrets;
-        let turns = cases.iter().map(async |case| (case, take_turn(writer, secrets, snapshot, settings, case).await));
-        for (case, outcome) in futures::stream::iter(turns).buffer_unordered(CONCURRENT_CALLS).collect::<Vec<_>>().await
-        {
-            if let Err(error) = &outcome {
-                tracing::warn!(node = case.listed.name, "cannot manage the node's power: {error:#}");
-                writer.announce(&case.node.object_ref(&()), true, "PowerFailed", format!("{error:#}")).await;
-                failures += 1;
-            }
-            self.next_look.insert(case.listed.name.clone(), snapshot.uptime + outcome.unwrap_or(RETRY_PAUSE));
+        let Some(settings) = settings else { return };
+        self.next_look.borrow_mut().retain(|_, at| *at > snapshot.uptime);
+        let mut cases = cases(&snapshot, settings, planned, &mut self.unneeded_since);
+        cases.retain(|case| !self.next_look.borrow().contains_key(&case.listed.name));
+        for case in cases {
+            self.start(pass, case).await;
         }
-        failures
     }
+
+    async fn start(&self, pass: &mut Pass<'_>, case: Case) {
+        let secrets = self.secrets.clone();
+        let next_look = self.next_look.clone();
+        pass.start(VERB, case.node.clone(), async move |writer, snapshot, node| {
+            let Some(settings) = &snapshot.config.node_power else { return Ok(()) };
+            let outcome = take_turn(writer, &secrets, snapshot, settings, &case).await.map_err(failure);
+            let pause = *outcome.as_ref().unwrap_or(&RETRY_PAUSE);
+            next_look.borrow_mut().insert(case.listed.name, snapshot.uptime + pause);
+            if let Err(error) = &outcome {
+                writer.announce(&node.object_ref(&()), true, "PowerFailed", error.to_string()).await;
+            }
+            outcome.map(drop)
+        })
+        .await;
+    }
+}
+
+fn failure(error: anyhow::Error) -> writer::Error {
+    writer::Error::Refused(format!("{error:#}"))
 }
 
 /// The nodes about which something may have to be done.
@@ -100,17 +108,17 @@ fn cases<'a>(
     settings: &'a NodePower,
     planned: &HashSet<String>,
     unneeded_since: &mut HashMap<String, Duration>,
-) -> Vec<Case<'a>> {
+) -> Vec<Case> {
     let (now, before) = (snapshot.unix_time(), std::mem::take(unneeded_since));
     let mut listed: Vec<_> = settings.nodes.iter().filter_map(|it| Some((snapshot.node(&it.name)?, it))).collect();
-    listed.sort_by_cached_key(|(node, _)| readiness(Record::of(node).phase));
+    listed.sort_by_cached_key(|(node, _)| readiness(PowerRecord::of(node).phase));
     let awaited = work::wanted_by_pending_pods(snapshot, &listed.iter().map(|(node, _)| *node).collect::<Vec<_>>());
     let is_in_service =
         |node: &Node| nodes::is_ready(node) && node.spec.as_ref().is_none_or(|it| it.unschedulable != Some(true));
     let mut spare = listed.iter().filter(|(node, _)| is_in_service(node)).count() as i32 - settings.min_nodes_on;
 
     let case = |(node, listed): (&'a Node, &'a PoweredNode)| {
-        let (record, name) = (Record::of(node), &listed.name);
+        let (record, name) = (PowerRecord::of(node), &listed.name);
         let makes_up_the_minimum = record.is_asleep() && spare < 0;
         let is_wanted = makes_up_the_minimum
             || snapshot.mode_on(node) != Mode::Enforce
@@ -121,7 +129,7 @@ fn cases<'a>(
         unneeded_since.extend((!is_wanted && record.phase == Phase::On).then(|| (name.clone(), since)));
         let may_stop = (record.phase == Phase::On && is_in_service(node) && !is_wanted && spare > 0)
             // Or nothing would ever ask for it again.
-            && nodes::gpus(node, &record) > 0
+            && record.gpus_of(node) > 0
             && snapshot.uptime - since >= settings.idle_for.0
             && record.cycles_today(now).len() < settings.max_cycles_per_day as usize;
         spare += i32::from(makes_up_the_minimum) - i32::from(may_stop);
@@ -129,7 +137,7 @@ fn cases<'a>(
             time_in_phase: record.time_in_phase(now),
             is_wanted,
             may_stop,
-            has_pods_to_evict: snapshot.pods_for(node).any(|pod| tie(snapshot, pod) == Tie::Evictable),
+            has_pods_to_evict: snapshot.pods_for(node).any(|pod| drain_class(snapshot, pod) == DrainClass::Evictable),
             is_powered: None,
             has_returned: record.has_returned(node),
             is_ready: nodes::is_ready(node),
@@ -139,7 +147,7 @@ fn cases<'a>(
         } else {
             record.phase == Phase::On && !may_stop
         };
-        (!is_at_rest).then_some(Case { node, listed, record, facts })
+        (!is_at_rest).then(|| Case { node: Arc::new(node.clone()), listed: listed.clone(), record, facts })
     };
     listed.into_iter().filter_map(case).collect()
 }
@@ -150,7 +158,7 @@ async fn take_turn(
     secrets: &Api<Secret>,
     snapshot: &Snapshot,
     settings: &NodePower,
-    Case { node, listed, record, facts }: &Case<'_>,
+    Case { node, listed, record, facts }: &Case,
 ) -> anyhow::Result<Duration> {
     let (system, now) = (System::read(secrets, settings, listed).await, snapshot.unix_time());
     let is_powered = system.as_ref().ok().map(System::is_powered);
@@ -158,7 +166,7 @@ async fn take_turn(
     match step {
         Step::Enter(phase, why) => enter(writer, node, phase, why, now).await?,
         Step::Evict => {
-            let evictable = snapshot.pods_for(node).filter(|pod| tie(snapshot, pod) == Tie::Evictable);
+            let evictable = snapshot.pods_for(node).filter(|pod| drain_class(snapshot, pod) == DrainClass::Evictable);
             // A disruption budget's refusal is no failure. The drain just waits.
             for pod in evictable.filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
                 _ = writer.evict(pod, "its node is to be powered off").await;
@@ -184,7 +192,7 @@ async fn take_turn(
 }
 
 async fn enter(writer: &Writer, node: &Node, phase: Phase, why: &str, now: Duration) -> anyhow::Result<()> {
-    let record = serde_json::to_string(&Record::of(node).entering(phase, node, now))?;
+    let record = serde_json::to_string(&PowerRecord::of(node).entering(phase, node, now))?;
     let patch = json!({
         "metadata": {"resourceVersion": node.resource_version(), "annotations": {names::POWER_ANNOTATION: record}},
         "spec": {"unschedulable": (phase != Phase::On).then_some(true)},

@@ -12,7 +12,7 @@ use super::{job, selected_pods};
 use crate::{
     cluster::{Snapshot, pods},
     workload::jobs::{self, Progress},
-    writer::{self, Writer},
+    writer::{self, Desired, Writer},
 };
 
 #[derive(Debug, PartialEq)]
@@ -32,7 +32,7 @@ pub(super) async fn reconcile(
 ) -> writer::Result<Progress> {
     let (progress, step) = decide(snapshot, owner, status);
     if !progress.has_ended() {
-        writer.ensure(job::service(owner)).await?;
+        writer.ensure(&Desired::new(job::service(owner))).await?;
     }
     match step {
         Step::Wait => {}

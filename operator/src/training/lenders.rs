@@ -1,24 +1,35 @@
 //! Makes a `TrainingJob` for each group of pods that one of `GleanerConfig`'s `lenders` matches.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    sync::Arc,
+};
 
-use futures::TryFutureExt;
 use gleaner_crds::{GleanerConfig, LenderRule, TrainingJob, TrainingJobSpec, selects};
 use kube::ResourceExt;
 
 use crate::{
-    cluster::{Snapshot, cache, is_controlled_by, live, pods},
-    writer::{self, Writer, child_metadata, digest},
+    cluster::{Snapshot, cache, is_controlled_by, live, live_shared, pods},
+    pass::Pass,
+    writer::{child_metadata, digest},
 };
 
-pub(super) async fn reconcile(writer: &Writer, snapshot: &Snapshot) -> usize {
-    let Some(config) = live(&snapshot.all.configs).next() else { return 0 };
-    let wanted = wanted(snapshot, config);
-    let own = live(&snapshot.all.training_jobs).filter(|job| is_controlled_by(*job, config));
-    let own: BTreeMap<_, _> = own.map(|job| (cache::key(job), job)).collect();
-    let needless = own.iter().filter(|(key, _)| !wanted.contains_key(key)).map(|(_, job)| (*job, writer.delete(*job)));
-    let changed = wanted.iter().filter(|(key, job)| own.get(key).is_none_or(|own| own.spec != job.spec));
-    writer::each(needless).await + writer::each(changed.map(|(_, job)| (job, writer.apply(job).map_ok(drop)))).await
+pub(super) async fn reconcile(pass: &mut Pass<'_>) {
+    let snapshot = pass.snapshot.clone();
+    let Some(config) = live(&snapshot.all.configs).next() else { return };
+    let mut wanted = wanted(&snapshot, config);
+    for job in live_shared(&snapshot.all.training_jobs).filter(|job| is_controlled_by(job.as_ref(), config)) {
+        match wanted.entry(cache::key(job.as_ref())) {
+            Entry::Vacant(_) => {
+                pass.start("delete", job.clone(), async |writer, _, job| writer.delete(job).await).await;
+            }
+            Entry::Occupied(entry) if entry.get().spec == job.spec => _ = entry.remove(),
+            Entry::Occupied(_) => {}
+        }
+    }
+    for job in wanted.into_values() {
+        pass.start("apply", Arc::new(job), async |writer, _, job| writer.apply(job).await.map(drop)).await;
+    }
 }
 
 /// By namespace and name. The first rule that matches a pod has it.

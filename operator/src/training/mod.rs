@@ -8,26 +8,37 @@ mod lenders;
 mod overlaps;
 mod ranks;
 
-use gleaner_crds::{Finding, GuardSamples, JobSamples, Mode, TrainingJob, conditions, names};
+use gleaner_crds::{Finding, GuardSamples, JobSamples, Mode, TrainingJob, TrainingJobStatus, conditions, names};
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::LabelSelector};
 use kube::{Resource, ResourceExt, core::Selector};
 
 use self::overlaps::Overlaps;
 use crate::{
-    cluster::{Snapshot, live, pods},
+    cluster::{Snapshot, live_shared, pods},
+    pass::Pass,
     polls::Answers,
     workload::jobs::Progress,
     writer::{self, Writer},
 };
 
-pub async fn reconcile(writer: &Writer, snapshot: &Snapshot, samples: Option<&Answers<GuardSamples>>) -> usize {
-    let (samples, overlaps) = (samples.map(Answers::by_job), Overlaps::find(snapshot));
-    let jobs = live(&snapshot.all.training_jobs).map(|job| {
-        let uid = job.metadata.uid.as_deref().unwrap_or_default();
-        let seen = samples.as_ref().map(|samples| samples.get(uid).map_or(&[][..], Vec::as_slice));
-        (job, reconcile_one(writer, snapshot, job, seen, overlaps.finding(job)))
-    });
-    lenders::reconcile(writer, snapshot).await + writer::each(jobs).await
+pub async fn reconcile(pass: &mut Pass<'_>, samples: Option<&Answers<GuardSamples>>) {
+    lenders::reconcile(pass).await;
+    let snapshot = pass.snapshot.clone();
+    let overlaps = Overlaps::find(&snapshot);
+    let samples = samples.map(Answers::by_job);
+    for job in live_shared(&snapshot.all.training_jobs) {
+        let mut status = job.status.clone().unwrap_or_default();
+        // Until the agents have been polled, what is known of the job stands.
+        if let Some(samples) = &samples {
+            let uid = job.metadata.uid.as_deref().unwrap_or_default();
+            weigh_samples(&snapshot, job, samples.get(uid).map_or(&[], Vec::as_slice), &mut status);
+        }
+        let overlap = overlaps.finding(job);
+        pass.start("reconcile", job.clone(), async |writer, snapshot, job| {
+            reconcile_one(writer, snapshot, job, status, overlap).await
+        })
+        .await;
+    }
 }
 
 /// The job's unfinished pods that are on a node.
@@ -54,22 +65,21 @@ fn selector(job: &TrainingJob) -> LabelSelector {
     })
 }
 
-/// `seen` is `None` until the agents have been polled.
+fn weigh_samples(snapshot: &Snapshot, job: &TrainingJob, nodes: &[&JobSamples], status: &mut TrainingJobStatus) {
+    let next = guard::next(snapshot, job, &nodes.iter().map(|node| node.to_policy()).collect::<Vec<_>>());
+    if guard::is_worth_writing(job, status.guard.as_ref(), next.as_ref()) {
+        status.guard = next;
+    }
+    ranks::update(snapshot, status, nodes);
+}
+
 async fn reconcile_one(
     writer: &Writer,
     snapshot: &Snapshot,
     job: &TrainingJob,
-    seen: Option<&[&JobSamples]>,
+    mut status: TrainingJobStatus,
     overlap: Option<Finding>,
 ) -> writer::Result {
-    let mut status = job.status.clone().unwrap_or_default();
-    if let Some(seen) = seen {
-        let next = guard::next(snapshot, job, &seen.iter().map(|node| node.to_policy()).collect::<Vec<_>>());
-        if guard::is_worth_writing(job, status.guard.as_ref(), next.as_ref()) {
-            status.guard = next;
-        }
-        ranks::update(snapshot, &mut status, seen);
-    }
     let mut findings = vec![lending(snapshot, job), guard::finding(snapshot, job, status.guard.as_ref())];
     let mut outcome = Ok(());
     if let Some(template) = &job.spec.template {

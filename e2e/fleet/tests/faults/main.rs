@@ -3,6 +3,7 @@
 mod edits;
 mod objects;
 mod restarts;
+mod tenants;
 mod world;
 
 use std::sync::LazyLock;

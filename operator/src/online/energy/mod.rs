@@ -9,12 +9,11 @@ mod solver;
 mod tests;
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
-    rc::Rc,
+    collections::{HashMap, HashSet},
     time::Duration,
 };
 
-use gleaner_crds::{Finding, GpuServing, Mode};
+use gleaner_crds::{GpuServing, Mode};
 use gleaner_policy::{
     energy::{Counts, Fleet, Pool, Service, next_counts},
     peak::Peak,
@@ -23,10 +22,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use self::{demand::Demand, sites::Site, solver::Solver};
-use super::{
-    Context,
-    replica::{Revision, Role},
-};
+use super::{Context, Role, assignment::Assignment, replica::Revision};
 use crate::cluster::{Snapshot, controller, pods};
 
 /// How long a node's replicas may take to move, before that is thought over again.
@@ -46,21 +42,6 @@ pub struct Planner {
     surplus: Peak<i64>,
     /// The sleeping nodes that the plan needs.
     pub nodes_to_wake: HashSet<String>,
-}
-
-/// One service's next step.
-#[derive(Clone, Debug)]
-pub(super) struct Assignment {
-    /// The replicas to have among each group of nodes.
-    pub gpus: Vec<(Rc<BTreeSet<String>>, u32)>,
-    /// The nodes that replicas are to leave.
-    pub emptying: HashSet<String>,
-    /// It is short, and one pod should wait for any node, so that an autoscaler adds one.
-    pub summons_node: bool,
-    /// `None` while it is not known whether they are any use.
-    pub cores: Option<u32>,
-    pub rate: Option<f64>,
-    pub finding: Finding,
 }
 
 struct Planned<'a> {
@@ -117,7 +98,9 @@ impl Planner {
         let (now, services) = (snapshot.uptime, self.follow(contexts));
         let sites = sites::sites(snapshot, &services);
         let has_replicas = |name: &str| {
-            snapshot.node(name).is_some_and(|node| snapshot.pods_for(node).any(|pod| Role::of(pod) == Some(Role::Gpu)))
+            snapshot
+                .node(name)
+                .is_some_and(|node| snapshot.pods_for(node).any(|pod| snapshot.replica_role(pod) == Some(Role::Gpu)))
         };
         self.emptying.retain(|name, since| now.saturating_sub(*since) < LONGEST_EMPTYING && has_replicas(name));
         let emptying: HashSet<_> = self.emptying.keys().cloned().collect();
@@ -151,7 +134,7 @@ impl Planner {
                         .filter_map(|(offer, count)| Some((sites.get(offer.pool)?.node_names.clone(), *count)))
                         .collect(),
                     emptying: emptying.clone(),
-                    summons_node: finding.holds == Some(false) && service.replicas(plan) < service.most,
+                    needs_scale_up: finding.holds == Some(false) && service.replicas(plan) < service.most,
                     cores: (!is_unplanned).then_some(past.cores),
                     rate: planned.rate,
                     finding,
@@ -176,7 +159,7 @@ impl Planner {
         planned.collect()
     }
 
-    /// Those that borrowers with no GPU to go to leave.
+    /// Returns the lent cores that the plan may count on, after those held by borrowers that it does not plan.
     fn lent_cores(&mut self, snapshot: &Snapshot, services: &[Planned]) -> u32 {
         let is_planned = owned_by(services);
         let rooms = snapshot.all.nodes.iter().filter_map(|node| snapshot.room_beside(node, |pod| !is_planned(pod)));

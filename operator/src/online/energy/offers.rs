@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::Pod;
 use super::{Planned, sites::Site};
 use crate::{
     cluster::pods,
-    online::{pools, replica::Role, sizing},
+    online::{Role, pools, sizing},
 };
 
 /// The most of a replica's capacity that is planned, so that a surge has room while another starts.

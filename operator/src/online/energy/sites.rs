@@ -15,8 +15,11 @@ use kube::ResourceExt;
 
 use super::{Planned, owned_by};
 use crate::{
-    cluster::{Snapshot, nodes, pods},
-    power::{self, Record, Tie},
+    cluster::{
+        PowerRecord, Snapshot,
+        draining::{DrainClass, drain_class},
+        nodes, pods, readiness,
+    },
     writer::digest,
 };
 
@@ -31,7 +34,7 @@ pub(super) struct Site<'a> {
 
 pub(super) struct Member<'a> {
     pub node: &'a Node,
-    record: Record,
+    record: PowerRecord,
     /// Those that no other pod holds.
     pub usable_gpus: u32,
     /// The GPUs of each of our replicas there.
@@ -47,17 +50,18 @@ pub(super) fn sites<'a>(snapshot: &'a Snapshot, services: &[Planned]) -> Vec<Sit
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for node in snapshot.all.nodes.iter().filter(|_| !services.is_empty()) {
         let (record, (ours, others)): (_, (Vec<_>, Vec<_>)) =
-            (Record::of(node), snapshot.pods_for(node).partition(is_ours));
+            (PowerRecord::of(node), snapshot.pods_for(node).partition(is_ours));
         let replicas: Vec<_> = ours.iter().filter(|pod| !pods::is_terminating(pod)).map(gpus_of).collect();
         // A kubelet that restarts offers no GPUs for a while, though its pods keep theirs.
-        let gpus = nodes::gpus(node, &record);
+        let gpus = record.gpus_of(node);
         let usable_gpus = gpus.saturating_sub(others.iter().map(gpus_of).sum()).max(replicas.iter().sum());
         if usable_gpus == 0 {
             continue;
         }
         let admitted = one_of_each_fit.values().filter(|service| admits(node, &record, &others, service));
         let fits: Vec<_> = admitted.map(|service| &service.fit).collect();
-        let is_on_anyway = usable_gpus != gpus || others.iter().any(|pod| power::tie(snapshot, pod) == Tie::Work);
+        let is_on_anyway =
+            usable_gpus != gpus || others.iter().any(|pod| drain_class(snapshot, pod) == DrainClass::Work);
         let key = (nodes::gpu_product(node).unwrap_or("GPUs with no product label"), gpus, fits);
         groups.entry(key).or_default().push(Member { node, record, usable_gpus, replicas, is_on_anyway });
     }
@@ -76,7 +80,7 @@ pub(super) fn fit(gpu: &GpuServing, spec: &PodSpec) -> String {
     digest(&(&spec.node_selector, &spec.affinity, &spec.tolerations, requests, &gpu.memory))
 }
 
-fn admits(node: &Node, record: &Record, others: &[&Pod], service: &Planned) -> bool {
+fn admits(node: &Node, record: &PowerRecord, others: &[&Pod], service: &Planned) -> bool {
     let spec = &service.revision.template.spec;
     let has_room = |resource: &str| {
         let (wanted, held) =
@@ -90,7 +94,7 @@ fn admits(node: &Node, record: &Record, others: &[&Pod], service: &Planned) -> b
         .and_then(|mib| mib.parse().ok())
         .map(|mib: f64| mib * f64::from(1 << 20));
     service.context.snapshot.mode_on(node) >= service.context.snapshot.config.mode
-        && nodes::admits_once_awake(node, record, spec)
+        && record.admits_once_awake(node, spec)
         && has_room("cpu")
         && has_room("memory")
         && needed_bytes <= gpu_bytes
@@ -115,7 +119,7 @@ impl Site<'_> {
     /// The sleeping nodes without which it has no room for these new replicas, of so many GPUs each.
     pub fn to_wake(&self, replicas: &[u32]) -> Vec<String> {
         let mut members: Vec<_> = self.members.iter().collect();
-        members.sort_by_key(|member| power::readiness(member.record.phase));
+        members.sort_by_key(|member| readiness(member.record.phase));
         let rooms: Vec<_> =
             members.iter().map(|member| member.usable_gpus - member.replicas.iter().sum::<u32>()).collect();
         let needed = members.into_iter().take(placement::nodes_needed(&rooms, replicas));

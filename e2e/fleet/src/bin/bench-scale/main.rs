@@ -12,9 +12,11 @@ use gleaner_fleet::{Faults, Fleet, Operator};
 
 use self::population::Population;
 
-const TARGETS: [Target; 6] = [
+const TARGETS: [Target; 8] = [
     ("steady_writes_per_s", true, 1.0),
-    ("replan_s", true, 2.0),
+    ("beside_stuck_s", true, 2.0),
+    ("replan_s", true, 1.0),
+    ("operator_cores", true, 0.12),
     ("converge_s", true, 60.0),
     ("operator_mib", true, 300.0),
     ("memory_growth", true, 10.0),
@@ -30,7 +32,7 @@ struct Options {
     /// How long writes are counted for, after as long a wait
     #[arg(long, default_value = "2m", value_parser = humantime::parse_duration)]
     window: Duration,
-    /// How many times a replica's cores are taken
+    /// How many times a replica's cores are taken, and a job is edited
     #[arg(long, default_value_t = 100)]
     reclaims: usize,
     #[arg(long, default_value = "target/bench/scale.json")]
@@ -53,6 +55,7 @@ fn run(options: &Options) -> Result<()> {
         fleet.state().are_surpluses_noisy = true;
         let mut figures = trials::steady(&fleet, &operator, options.window)?;
         figures.extend(trials::replans(&fleet, &population, options.reclaims)?);
+        figures.extend(trials::beside_stuck(&fleet, &population, options.reclaims)?);
         let (peak, seconds) = (operator.peak_mebibytes()?, trials::restart(&fleet, &population, &mut operator)?);
         figures.extend([("converge_s", seconds), ("operator_mib", peak.max(operator.peak_mebibytes()?))]);
         eprintln!("  {figures:.3?}");

@@ -1,4 +1,4 @@
-//! The three measurements.
+//! The measurements.
 
 use std::{
     thread::sleep,
@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use gleaner_bench::{mean, percentile};
-use gleaner_fleet::{Agent, Faults, Fleet, Operator, until};
+use gleaner_fleet::{Agent, Faults, Fleet, Operator, manifests, stuck::Stuck, until};
 
 use crate::population::{self, Population};
 
@@ -82,6 +82,33 @@ pub fn replans(fleet: &Fleet, population: &Population, count: usize) -> Result<F
     }
     ensure!(seconds.len() == count, "only {} services had a single replica", seconds.len());
     Ok(vec![("replan_median_s", percentile(seconds.clone(), 0.5)), ("replan_s", percentile(seconds, 0.99))])
+}
+
+/// While fifty objects are stuck, other tenants' jobs are edited one by one, until the edit is in the node's plan.
+pub fn beside_stuck(fleet: &Fleet, population: &Population, count: usize) -> Result<Figures> {
+    let stuck = Stuck::create(fleet)?;
+    let mut seconds = Vec::new();
+    // Every twentieth job keeps the edit that the trial of a restart gives it.
+    let jobs = population.jobs().filter(|number| number % 20 != 0).cycle();
+    let min_cores = 2;
+    for number in jobs.take(count) {
+        let name = format!("job-{number}");
+        let mut job = population::job(number);
+        job["spec"]["minCoresPerPod"] = min_cores.into();
+        let start = Instant::now();
+        fleet.apply([job])?;
+        until(&format!("{name} is planned anew"), Duration::from_millis(10), || {
+            let state = fleet.state();
+            let mut trainers = state.agents[&manifests::node_name(number / 2)].plan.cores.trainers.iter();
+            ensure!(trainers.any(|it| it.pod.name == name && it.min_cores == min_cores));
+            Ok(())
+        })?;
+        seconds.push(start.elapsed().as_secs_f64());
+        fleet.apply([population::job(number)])?;
+        sleep(Duration::from_millis(fastrand::u64(300..700)));
+    }
+    stuck.remove()?;
+    Ok(vec![("beside_stuck_s", percentile(seconds, 0.99))])
 }
 
 /// The leader is killed, a twentieth of the objects are edited, and another operator waits out the Lease.

@@ -1,0 +1,106 @@
+//! A pass looks at one snapshot of the whole cluster, and then reconciles each object in a task of its own.
+//!
+//! kube-runtime's `Controller` is not used for the tasks, since it can hand an object to its reconciler again before
+//! the caches show the last one's writes, and services must be placed in order of priority from one snapshot.
+
+use std::{rc::Rc, sync::Arc};
+
+use kube::{Client, Resource};
+
+use crate::{
+    cluster::{Cluster, Snapshot},
+    tasks::Tasks,
+    writer::{self, Writer, describe},
+};
+
+const CONCURRENT_OBJECTS: u32 = 16;
+
+/// What one loop keeps between its passes.
+pub struct Reconciler<'a> {
+    cluster: &'a Cluster,
+    writer: Rc<Writer>,
+    /// Each is keyed by what it does, in words. Its output is true if it succeeded.
+    tasks: Tasks<String, bool>,
+    failures: usize,
+}
+
+pub struct Pass<'a> {
+    pub snapshot: Rc<Snapshot>,
+    writer: &'a Rc<Writer>,
+    tasks: &'a mut Tasks<String, bool>,
+    failures: &'a mut usize,
+}
+
+impl<'a> Reconciler<'a> {
+    pub fn new(client: &Client, cluster: &'a Cluster) -> Self {
+        let writer = Rc::new(Writer::new(client.clone(), cluster));
+        Self { cluster, writer, tasks: Tasks::new(CONCURRENT_OBJECTS), failures: 0 }
+    }
+
+    /// Returns a snapshot that shows the writes of every task that has finished. An older one would have their work
+    /// done again, or undone. An object whose task has not finished is left out of the next pass.
+    pub async fn snapshot(&mut self) -> Snapshot {
+        for finished in self.tasks.take_finished() {
+            if finished.output.is_none() {
+                tracing::warn!("cannot {}: it timed out", finished.key);
+            }
+            self.failures += usize::from(finished.output != Some(true));
+        }
+        self.cluster.catch_up_with(self.writer.take_writes()).await;
+        self.cluster.snapshot()
+    }
+
+    /// Returns once the tasks that the pass started have finished, or have proved slow.
+    pub async fn run(&mut self, snapshot: Snapshot, pass: impl AsyncFnOnce(&mut Pass)) {
+        let Self { writer, tasks, failures, .. } = self;
+        pass(&mut Pass { snapshot: Rc::new(snapshot), writer, tasks, failures }).await;
+        tasks.settle().await;
+    }
+
+    /// Waits until a slow task finishes, after which its object may have changes to catch up on.
+    pub async fn slow_task_finishes(&mut self) {
+        self.tasks.next_finish().await;
+    }
+
+    pub async fn finish(mut self) {
+        self.tasks.finish_all().await;
+    }
+
+    /// Returns the number of tasks that have failed since the last call.
+    pub fn take_failures(&mut self) -> usize {
+        std::mem::take(&mut self.failures)
+    }
+}
+
+impl Pass<'_> {
+    /// Starts a task that does `verb` to the object, unless the last one that did is still running.
+    pub async fn start<K: Resource<DynamicType = ()> + 'static>(
+        &mut self,
+        verb: &str,
+        object: Arc<K>,
+        work: impl AsyncFnOnce(&Writer, &Snapshot, &K) -> writer::Result + 'static,
+    ) {
+        let action = format!("{verb} {}", describe(object.as_ref()));
+        self.start_action(action, async move |writer, snapshot| work(writer, snapshot, &object).await).await;
+    }
+
+    /// `action` says what the task does, and to which object.
+    pub async fn start_action(
+        &mut self,
+        action: String,
+        work: impl AsyncFnOnce(&Writer, &Snapshot) -> writer::Result + 'static,
+    ) {
+        let writer = self.writer.clone();
+        let snapshot = self.snapshot.clone();
+        let key = action.clone();
+        let task = async move {
+            work(&writer, &snapshot).await.inspect_err(|error| tracing::warn!(%error, "cannot {action}")).is_ok()
+        };
+        self.tasks.start(key, task).await;
+    }
+
+    /// Counts objects that cannot be reconciled at all.
+    pub fn count_failures(&mut self, count: usize) {
+        *self.failures += count;
+    }
+}
