@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use futures::StreamExt;
 use gleaner_crds::{CoresStatus, GpuStatus, Mode, NodePlan, names};
-use gleaner_policy::cpuset::CpuSet;
+use gleaner_policy::cores::cpuset::CpuSet;
 use gleaner_telemetry::scrape::Page;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Client, ResourceExt};

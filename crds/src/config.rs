@@ -1,4 +1,4 @@
-use gleaner_policy::admission::Allowance;
+use gleaner_policy::fleet::admission::Allowance;
 use k8s_openapi::apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::LabelSelector};
 use kube::CustomResource;
 use schemars::JsonSchema;

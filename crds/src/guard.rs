@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gleaner_policy::guard::{Dose, Evidence, Level, OnlineLimit, Phase, Regime, Signal, TERMS};
+use gleaner_policy::cores::guard::{Dose, Evidence, Level, OnlineLimit, Phase, Regime, Signal, TERMS};
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use gleaner_policy::profile::{Metric, OperatingPoint, Profile, Target};
+use gleaner_policy::clocks::profile::{Metric, OperatingPoint, Profile, Target};
 use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Serialize};
 

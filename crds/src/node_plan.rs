@@ -1,6 +1,6 @@
 use std::{fmt, time::Duration};
 
-use gleaner_policy::reporting::Report;
+use gleaner_policy::cores::reporting::Report;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::CustomResource;
 use schemars::JsonSchema;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use gleaner_policy::guard::{Load, Observations, Window};
+use gleaner_policy::cores::guard::{Load, Observations, Window};
 use serde::{Deserialize, Serialize};
 
 use crate::{ProgressSignal, RankStatus, Reclaims};

@@ -15,7 +15,7 @@ use gleaner_kubelet::{
     pod_resources::{Lister, PodResources},
     tonic::{self, Status, transport::Channel},
 };
-use gleaner_policy::offer::{SlowTotal, device_numbers};
+use gleaner_policy::cores::offer::{SlowTotal, device_numbers};
 use tokio::sync::watch;
 
 pub struct LentResource {

@@ -1,7 +1,7 @@
 //! A trainer and its two kinds of borrower, as the kernel has them.
 
 use anyhow::{Result, ensure};
-use gleaner_policy::{cpuset::CpuSet, topology::Topology};
+use gleaner_policy::cores::{cpuset::CpuSet, topology::Topology};
 
 use crate::{
     cluster::Namespace,

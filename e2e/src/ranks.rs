@@ -1,7 +1,7 @@
 //! A double of a multi-GPU job: two ranks that bind themselves to a NUMA node each, and that have no counter.
 
 use anyhow::{Result, ensure};
-use gleaner_policy::cpuset::CpuSet;
+use gleaner_policy::cores::cpuset::CpuSet;
 use serde_json::Value;
 
 use crate::{

@@ -6,7 +6,7 @@ use futures::StreamExt;
 use gleaner_crds::{NodePlan, NodePlanSpec};
 use gleaner_kubelet::pod_resources::{Lister, PodResources};
 use gleaner_node::stored;
-use gleaner_policy::cpuset::CpuSet;
+use gleaner_policy::cores::cpuset::CpuSet;
 use kube::{
     Api,
     runtime::{WatchStreamExt, watcher::watch_object},

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 use gleaner_crds::{Mode, NodePlan};
-use gleaner_policy::energy::power::Phase;
+use gleaner_policy::fleet::power::Phase;
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Pod};
 use kube::{
     Api, Client,

@@ -6,7 +6,7 @@ use std::{
 };
 
 use gleaner_crds::{Backend, Backends};
-use gleaner_policy::{
+use gleaner_policy::fleet::{
     balance::{self, Outcome, RetryBudget, Ticket},
     scaling::Rate,
 };

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use gleaner_policy::balance::Outcome;
+use gleaner_policy::fleet::balance::Outcome;
 use hyper::{
     HeaderMap, Request, Response, Uri, Version,
     body::Incoming,

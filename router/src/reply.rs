@@ -5,7 +5,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use gleaner_policy::balance::Outcome;
+use gleaner_policy::fleet::balance::Outcome;
 use hyper::{
     Response, StatusCode,
     body::{Body, Bytes, Frame, Incoming, SizeHint},

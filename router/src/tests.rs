@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use axum::{body::Body, extract::Request, http::StatusCode, response::Response};
 use futures::{SinkExt, StreamExt, channel::mpsc};
 use gleaner_crds::{Backend, Backends, Span};
-use gleaner_policy::balance::RetryBudget;
+use gleaner_policy::fleet::balance::RetryBudget;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::{
     HeaderMap,

@@ -6,6 +6,7 @@ mod failure;
 mod model;
 mod runtime;
 mod serve;
+mod serving;
 mod storage;
 mod tensor;
 

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use gleaner_policy::energy::{Counts, Effort, Fleet, Forecast, HOLD, Service, next_counts, solve};
+use gleaner_policy::fleet::{
+    energy::{Counts, Effort, Fleet, Forecast, Service, next_counts, solve},
+    margins::HOLD,
+};
 
 use super::scenario::{Scenario, Tuning};
 
@@ -44,9 +47,9 @@ impl Policy {
         matches!(self, Self::Optimum | Self::Floor)
     }
 
-    /// The others spread load in proportion to capacity.
+    /// Returns true if load is split for the least power. Otherwise it is split as Gleaner's routers do it.
     pub(super) fn routes_for_power(self) -> bool {
-        !matches!(self, Self::Static | Self::Autoscale | Self::WithClocks | Self::WithGpuScaling)
+        matches!(self, Self::Hierarchical | Self::Optimum | Self::Floor)
     }
 }
 

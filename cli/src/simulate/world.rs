@@ -2,7 +2,10 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use gleaner_policy::energy::{self, Counts, Curve, Fleet, Offer, Pool, interpolate};
+use gleaner_policy::fleet::{
+    energy::{self, Counts, Curve, Fleet, Offer, Pool, interpolate},
+    margins, routing,
+};
 
 use super::{
     policies::{Controller, Policy},
@@ -106,7 +109,7 @@ impl<'a> World<'a> {
             devices_per_node: 1,
             node_watts,
         });
-        let cores = Pool { spare_devices: scenario.lent_cores, ..Pool::default() };
+        let cores = Pool { spare_devices: margins::cores_relied_on(scenario.lent_cores), ..Pool::default() };
         let utilisation = Self::utilisation(scenario, policy);
         let service = |service: &Service| {
             let on_servers = service.placings.iter().map(|it| {
@@ -138,7 +141,11 @@ impl<'a> World<'a> {
     }
 
     fn utilisation(scenario: &Scenario, policy: Policy) -> f64 {
-        if policy == Policy::Floor { 1.0 } else { scenario.max_utilisation }
+        match policy {
+            Policy::Floor => 1.0,
+            Policy::Gleaner | Policy::WithoutCores => scenario.max_utilisation.min(margins::UTILISATION),
+            _ => scenario.max_utilisation,
+        }
     }
 
     fn groups(&mut self) -> impl Iterator<Item = (&mut Offer, &mut VecDeque<f64>)> {
@@ -179,13 +186,18 @@ impl<'a> World<'a> {
         let (service, planned) = (&self.scenario.services[index], &self.fleet.services[index]);
         let ready: Vec<_> = planned.offers.iter().map(|offer| offer.ready).collect();
         let allowed = planned.capacity(&ready);
-        let (served, is_overloaded) =
-            (rate.min(allowed / Self::utilisation(self.scenario, self.policy)), rate > allowed * (1.0 + 1e-6));
-        let shares = match self.policy.routes_for_power() && !is_overloaded {
-            true => planned.split(&ready, served),
-            false => {
-                planned.offers.iter().map(|it| served * f64::from(it.ready) * it.curve.capacity() / allowed).collect()
-            }
+        let full = allowed / Self::utilisation(self.scenario, self.policy);
+        let served = rate.min(full);
+        let bound = if self.policy == Policy::Floor { full } else { full * self.scenario.max_utilisation };
+        let is_overloaded = rate > bound * (1.0 + 1e-6);
+        let shares = if self.policy.routes_for_power() && !is_overloaded {
+            planned.split(&ready, served)
+        } else {
+            let group = |offer: &Offer| routing::Group {
+                capacity: f64::from(offer.ready) * offer.curve.capacity(),
+                tier: (!offer.is_core).into(),
+            };
+            routing::split(&Vec::from_iter(planned.offers.iter().map(group)), served)
         };
         let groups = shares.into_iter().zip(ready).enumerate().filter(|(_, (_, count))| *count > 0);
         let watts = groups.map(|(index, (rate, count))| match service.placings.get(index) {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use gleaner_policy::{
-    clocks::Supported,
+use gleaner_policy::clocks::{
+    Supported,
     profile::{OperatingPoint, Profile},
 };
 

@@ -3,10 +3,14 @@
 use std::time::Duration;
 
 use gleaner_policy::{
-    balance::{self, Outcome, Ticket},
-    clocks::{self, Clock, Governor, Prior},
-    profile::{Metric, Profile, Target},
-    scaling::{ActiveReplicas, Rate},
+    clocks::{
+        self, Clock, Governor, Prior,
+        profile::{Metric, Profile, Target},
+    },
+    fleet::{
+        balance::{self, Outcome, Ticket},
+        scaling::{ActiveReplicas, Rate},
+    },
 };
 
 use crate::{card::Card, gpu::Gpu};

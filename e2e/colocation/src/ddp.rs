@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 use gleaner_bench::{Figures, percentile};
 use gleaner_node::progress::{LogFollower, network_bytes};
-use gleaner_policy::guard::{Reading, rate};
+use gleaner_policy::cores::guard::{Reading, rate};
 
 use crate::{
     Setup,

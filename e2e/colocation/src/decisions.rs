@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use fastrand::Rng;
 use gleaner_bench::{Figures, percentile};
-use gleaner_policy::{
+use gleaner_policy::cores::{
     guard::{Level, OnlineLimit, Restraint},
     partition::{Borrower, Group, Neighbours, Node, Partition, Trainer, partition},
     topology::Topology,

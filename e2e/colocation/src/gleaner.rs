@@ -10,7 +10,7 @@ use gleaner_node::{
     cores::{BorrowerPlan, Engine, Host, JobPlan, PERIOD, Plan, Progress, Report, Settings, TrainerPlan},
     progress::network_bytes,
 };
-use gleaner_policy::guard::{Estimate, Evidence, Reading, Regime, Signal};
+use gleaner_policy::cores::guard::{Estimate, Evidence, Reading, Regime, Signal};
 
 use crate::{Setup, trainers::StepLog, unix_time};
 

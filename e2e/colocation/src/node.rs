@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Result, ensure};
 use gleaner_bench::percentile;
 use gleaner_node::cores::{Cgroups, Host, read_topology};
-use gleaner_policy::topology::Topology;
+use gleaner_policy::cores::topology::Topology;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use tempfile::TempDir;

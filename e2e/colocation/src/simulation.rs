@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use fastrand::Rng;
 use gleaner_bench::{Figures, mean, percentile};
-use gleaner_policy::guard::{Borrowing, Evidence, Reach, Reading, Regime, Restraint, Sampler, Signal};
+use gleaner_policy::cores::guard::{Borrowing, Evidence, Reach, Reading, Regime, Restraint, Sampler, Signal};
 
 use crate::gleaner::BUDGET;
 
@@ -206,7 +206,7 @@ pub fn measure(seed: u64, figures: &mut Figures) {
 
 #[cfg(test)]
 mod tests {
-    use gleaner_policy::guard::Level;
+    use gleaner_policy::cores::guard::Level;
 
     use super::*;
 

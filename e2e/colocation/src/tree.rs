@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use gleaner_policy::{cpuset::CpuSet, topology::Topology};
+use gleaner_policy::cores::{cpuset::CpuSet, topology::Topology};
 use rustix::process::{Pid, Signal, kill_process};
 
 const MOUNT: &str = "/sys/fs/cgroup";

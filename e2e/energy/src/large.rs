@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use gleaner_bench::Figures;
-use gleaner_policy::energy::{Curve, Effort, Fleet, Offer, Pool, Service, solve};
+use gleaner_policy::fleet::energy::{Curve, Effort, Fleet, Offer, Pool, Service, solve};
 
 /// From nothing and then after a change of load, for nodes of several sizes. The worst of those counts.
 pub fn plan(figures: &mut Figures) {

@@ -10,7 +10,7 @@ use gleaner_crds::{
     CoresStatus, Finding, GpuStatus, GpusStatus, GrantStatus, Mode, NodePlan, NodePlanSpec, PlannedBorrower, Zones,
     conditions, names,
 };
-use gleaner_policy::reporting::Damper;
+use gleaner_policy::cores::reporting::Damper;
 use k8s_openapi::jiff::Timestamp;
 use kube::{
     Api, ResourceExt,

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 use gleaner_crds::{GuardSamples, PlannedJob, names};
-use gleaner_policy::guard::{Load, Observations, Reach, Signal, Window};
+use gleaner_policy::cores::guard::{Load, Observations, Reach, Signal, Window};
 use gleaner_telemetry::reports::RouterLoad;
 use hyper::{Request, Response, body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;

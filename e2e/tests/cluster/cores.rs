@@ -7,7 +7,7 @@ use gleaner_e2e::{
     node::{self, Container, Pace},
     stage,
 };
-use gleaner_policy::cpuset::CpuSet;
+use gleaner_policy::cores::cpuset::CpuSet;
 
 /// Someone's own borrower, which no object of ours knows about.
 const OWN_BORROWER: &str = "

@@ -11,7 +11,7 @@ use gleaner_e2e::{
     prometheus::list,
     ranks::{self, JOB, Ranks},
 };
-use gleaner_policy::cpuset::CpuSet;
+use gleaner_policy::cores::cpuset::CpuSet;
 
 const REPLICA: &str = "
 apiVersion: v1

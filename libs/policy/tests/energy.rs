@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gleaner_policy::energy::{Counts, Curve, Effort, Fleet, Offer, Pool, Service, next_counts, solve};
+use gleaner_policy::fleet::energy::{Counts, Curve, Effort, Fleet, Offer, Pool, Service, next_counts, solve};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
 fn servers(nodes: u32) -> Pool {

@@ -9,7 +9,10 @@ use gleaner_node::{
     cores::{Engine, Obstacle, Plan, Progress, Report},
     lease::Lease,
 };
-use gleaner_policy::{guard::Reach, topology::Topology, wall_clock::WallClock};
+use gleaner_policy::{
+    cores::{guard::Reach, topology::Topology},
+    signal::wall_clock::WallClock,
+};
 use gleaner_telemetry::Component;
 use tokio::sync::watch;
 

@@ -12,7 +12,7 @@ use gleaner_kubelet::{
     socket,
     tonic::{self, Request, Response, Status, transport::Server},
 };
-use gleaner_policy::offer::Supply;
+use gleaner_policy::cores::offer::Supply;
 use tokio::sync::watch;
 
 use super::{State, reporting::Told};

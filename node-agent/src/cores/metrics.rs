@@ -7,7 +7,7 @@ use std::{
 
 use gleaner_crds::Mode;
 use gleaner_node::cores::BorrowerReport;
-use gleaner_policy::{cpuset::CpuSet, topology::Topology};
+use gleaner_policy::cores::{cpuset::CpuSet, topology::Topology};
 use gleaner_telemetry::Component;
 use prometheus::{Counter, CounterVec, Gauge, GaugeVec};
 

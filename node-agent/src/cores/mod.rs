@@ -13,7 +13,7 @@ use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 use clap::Args;
 use gleaner_crds::GuardSamples;
 use gleaner_node::cores::{Cgroups, Engine, Host, Obstacle, PERIOD, Report, Settings, read_isolated, read_topology};
-use gleaner_policy::topology::Topology;
+use gleaner_policy::cores::topology::Topology;
 use gleaner_telemetry::Component;
 use kube::{Api, Client};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

@@ -13,7 +13,7 @@ use gleaner_node::{
     gpus::{GpuCounter, GpuTotals},
     progress::{LogFollower, network_bytes, rdma_bytes},
 };
-use gleaner_policy::guard::{Reading, Signal};
+use gleaner_policy::cores::guard::{Reading, Signal};
 use gleaner_telemetry::scrape::Scraper;
 use tokio::{sync::watch, time::MissedTickBehavior};
 

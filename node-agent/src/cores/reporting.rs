@@ -6,7 +6,7 @@ use std::{
 };
 
 use gleaner_crds::{CoresStatus, Finding, GrantStatus, Mode, NodePlanStatus, TopologySummary, Zones, conditions};
-use gleaner_policy::{memory::DEFAULT_CAP, reporting::Damper, topology::Topology};
+use gleaner_policy::cores::{memory::DEFAULT_CAP, reporting::Damper, topology::Topology};
 use gleaner_telemetry::Component;
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Condition, jiff::Timestamp};
 use tokio::sync::watch;

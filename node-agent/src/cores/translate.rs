@@ -3,7 +3,7 @@
 use gleaner_crds::{CorePlan, Mode, PlannedTrainer, names};
 use gleaner_kubelet::pod_resources::PodResources;
 use gleaner_node::cores::{BorrowerPlan, JobPlan, Plan, TrainerPlan};
-use gleaner_policy::{cpuset::CpuSet, topology::Topology};
+use gleaner_policy::cores::{cpuset::CpuSet, topology::Topology};
 
 use crate::feeds::Allocations;
 

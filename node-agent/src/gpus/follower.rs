@@ -5,9 +5,11 @@ use std::time::{Duration, Instant};
 use gleaner_crds::{GpuProfile, MeasuredProfiles, Mode, PlannedGpuServer, PodRef, Swept};
 use gleaner_node::gpus::{Fault, Gpu, Hardware, Order};
 use gleaner_policy::{
-    clocks::{self, Governor, GpuReading, Prior, Reading, Stillness, StockWindows, Supported, sweep::Recorder},
-    profile::Target,
-    wall_clock::WallClock,
+    clocks::{
+        self, Governor, GpuReading, Prior, Reading, Stillness, StockWindows, Supported, profile::Target,
+        sweep::Recorder,
+    },
+    signal::wall_clock::WallClock,
 };
 use gleaner_telemetry::scrape::Scraper;
 use tokio::sync::watch;

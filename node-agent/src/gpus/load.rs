@@ -4,9 +4,10 @@ use std::net::SocketAddr;
 
 use gleaner_crds::{MetricsMapping, PlannedGpuServer};
 use gleaner_node::gpus::Fault;
-use gleaner_policy::{
-    clocks::{Lateness, Reading, Timing, tail},
+use gleaner_policy::clocks::{
+    Lateness, Reading, Timing,
     profile::{Metric, Target},
+    tail,
 };
 use gleaner_telemetry::{
     presets::{self, spellings},

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gleaner_crds::{ClockSweep, PodRef, names, quantity_value};
-use gleaner_policy::memory::DEFAULT_CAP;
+use gleaner_policy::cores::memory::DEFAULT_CAP;
 use k8s_openapi::{
     api::core::v1::{
         Container, ContainerStateTerminated, ContainerStatus, Pod, PodCondition, PodSpec, ResourceRequirements,

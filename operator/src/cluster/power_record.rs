@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gleaner_crds::names;
-use gleaner_policy::energy::power::{Phase, recent_cycles};
+use gleaner_policy::fleet::power::{Phase, recent_cycles};
 use k8s_openapi::api::core::v1::{Node, PodSpec};
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
@@ -65,9 +65,8 @@ impl PowerRecord {
         recent_cycles(now, &self.cycles.iter().copied().map(Duration::from_secs).collect::<Vec<_>>())
     }
 
-    /// It is out of service, but can be had.
     pub fn is_asleep(&self) -> bool {
-        !matches!(self.phase, Phase::On | Phase::Failed)
+        self.phase.is_asleep()
     }
 
     /// Returns the node's GPUs, or those that it had if it is asleep.

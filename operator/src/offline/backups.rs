@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use gleaner_crds::names;
-use gleaner_policy::shards;
+use gleaner_policy::fleet::shards;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 

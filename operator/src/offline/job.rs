@@ -1,7 +1,6 @@
 //! What an `OfflineInference` runs as.
 
 use gleaner_crds::{OfflineInference, names, quantity_value};
-use gleaner_policy::resources::{Wish, fit};
 use k8s_openapi::api::{
     batch::v1::{Job, JobSpec},
     core::v1::Pod,
@@ -15,6 +14,7 @@ use crate::{
         Defaults, METRICS_PORT, Template,
         jobs::completion_index,
         port, quota,
+        resources::{Wish, fit},
         server::{self, Purpose},
         variable,
     },

@@ -9,7 +9,7 @@ mod workers;
 use std::sync::Arc;
 
 use gleaner_crds::{Mode, OfflineInference, OfflineInferenceStatus, conditions};
-use gleaner_policy::shards;
+use gleaner_policy::fleet::shards;
 use gleaner_telemetry::reports::ShardProgress;
 use k8s_openapi::{
     api::{batch::v1::Job, core::v1::Pod},
@@ -128,7 +128,7 @@ fn stage(context: &Context, stored_shards: i32) -> Stage {
     shards.map_or(Stage::Plan, |shards| Stage::Work { shards })
 }
 
-/// Whether its Job is about to stop it. An eviction would count as a failure, for which Kubernetes delays the Job's return.
+/// Returns true if the pod's Job is about to stop it.
 pub fn is_being_suspended(snapshot: &Snapshot, pod: &Pod) -> bool {
     let Some(batch) = snapshot.batch_of(pod).filter(|batch| suspension(snapshot, batch).is_some()) else {
         return false;

@@ -6,7 +6,7 @@ use std::{
 };
 
 use gleaner_crds::{OfflineInferenceStatus, Span};
-use gleaner_policy::shards;
+use gleaner_policy::fleet::shards;
 use gleaner_telemetry::reports::{BatchPlan, ShardProgress};
 use k8s_openapi::{
     api::{batch::v1::Job, core::v1::Pod},

@@ -1,6 +1,7 @@
 //! `OnlineInference`: replica pods on planned nodes, behind routers.
 
 mod assignment;
+mod backoff;
 mod clocks;
 mod drain;
 mod energy;
@@ -18,7 +19,7 @@ mod tests;
 use std::{cell::RefCell, cmp::Reverse, collections::HashMap, rc::Rc, sync::Arc, time::Duration};
 
 use gleaner_crds::{GpuServer, GpuServing, Mode, OnlineInference, names};
-use gleaner_policy::{backoff, scaling::ActiveReplicas, sizing::Sizer};
+use gleaner_policy::fleet::{scaling::ActiveReplicas, sizing::Sizer};
 use gleaner_telemetry::{
     presets::{self, Preset},
     reports::RouterLoad,

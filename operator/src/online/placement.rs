@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use gleaner_crds::names;
-use gleaner_policy::placement::{self, Candidate};
+use gleaner_policy::fleet::placement::{self, Candidate};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 

@@ -3,14 +3,11 @@
 use std::time::Duration;
 
 use gleaner_crds::{Fallback, Mode, names, quantity_value};
-use gleaner_policy::{
-    backoff,
-    replicas::{self, Health, Replica},
-};
+use gleaner_policy::fleet::rollout::{self, Health, Replica, Room};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-use super::{Context, Failure, Role, assignment::Assignment, placement::Placer, replica::Revision};
+use super::{Context, Failure, Role, assignment::Assignment, backoff, placement::Placer, replica::Revision};
 use crate::cluster::{beside, pods};
 
 /// How long the scheduler may refuse a replica's planned node before another is tried.
@@ -122,14 +119,14 @@ impl<'a> Pools<'a, '_> {
                 ..self.group(Role::Gpu, *count as usize)
             });
         }
-        let summons = assignment.is_some_and(|it| it.needs_scale_up);
-        self.fill(Group { members: rest, is_open: None, ..self.group(Role::Gpu, summons.into()) });
+        let needs_scale_up = assignment.is_some_and(|it| it.needs_scale_up);
+        self.fill(Group { members: rest, is_open: None, ..self.group(Role::Gpu, needs_scale_up.into()) });
         if let Some(short) = assignment.filter(|it| it.finding.holds == Some(false)) {
             self.actions.shortfall.get_or_insert(("NoGpu", short.finding.message.clone()));
         }
     }
 
-    /// True if a rollout waits for room.
+    /// Returns true if a rollout waits for room.
     fn fill(&mut self, Group { role, members, wanted, allowed, is_open }: Group<'a, '_>) -> bool {
         let context = self.context;
         if members.is_empty() && wanted == 0 {
@@ -147,26 +144,30 @@ impl<'a> Pools<'a, '_> {
         };
         let states: Vec<_> = members.iter().enumerate().map(state).collect();
         let outdated: Vec<_> = members.iter().filter(|pod| revision.slot_of(pod).is_none()).collect();
-        let may_add = allowed.saturating_sub(states.iter().filter(|it| it.health != Health::Stranded).count());
-        // An edit that would not fit even then must not cost the service its old replicas.
-        let must_break_first = !outdated.is_empty()
-            && is_open.is_some_and(|is_open| match self.placer.best_node(context, &revision, self.failures, is_open) {
-                Some(_) => may_add == 0,
-                None => outdated.iter().all(|pod| self.placer.fits_in_place_of(context, &revision, pod)),
-            });
-        let is_last = must_break_first && context.replicas().filter(|pod| context.can_serve(pod)).count() <= 1;
-        let steps = replicas::steps(wanted, &states, !must_break_first || is_last);
-        let is_stuck = is_last
-            && states.iter().all(|it| it.health != Health::Starting)
-            && steps.create > 0
-            && outdated.iter().any(|pod| context.can_serve(pod));
+        let group = rollout::Group {
+            replicas: &states,
+            wanted,
+            allowed,
+            serving: context.replicas().filter(|pod| context.can_serve(pod)).count(),
+            does_outdated_serve: outdated.iter().any(|pod| context.can_serve(pod)),
+        };
+        let steps = rollout::plan(group, || match is_open {
+            None => Room::Unknown,
+            Some(is_open) if self.placer.best_node(context, &revision, self.failures, is_open).is_some() => {
+                Room::OnSomeNode
+            }
+            _ if outdated.iter().all(|pod| self.placer.fits_in_place_of(context, &revision, pod)) => {
+                Room::InPlaceOfOutdated
+            }
+            _ => Room::Nowhere,
+        });
         self.actions.delete.extend(steps.delete.iter().map(|index| members[*index]));
-        self.create(&revision, steps.create.min(may_add), is_open);
-        if is_stuck {
+        self.create(&revision, steps.create, is_open);
+        if steps.is_blocked {
             let why = "the edit has no room beside the last replica, which still serves; free some, or delete";
             self.actions.shortfall = Some(("RolloutBlocked", format!("{why} {}", outdated[0].name_any())));
         }
-        is_stuck
+        steps.is_blocked
     }
 
     fn create(&mut self, revision: &Revision, count: usize, is_open: Option<&dyn Fn(&str) -> bool>) {
@@ -222,7 +223,7 @@ impl<'a> Pools<'a, '_> {
         let just_created = self.actions.create.iter().filter(|(role, _)| *role == Role::Surplus).count();
         let with_cores = surplus.iter().filter(|pod| !self.context.is_displaced(pod)).count() + just_created;
         let serving = surplus.iter().filter(|pod| pods::is_ready(pod) && !self.context.is_displaced(pod)).count();
-        replicas::fallback_count(wanted, with_cores, serving, staying(Role::Reserved).len())
+        rollout::fallback_count(wanted, with_cores, serving, staying(Role::Reserved).len())
     }
 }
 

@@ -1,7 +1,6 @@
 //! A replica's pod.
 
 use gleaner_crds::{CpuServing, DEFAULT_PORT, GpuServing, names, quantity_value};
-use gleaner_policy::resources::{Wish, fit};
 use k8s_openapi::{
     api::core::v1::{ContainerPort, HTTPGetAction, Pod, Probe, TCPSocketAction},
     apimachinery::pkg::util::intstr::IntOrString,
@@ -11,7 +10,11 @@ use kube::ResourceExt;
 use super::Context;
 use crate::{
     cluster::{PowerRecord, Role, pods},
-    workload::{Template, port, quota, server},
+    workload::{
+        Template, port, quota,
+        resources::{Wish, fit},
+        server,
+    },
     writer::{child_metadata, digest},
 };
 

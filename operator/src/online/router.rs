@@ -3,7 +3,6 @@
 use std::net::SocketAddr;
 
 use gleaner_crds::{Backend, Backends, DEFAULT_PORT};
-use gleaner_policy::resources::{Rules, Wish, fit};
 use k8s_openapi::{
     api::{
         apps::v1::{Deployment, DeploymentSpec},
@@ -20,7 +19,10 @@ use kube::ResourceExt;
 use super::{Context, ROUTER_ROLE as ROLE, replica::http_probe};
 use crate::{
     cluster::{self, pods},
-    workload::{METRICS_PORT, Template, port, quota},
+    workload::{
+        METRICS_PORT, Template, port, quota,
+        resources::{Rules, Wish, fit},
+    },
     writer::{self, Desired, Namespaced, Writer, child_metadata},
 };
 

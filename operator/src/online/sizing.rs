@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use gleaner_crds::{CpuServing, OnlineInference};
-use gleaner_policy::{
+use gleaner_policy::fleet::{
     scaling::{Goal, Load},
     sizing::{Service, Size, Sizer},
 };

@@ -1,7 +1,7 @@
 //! Which GPU replicas get no traffic while the others keep up, so that their GPUs are parked.
 
 use gleaner_crds::Mode;
-use gleaner_policy::scaling::ActiveReplicas;
+use gleaner_policy::fleet::scaling::ActiveReplicas;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 

@@ -1,7 +1,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use gleaner_crds::{Finding, OnlineInferenceStatus, conditions};
-use gleaner_policy::sizing::Size;
+use gleaner_policy::fleet::sizing::Size;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 

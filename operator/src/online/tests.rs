@@ -1,4 +1,4 @@
-use gleaner_policy::sizing::Size;
+use gleaner_policy::fleet::sizing::Size;
 
 use super::*;
 

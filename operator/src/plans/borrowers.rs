@@ -4,7 +4,7 @@ use std::{
 };
 
 use gleaner_crds::{PlannedBorrower, names};
-use gleaner_policy::admission::{Allowance, Request, admit};
+use gleaner_policy::fleet::admission::{Allowance, Request, admit};
 use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::ResourceExt;
 

@@ -10,7 +10,7 @@ mod trainers;
 use std::{collections::HashMap, sync::Arc};
 
 use gleaner_crds::{CorePlan, Mode, NodePlan, NodePlanSpec, PlannedTrainer};
-use gleaner_policy::reporting::patience_for;
+use gleaner_policy::{cores::reporting::patience_for, fleet::eviction};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
@@ -86,21 +86,18 @@ fn of_neighbours(snapshot: &Snapshot, node: &Node, trainers: &[PlannedTrainer], 
 
 fn evictions<'a>(snapshot: &'a Snapshot, node: &'a Node, plan: &CorePlan) -> Vec<(&'a Pod, &'static str)> {
     let status = snapshot.plan(&node.name_any()).and_then(NodePlan::cores_status);
-    let why = |pod: &Pod| {
-        let uid = pod.uid().unwrap_or_default();
-        let is_planned = plan.borrowers.iter().any(|borrower| borrower.pod.uid == uid);
-        if plan.mode != Mode::Enforce {
-            Some("its node no longer lends")
-        } else if status.is_some_and(|status| status.grants.iter().any(|grant| grant.starved && grant.pod.uid == uid)) {
-            Some("it has had no cores for too long, or its memory is needed")
-        } else {
-            // One that has not started never will, and its controller would only make another.
-            (!is_planned && pods::running_since(pod).is_some()).then_some("GleanerConfig does not let it borrow")
-        }
+    let reason = |pod: &Pod| {
+        let uid = pod.metadata.uid.as_deref().unwrap_or_default();
+        eviction::reason(eviction::Borrower {
+            does_node_lend: plan.mode == Mode::Enforce,
+            is_starved: status.is_some_and(|it| it.grants.iter().any(|grant| grant.starved && grant.pod.uid == uid)),
+            is_admitted: plan.borrowers.iter().any(|borrower| borrower.pod.uid == uid),
+            is_running: pods::running_since(pod).is_some(),
+            is_being_suspended: offline::is_being_suspended(snapshot, pod),
+        })
     };
     let borrowers = snapshot
         .pods_for(node)
         .filter(|pod| pods::is_borrower(pod) && pods::is_placed(pod) && !pods::is_terminating(pod));
-    let evicted = borrowers.filter_map(|pod| Some((pod, why(pod)?)));
-    evicted.filter(|(pod, _)| !offline::is_being_suspended(snapshot, pod)).collect()
+    borrowers.filter_map(|pod| Some((pod, reason(pod)?.in_words()))).collect()
 }

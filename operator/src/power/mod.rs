@@ -14,7 +14,10 @@ use std::{
 };
 
 use gleaner_crds::{Mode, NodePower, PoweredNode, names};
-use gleaner_policy::energy::power::{Facts, Phase, Step, next_step};
+use gleaner_policy::fleet::{
+    power::{Facts, Phase, Step, next_step},
+    power_eligibility::{self, Limits, Verdict},
+};
 use k8s_openapi::api::core::v1::{Node, Secret};
 use kube::{Api, Resource, ResourceExt};
 use serde_json::json;
@@ -113,26 +116,31 @@ fn cases<'a>(
     let mut listed: Vec<_> = settings.nodes.iter().filter_map(|it| Some((snapshot.node(&it.name)?, it))).collect();
     listed.sort_by_cached_key(|(node, _)| readiness(PowerRecord::of(node).phase));
     let awaited = work::wanted_by_pending_pods(snapshot, &listed.iter().map(|(node, _)| *node).collect::<Vec<_>>());
-    let is_in_service =
-        |node: &Node| nodes::is_ready(node) && node.spec.as_ref().is_none_or(|it| it.unschedulable != Some(true));
-    let mut spare = listed.iter().filter(|(node, _)| is_in_service(node)).count() as i32 - settings.min_nodes_on;
+    let candidate = |(node, listed): &(&Node, &PoweredNode)| {
+        let record = PowerRecord::of(node);
+        power_eligibility::Node {
+            phase: record.phase,
+            is_in_service: nodes::is_ready(node) && node.spec.as_ref().is_none_or(|it| it.unschedulable != Some(true)),
+            is_needed: snapshot.mode_on(node) != Mode::Enforce
+                || planned.contains(&listed.name)
+                || awaited.contains(&listed.name)
+                || work::has_work(snapshot, node),
+            has_gpus: record.gpus_of(node) > 0,
+            cycles_today: record.cycles_today(now).len(),
+            idle_since: before.get(&listed.name).copied(),
+        }
+    };
+    let limits = Limits {
+        min_nodes_on: settings.min_nodes_on.max(0) as u32,
+        idle_for: settings.idle_for.0,
+        max_cycles_per_day: settings.max_cycles_per_day as usize,
+    };
+    let verdicts = power_eligibility::judge(snapshot.uptime, limits, &Vec::from_iter(listed.iter().map(candidate)));
 
-    let case = |(node, listed): (&'a Node, &'a PoweredNode)| {
-        let (record, name) = (PowerRecord::of(node), &listed.name);
-        let makes_up_the_minimum = record.is_asleep() && spare < 0;
-        let is_wanted = makes_up_the_minimum
-            || snapshot.mode_on(node) != Mode::Enforce
-            || planned.contains(name)
-            || awaited.contains(name)
-            || work::has_work(snapshot, node);
-        let since = before.get(name).copied().unwrap_or(snapshot.uptime);
-        unneeded_since.extend((!is_wanted && record.phase == Phase::On).then(|| (name.clone(), since)));
-        let may_stop = (record.phase == Phase::On && is_in_service(node) && !is_wanted && spare > 0)
-            // Or nothing would ever ask for it again.
-            && record.gpus_of(node) > 0
-            && snapshot.uptime - since >= settings.idle_for.0
-            && record.cycles_today(now).len() < settings.max_cycles_per_day as usize;
-        spare += i32::from(makes_up_the_minimum) - i32::from(may_stop);
+    let case = |((node, listed), verdict): ((&'a Node, &'a PoweredNode), Verdict)| {
+        let Verdict { is_wanted, may_stop, idle_since } = verdict;
+        let record = PowerRecord::of(node);
+        unneeded_since.extend(idle_since.map(|since| (listed.name.clone(), since)));
         let facts = Facts {
             time_in_phase: record.time_in_phase(now),
             is_wanted,
@@ -149,7 +157,7 @@ fn cases<'a>(
         };
         (!is_at_rest).then(|| Case { node: Arc::new(node.clone()), listed: listed.clone(), record, facts })
     };
-    listed.into_iter().filter_map(case).collect()
+    listed.into_iter().zip(verdicts).filter_map(case).collect()
 }
 
 /// Returns the time until the node's next turn.

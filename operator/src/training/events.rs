@@ -1,7 +1,7 @@
 //! Tells a job's owner, in their own namespace, when lending starts, backs off and stops.
 
 use gleaner_crds::TrainingJobStatus;
-use gleaner_policy::guard::{Dose, Regime};
+use gleaner_policy::cores::guard::{Dose, Regime};
 
 /// A smaller cut of the duty is fine tuning.
 const NOTABLE_CUT: f64 = 0.75;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gleaner_crds::{Finding, GuardStatus, Mode, TrainingJob};
-use gleaner_policy::guard::{Dose, Observations, Phase, Regime};
+use gleaner_policy::cores::guard::{Dose, Observations, Phase, Regime};
 
 use crate::cluster::Snapshot;
 
@@ -125,7 +125,7 @@ fn judge(job: &TrainingJob, status: &GuardStatus) -> Finding {
 #[cfg(test)]
 mod tests {
     use gleaner_crds::{GuardLevel, ProgressSignal, TrainingJobStatus};
-    use gleaner_policy::guard::{Load, Signal, Window};
+    use gleaner_policy::cores::guard::{Load, Signal, Window};
 
     use super::*;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gleaner_crds::{TrainingJob, names};
-use gleaner_policy::placement::training_weights;
+use gleaner_policy::fleet::placement::training_weights;
 use k8s_openapi::api::{
     batch::v1::{Job, JobSpec, PodFailurePolicy, PodFailurePolicyOnPodConditionsPattern, PodFailurePolicyRule},
     core::v1::{

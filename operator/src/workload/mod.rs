@@ -2,6 +2,7 @@
 
 pub mod jobs;
 pub mod quota;
+pub mod resources;
 pub mod server;
 mod template;
 

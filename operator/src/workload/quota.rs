@@ -1,10 +1,12 @@
 //! Reads a namespace's ResourceQuotas and LimitRanges.
 
-use gleaner_policy::resources::{Bounds, Rules};
 use k8s_openapi::api::core::v1::LimitRangeItem;
 use kube::Resource;
 
-use crate::cluster::{Snapshot, beside, pods::amount};
+use crate::{
+    cluster::{Snapshot, beside, pods::amount},
+    workload::resources::{Bounds, Rules},
+};
 
 const COMPUTE: [&str; 6] = ["cpu", "memory", "requests.cpu", "requests.memory", "limits.cpu", "limits.memory"];
 

@@ -1,7 +1,6 @@
 //! A pod template under construction.
 
 use gleaner_crds::{PodOptions, names};
-use gleaner_policy::resources::Resources;
 use k8s_openapi::{
     api::core::v1::{
         Capabilities, Container, EnvVar, LocalObjectReference, Node, NodeSelectorRequirement, NodeSelectorTerm, Pod,
@@ -12,7 +11,7 @@ use k8s_openapi::{
 use serde::Serialize;
 
 use super::Defaults;
-use crate::cluster::pods;
+use crate::{cluster::pods, workload::resources::Resources};
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Template {

@@ -4,7 +4,7 @@
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use anyhow::{Context, Result, anyhow};
-use gleaner_policy::shards::Layout;
+use gleaner_policy::fleet::shards::Layout;
 use gleaner_telemetry::{Component, reports::ShardProgress};
 use tokio::sync::watch;
 

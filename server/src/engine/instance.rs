@@ -6,13 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use gleaner_policy::serving::{costs::Advice, queue::Entry};
-
 use super::{Engine, Job, state::State};
 use crate::{
     failure::{Failure, Result},
     model::Answer,
     runtime::Session,
+    serving::{costs::Advice, queue::Entry},
 };
 
 /// Any thread may take the next batch while fewer are running than there should be instances, so

@@ -13,7 +13,6 @@ use std::{
 };
 
 use clap::Args;
-use gleaner_policy::serving::{capacity::Estimate, queue::Entry};
 use gleaner_telemetry::Component;
 use tokio::sync::oneshot;
 
@@ -21,6 +20,7 @@ use self::{metrics::Metrics, state::State};
 use crate::{
     failure::{Failure, Result},
     model::{self, Answer, Item, Model},
+    serving::{capacity::Estimate, queue::Entry},
 };
 
 /// Bounds the queue where items cost next to nothing, or the target is very long.

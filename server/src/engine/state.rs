@@ -6,14 +6,15 @@ use std::{
     time::Duration,
 };
 
-use gleaner_policy::serving::{
-    capacity::Capacity,
-    costs::Costs,
-    queue::{Outlook, Queue},
-};
-
 use super::Job;
-use crate::runtime::Session;
+use crate::{
+    runtime::Session,
+    serving::{
+        capacity::Capacity,
+        costs::Costs,
+        queue::{Outlook, Queue},
+    },
+};
 
 const RECENT_LENGTHS: usize = 256;
 /// The weight of each batch in the pace.

@@ -7,13 +7,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use gleaner_policy::serving::{
-    costs::Costs,
-    threads::{self, Goal},
-};
-
 use super::{Engine, cores, instance, state::State};
-use crate::{model::Model, runtime::Session};
+use crate::{
+    model::Model,
+    runtime::Session,
+    serving::{
+        costs::Costs,
+        threads::{self, Goal},
+    },
+};
 
 const PERIOD: Duration = Duration::from_millis(40);
 const METRICS_PERIOD: Duration = Duration::from_secs(1);

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, fs, io::Read, path::Path};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use gleaner_crds::yaml;
-use gleaner_policy::energy::interpolate;
+use gleaner_policy::fleet::energy::interpolate;
 
 use self::file::{File, VERSION, line_of};
 use super::{

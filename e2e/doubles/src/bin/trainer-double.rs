@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use axum::{Router, routing::get};
 use clap::Parser;
-use gleaner_policy::cpuset::CpuSet;
+use gleaner_policy::cores::cpuset::CpuSet;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 const COUNTER_STEP: Duration = Duration::from_millis(50);

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, path::PathBuf, time::Duration};
 
-use gleaner_policy::{
+use gleaner_policy::cores::{
     contention::Repairs,
     guard::Reach,
     memory::Pressure,

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use gleaner_policy::cpuset::CpuSet;
+use gleaner_policy::cores::cpuset::CpuSet;
 
 use super::topology::read_cpus;
 use crate::{Error, Result, error::read_text};

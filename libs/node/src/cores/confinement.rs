@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use gleaner_policy::cpuset::CpuSet;
+use gleaner_policy::cores::cpuset::CpuSet;
 
 use super::{
     cgroups::{Cgroups, Knob, PodGroup, read, set},

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use gleaner_policy::{
+use gleaner_policy::cores::{
     cpuset::CpuSet,
     demand::online_cores_wanted,
     guard::{Borrowing, Observations, Reach, Reading, Restraint, Signal},

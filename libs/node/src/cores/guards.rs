@@ -3,7 +3,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use gleaner_policy::guard::{Borrowing, Evidence, Observations, Reading, Regime, Restraint, Sampler, Signal};
+use gleaner_policy::cores::guard::{Borrowing, Evidence, Observations, Reading, Regime, Restraint, Sampler, Signal};
 
 use super::{JobPlan, Progress};
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
-use gleaner_policy::{cpuset::CpuSet, demand::weight, topology::Topology};
+use gleaner_policy::cores::{cpuset::CpuSet, demand::weight, topology::Topology};
 
 use super::Cgroups;
 use crate::error::read_text;

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use gleaner_policy::memory::{Claim, Memory, Owner, Pressure, Usage};
+use gleaner_policy::cores::memory::{Claim, Memory, Owner, Pressure, Usage};
 
 use super::{Cgroups, Host, Plan, cgroups::Knob};
 use crate::error::read_text;

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use gleaner_policy::{
+use gleaner_policy::cores::{
     cpuset::CpuSet,
     demand::{CpuTime, Demand, Tuning},
     partition::{Group, Neighbours},

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gleaner_policy::{
+use gleaner_policy::cores::{
     cpuset::CpuSet,
     guard::{Regime, Restraint},
     partition::{Grant, Partition},

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use gleaner_policy::{cpuset::CpuSet, demand::CpuTime, topology::Topology};
+use gleaner_policy::cores::{cpuset::CpuSet, demand::CpuTime, topology::Topology};
 
 use super::counters::read_start;
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use gleaner_policy::{
+use gleaner_policy::cores::{
     cpuset::CpuSet,
     topology::{Core, Topology},
 };

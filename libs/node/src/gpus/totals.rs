@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
-use gleaner_policy::guard::Reading;
+use gleaner_policy::cores::guard::Reading;
 use serde::{Deserialize, Serialize};
 
 use super::{Counters, Gpu, Total};

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use gleaner_policy::guard::Reading;
+use gleaner_policy::cores::guard::Reading;
 use regex::Regex;
 
 use super::{

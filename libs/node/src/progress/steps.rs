@@ -6,7 +6,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use gleaner_policy::guard::Reading;
+use gleaner_policy::cores::guard::Reading;
 
 use super::{
     formats::{Format, Report},

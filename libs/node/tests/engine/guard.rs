@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use gleaner_node::cores::{JobPlan, Report};
-use gleaner_policy::guard::{Dose, Evidence, Level, Reach, Regime};
+use gleaner_policy::cores::guard::{Dose, Evidence, Level, Reach, Regime};
 
 use crate::rig::{Rig, Version};
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs, path::PathBuf, time::Duration};
 use gleaner_node::cores::{
     BorrowerPlan, Cgroups, Confinement, Engine, Host, JobPlan, Plan, Progress, Report, Settings, TrainerPlan,
 };
-use gleaner_policy::{
+use gleaner_policy::cores::{
     cpuset::CpuSet,
     demand::CpuTime,
     guard::{Reading, Signal},

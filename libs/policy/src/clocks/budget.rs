@@ -1,7 +1,7 @@
 //! One target's account of late answers. The more of it is spent, the less risk is taken.
 
 use super::{blend, reading::Timed};
-use crate::profile::{Metric, OperatingPoint, Target};
+use crate::clocks::profile::{Metric, OperatingPoint, Target};
 
 /// The share of the allowed late answers that is aimed at.
 const AIM: f64 = 0.75;

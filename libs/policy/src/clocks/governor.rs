@@ -10,7 +10,7 @@ use super::{
     model::{Model, Prior},
     reading::{Interval, Timed},
 };
-use crate::profile::{Metric, OperatingPoint, Profile, Target};
+use crate::clocks::profile::{Metric, OperatingPoint, Profile, Target};
 
 /// The defaults: the shortest time between readings, and how long a lower clock must have been enough.
 pub const PERIOD: Duration = Duration::from_millis(50);
@@ -214,8 +214,8 @@ impl Governor {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{
-        clocks::Timing,
+    use crate::clocks::{
+        Timing,
         profile::tests::{p99, profile},
     };
 

@@ -9,6 +9,7 @@ mod belief;
 mod budget;
 mod governor;
 mod model;
+pub mod profile;
 mod reading;
 mod stillness;
 mod supported;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{GpuReading, Supported, belief::Belief, blend, reading::Interval};
-use crate::profile::{OperatingPoint, Profile};
+use crate::clocks::profile::{OperatingPoint, Profile};
 
 const GUESSED_CLOCKS: usize = 11;
 const FEWEST_ANSWERS: f64 = 500.0;

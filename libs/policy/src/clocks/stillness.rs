@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Reading;
-use crate::profile::{Metric, Target};
+use crate::clocks::profile::{Metric, Target};
 
 /// The utilisation that needs no request to explain it.
 const HOUSEKEEPING: f64 = 0.05;
@@ -50,7 +50,7 @@ fn has_moved(before: &Reading, after: &Reading) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{clocks::Timing, profile::tests::p99};
+    use crate::clocks::{Timing, profile::tests::p99};
 
     /// The seconds at which it is stuck. Each second has a count of tokens, and a utilisation.
     fn stuck_at(targets: &[Target], seconds: impl IntoIterator<Item = (u32, f64)>) -> Vec<u64> {

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, time::Duration};
 
 use super::{Reading, Supported};
-use crate::profile::{OperatingPoint, Profile};
+use crate::clocks::profile::{OperatingPoint, Profile};
 
 /// The share of each step that is left for the clock, the load and the two machines' times to settle.
 const SETTLING: f64 = 0.25;

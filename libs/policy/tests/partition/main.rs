@@ -2,7 +2,7 @@
 
 mod properties;
 
-use gleaner_policy::{
+use gleaner_policy::cores::{
     cpuset::CpuSet,
     guard::{Level, OnlineLimit, Reach, Restraint},
     partition::{Borrower, Grant, Group, Neighbours, Node, Partition, Trainer, partition},

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use gleaner_policy::{
+use gleaner_policy::cores::{
     cpuset::CpuSet,
     demand::HEADROOM,
     guard::{Level, OnlineLimit, Restraint, cautious_cores},

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gleaner_policy::energy::Forecast;
+use gleaner_policy::fleet::energy::Forecast;
 
 use crate::online::{Context, sizing};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gleaner_crds::Finding;
-use gleaner_policy::energy::{Fleet, Service};
+use gleaner_policy::fleet::energy::{Fleet, Service};
 
 use super::sites::Site;
 

@@ -15,8 +15,11 @@ use std::{
 
 use gleaner_crds::{GpuServing, Mode};
 use gleaner_policy::{
-    energy::{Counts, Fleet, Pool, Service, next_counts},
-    peak::Peak,
+    fleet::{
+        energy::{Counts, Fleet, Pool, Service, next_counts},
+        margins,
+    },
+    signal::peak::Peak,
 };
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -27,8 +30,6 @@ use crate::cluster::{Snapshot, controller, pods};
 
 /// How long a node's replicas may take to move, before that is thought over again.
 const LONGEST_EMPTYING: Duration = Duration::from_secs(900);
-/// The share of the least recent surplus that is counted on, since training may take some back.
-const SURPLUS_RELIED_ON: f64 = 0.8;
 
 /// Losing it in a restart holds every service where it is, until its load is known again.
 #[derive(Default)]
@@ -165,7 +166,7 @@ impl Planner {
         let rooms = snapshot.all.nodes.iter().filter_map(|node| snapshot.room_beside(node, |pod| !is_planned(pod)));
         let least =
             -self.surplus.observe(snapshot.uptime, -i64::from(rooms.sum::<u32>()), snapshot.config.energy.hold.0);
-        (least as f64 * SURPLUS_RELIED_ON).round() as u32
+        margins::cores_relied_on(least as u32)
     }
 
     /// Picks the nodes to wake, and in each site that is at rest, one to empty.

@@ -1,9 +1,9 @@
 //! One service, as the planner sees it.
 
 use gleaner_crds::{Mode, names};
-use gleaner_policy::{
+use gleaner_policy::fleet::{
     energy::{Curve, Offer, Service},
-    scaling::{self, Load},
+    margins,
 };
 use k8s_openapi::api::core::v1::Pod;
 
@@ -12,9 +12,6 @@ use crate::{
     cluster::pods,
     online::{Role, pools, sizing},
 };
-
-/// The most of a replica's capacity that is planned, so that a surge has room while another starts.
-const UTILISATION: f64 = 0.8;
 
 /// `emptying` tells whose node is to be left.
 pub(super) fn service(planned: &Planned, sites: &[Site], emptying: impl Fn(&Pod) -> bool) -> Service {
@@ -30,7 +27,7 @@ pub(super) fn service(planned: &Planned, sites: &[Site], emptying: impl Fn(&Pod)
         .map(|profile| {
             let profile = profile.as_ref()?;
             let full = profile.points.iter().map(|point| point.capacity).fold(0.0, f64::max);
-            let capacity = profile.highest_rate(&targets)?.min(full * UTILISATION);
+            let capacity = profile.highest_rate(&targets)?.min(full * margins::UTILISATION);
             Curve::new(capacity, |rate| f64::from(devices) * profile.watts(&targets, rate).unwrap_or(f64::NAN))
         })
         .collect();
@@ -81,8 +78,7 @@ fn on_cores(Planned { context, core_seconds, past, .. }: &Planned, rate: f64, po
     let (spec, cost) = (&context.service.spec, (*core_seconds)?);
     let cpu =
         spec.cpu.as_ref().filter(|_| spec.tightest_latency().is_some_and(|target| cost < target.0.as_secs_f64()))?;
-    let load = Load { requests_per_second: rate.max(0.01 / cost), core_seconds: Some(cost) };
-    let capacity = load.requests_per_second / f64::from(scaling::cores_for(load, &sizing::goals(context)));
+    let capacity = margins::core_capacity(rate, cost, &sizing::goals(context));
     let curve = Curve::new(capacity, |rate| rate * cost * context.snapshot.config.energy.core_watts)?;
 
     let replicas = pools::allowance(context, cpu.max_replicas as usize).0.min(cpu.max_replicas as usize) as u32;

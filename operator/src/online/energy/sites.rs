@@ -6,7 +6,7 @@ use std::{
 };
 
 use gleaner_crds::{GpuServing, names, quantity_value};
-use gleaner_policy::{
+use gleaner_policy::fleet::{
     energy::Pool,
     placement::{self, Occupancy},
 };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gleaner_policy::energy::{Counts, Effort, Fleet, Service, solve};
+use gleaner_policy::fleet::energy::{Counts, Effort, Fleet, Service, solve};
 use tokio::task::JoinHandle;
 
 const PERIOD: Duration = Duration::from_secs(10);

@@ -1,6 +1,6 @@
 //! A node's physical cores.
 
-use crate::cpuset::CpuSet;
+use crate::cores::cpuset::CpuSet;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Core {

@@ -4,7 +4,7 @@ use super::{
     Group, Node, Trainer,
     cores::{Cores, Layout, pick},
 };
-use crate::{cpuset::CpuSet, demand::HEADROOM};
+use crate::cores::{cpuset::CpuSet, demand::HEADROOM};
 
 /// A group that wants less than this of a NUMA node, in CPUs, gets no core there for that.
 const SMALLEST_RESIDENCY: f64 = 0.25;

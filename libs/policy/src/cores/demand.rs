@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use crate::peak::Peak;
+use crate::signal::peak::Peak;
 
 /// Room for demand to grow before the next decision.
 pub const HEADROOM: f64 = 1.25;

@@ -8,7 +8,7 @@ use super::{
     spread::Spread,
     training::Kept,
 };
-use crate::guard::{Level, cautious_cores};
+use crate::cores::guard::{Level, cautious_cores};
 
 pub(super) struct Lent {
     pub grants: Vec<Grant>,

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::{
-    peak::Peak,
-    profile::{self, Profile, Target},
+    clocks::profile::{self, Profile, Target},
+    signal::peak::Peak,
 };
 
 /// The most of its cores' time that a service is planned to use, however loose its target.

@@ -1,4 +1,4 @@
-//! The steps from the replicas that a service has to those that it should have.
+//! Rollouts and fallback: the steps from the replicas that a service has to those that it should have.
 
 /// Reserved replicas stand in for those that have no surplus, and leave once their relief is ready.
 pub fn fallback_count(wanted: usize, with_cores: usize, ready_with_cores: usize, standing_in: usize) -> usize {
@@ -25,15 +25,63 @@ pub struct Replica {
     pub health: Health,
 }
 
+/// A service's replicas of one role that are counted together.
+#[derive(Clone, Copy, Debug)]
+pub struct Group<'a> {
+    pub replicas: &'a [Replica],
+    pub wanted: usize,
+    /// This bounds the pods that exist at once, old ones included.
+    pub allowed: usize,
+    /// This counts the whole service's replicas that can take requests, whatever their role.
+    pub serving: usize,
+    /// This is true if one of those is in this group, and of an old revision.
+    pub does_outdated_serve: bool,
+}
+
+/// Where a replica of the current revision could go.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Room {
+    /// The scheduler alone places it, so that is not known.
+    Unknown,
+    OnSomeNode,
+    /// It would fit only in the place of any outdated replica.
+    InPlaceOfOutdated,
+    Nowhere,
+}
+
 #[derive(Debug, Default, PartialEq)]
 pub struct Steps {
     pub create: usize,
-    /// Indexes of the replicas to delete.
+    /// These are indexes into the group's replicas.
     pub delete: Vec<usize>,
+    /// This is true if the rollout could go on only by deleting the last replica that serves.
+    pub is_blocked: bool,
 }
 
-/// Makes before it breaks. Only where there is no `room` for one more does an old replica go first.
-pub fn steps(wanted: usize, replicas: &[Replica], room: bool) -> Steps {
+/// Decides a rollout. A new replica is made before an old one is deleted, unless only that deletion can make room.
+/// `room` is called only while some replica is outdated, since it looks at every node.
+pub fn plan(group: Group, room: impl FnOnce() -> Room) -> Steps {
+    let Group { replicas, wanted, allowed, .. } = group;
+    let may_add = allowed.saturating_sub(replicas.iter().filter(|it| it.health != Health::Stranded).count());
+    let must_break_first = replicas.iter().any(|it| it.slot.is_none())
+        && match room() {
+            Room::OnSomeNode => may_add == 0,
+            Room::InPlaceOfOutdated => true,
+            // An edit that would not fit even then must not cost the service its old replicas.
+            Room::Nowhere | Room::Unknown => false,
+        };
+    let is_last = must_break_first && group.serving <= 1;
+    let Steps { create, delete, .. } = steps(wanted, replicas, !must_break_first || is_last);
+    let is_settled = replicas.iter().all(|it| it.health != Health::Starting);
+    Steps {
+        create: create.min(may_add),
+        delete,
+        is_blocked: is_last && is_settled && create > 0 && group.does_outdated_serve,
+    }
+}
+
+/// Without `room` for one more replica, an old one goes first.
+fn steps(wanted: usize, replicas: &[Replica], room: bool) -> Steps {
     let having = |keep: &dyn Fn(&Replica) -> bool| -> Vec<usize> {
         let mut found: Vec<_> = (0..replicas.len()).filter(|&index| keep(&replicas[index])).collect();
         found.sort_by_key(|&index| {
@@ -56,12 +104,28 @@ pub fn steps(wanted: usize, replicas: &[Replica], room: bool) -> Steps {
     }
     delete.extend(outdated.iter().skip(still_needed));
 
-    Steps { create: wanted.saturating_sub(current.len()), delete }
+    Steps { create: wanted.saturating_sub(current.len()), delete, is_blocked: false }
 }
 
 #[cfg(test)]
 mod tests {
     use super::{Health::*, *};
+
+    #[test]
+    fn an_old_replica_goes_first_only_if_that_makes_room_and_another_serves() {
+        let outdated = [Replica { slot: None, health: Ready }; 2];
+        let roll = |count: usize, allowed, room| {
+            let replicas = &outdated[..count];
+            let group = Group { replicas, wanted: count, allowed, serving: count, does_outdated_serve: true };
+            let Steps { create, delete, is_blocked } = super::plan(group, || room);
+            (create, delete.len(), is_blocked)
+        };
+        assert_eq!(roll(2, 9, Room::OnSomeNode), (2, 0, false));
+        assert_eq!(roll(2, 2, Room::OnSomeNode), (0, 1, false));
+        assert_eq!(roll(2, 9, Room::InPlaceOfOutdated), (2, 1, false));
+        assert_eq!(roll(2, 9, Room::Nowhere), (2, 0, false));
+        assert_eq!(roll(1, 9, Room::InPlaceOfOutdated), (1, 0, true));
+    }
 
     fn plan(wanted: usize, replicas: &[(Option<usize>, Health)], room: bool) -> (usize, Vec<usize>) {
         let replicas: Vec<_> = replicas.iter().map(|&(slot, health)| Replica { slot, health }).collect();

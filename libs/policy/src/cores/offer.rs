@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use crate::{guard::Level, memory::DEFAULT_CAP};
+use crate::cores::{guard::Level, memory::DEFAULT_CAP};
 
 /// A total that follows its input only once the input has stayed on one side of it for a while.
 #[derive(Clone, Debug)]

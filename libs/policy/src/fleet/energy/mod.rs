@@ -8,7 +8,6 @@ mod curve;
 mod forecast;
 mod greedy;
 mod moves;
-pub mod power;
 mod program;
 mod solver;
 
@@ -19,8 +18,6 @@ pub use forecast::Forecast;
 pub use moves::next_counts;
 pub use solver::{Effort, Plan, solve};
 
-/// By default, how long the load must stay low before a replica is given up.
-pub const HOLD: Duration = Duration::from_secs(30);
 /// A move must pay for itself within this time.
 const PAYBACK: Duration = Duration::from_secs(30 * 60);
 

@@ -3,9 +3,8 @@
 use std::{ops::RangeInclusive, time::Duration};
 
 use crate::{
-    peak::Peak,
-    scaling::{self, Goal, Load},
-    steady::Steady,
+    fleet::scaling::{self, Goal, Load},
+    signal::{peak::Peak, steady::Steady},
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

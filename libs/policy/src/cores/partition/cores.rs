@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{
+use crate::cores::{
     cpuset::CpuSet,
     topology::{Core, Topology},
 };

@@ -11,7 +11,7 @@ mod training;
 use std::collections::BTreeMap;
 
 use self::cores::Layout;
-use crate::{
+use crate::cores::{
     cpuset::CpuSet,
     guard::{Reach, Restraint},
     topology::Topology,

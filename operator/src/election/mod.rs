@@ -2,14 +2,17 @@
 //!
 //! kube-lease-manager is not used, since its leader goes on leading while it cannot reach the API server.
 
+mod candidate;
+
 use std::time::Duration;
 
 use clap::Args;
 use gleaner_crds::names;
-use gleaner_policy::leadership::{Candidate, Sighting, renewal_deadline};
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
 use kube::{Api, api::PostParams};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use self::candidate::{Candidate, Sighting, renewal_deadline};
 
 const RETRY_PERIOD: Duration = Duration::from_secs(2);
 

@@ -19,6 +19,13 @@ pub enum Phase {
     Failed,
 }
 
+impl Phase {
+    /// Returns true if a node in this phase is out of service, but can be had.
+    pub fn is_asleep(self) -> bool {
+        !matches!(self, Self::On | Self::Failed)
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Facts {
     pub time_in_phase: Duration,
@@ -37,7 +44,7 @@ pub struct Facts {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
     Wait,
-    /// With why.
+    /// This holds the next phase, and the reason for it.
     Enter(Phase, &'static str),
     Evict,
     ShutDown,

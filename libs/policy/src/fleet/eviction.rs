@@ -1,0 +1,60 @@
+//! When a borrower must leave its node.
+
+/// What is known of a borrower that is on a node and is not terminating.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Borrower {
+    pub does_node_lend: bool,
+    /// This is true if its agent has given up on finding it cores or memory.
+    pub is_starved: bool,
+    /// This is true if its namespace's allowance covers it.
+    pub is_admitted: bool,
+    pub is_running: bool,
+    /// This is true if its Job is about to stop it anyway.
+    pub is_being_suspended: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reason {
+    NodeStoppedLending,
+    Starved,
+    NotAdmitted,
+}
+
+impl Reason {
+    pub fn in_words(self) -> &'static str {
+        match self {
+            Self::NodeStoppedLending => "its node no longer lends",
+            Self::Starved => "it has had no cores for too long, or its memory is needed",
+            Self::NotAdmitted => "GleanerConfig does not let it borrow",
+        }
+    }
+}
+
+/// Returns `None` if the borrower may stay.
+pub fn reason(borrower: Borrower) -> Option<Reason> {
+    match borrower {
+        // An eviction would count as a failure, for which Kubernetes delays the Job's return.
+        Borrower { is_being_suspended: true, .. } => None,
+        Borrower { does_node_lend: false, .. } => Some(Reason::NodeStoppedLending),
+        Borrower { is_starved: true, .. } => Some(Reason::Starved),
+        // One that has not started never will, and its controller would only make another.
+        Borrower { is_admitted: false, is_running: true, .. } => Some(Reason::NotAdmitted),
+        _ => None,
+    }
+}
+
+#[test]
+fn a_borrower_is_evicted_only_when_that_can_help() {
+    let content = Borrower { does_node_lend: true, is_admitted: true, is_running: true, ..Borrower::default() };
+    let cases = [
+        (content, None),
+        (Borrower { does_node_lend: false, ..content }, Some(Reason::NodeStoppedLending)),
+        (Borrower { does_node_lend: false, is_being_suspended: true, ..content }, None),
+        (Borrower { is_starved: true, ..content }, Some(Reason::Starved)),
+        (Borrower { is_admitted: false, ..content }, Some(Reason::NotAdmitted)),
+        (Borrower { is_admitted: false, is_running: false, ..content }, None),
+    ];
+    for (borrower, expected) in cases {
+        assert_eq!(reason(borrower), expected, "{borrower:?}");
+    }
+}
