@@ -2,8 +2,7 @@
 
 use hyper::{Response, StatusCode, body::Bytes, header};
 
-use crate::upload::MAX_BODY_BYTES;
-
+pub const MAX_BODY_BYTES: usize = 32 << 20;
 pub const GRPC_STATUS: &str = "grpc-status";
 pub const GRPC_UNAVAILABLE: &str = "14";
 

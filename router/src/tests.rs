@@ -199,7 +199,7 @@ async fn the_hold_ends_in_each_protocols_own_words() {
 async fn an_oversized_request_is_refused_before_its_body_is_sent() {
     let (address, _) = router(list(&[echo_replica().await])).await;
     let mut stream = tokio::net::TcpStream::connect(address).await.unwrap();
-    let head = format!("POST / HTTP/1.1\r\nHost: x\r\nContent-Length: {}\r\n\r\n", upload::MAX_BODY_BYTES + 1);
+    let head = format!("POST / HTTP/1.1\r\nHost: x\r\nContent-Length: {}\r\n\r\n", refusal::MAX_BODY_BYTES + 1);
     stream.write_all(head.as_bytes()).await.unwrap();
     let mut status_line = [0; 12];
     stream.read_exact(&mut status_line).await.unwrap();

@@ -11,9 +11,11 @@ use http_body_util::BodyExt;
 use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::{lock, refusal::Refusal};
+use crate::{
+    lock,
+    refusal::{MAX_BODY_BYTES, Refusal},
+};
 
-pub const MAX_BODY_BYTES: usize = 32 << 20;
 pub const BUFFER_BYTES: usize = 128 << 20;
 /// What each request is charged besides its body, which bounds their number.
 const OVERHEAD_BYTES: usize = 32 << 10;

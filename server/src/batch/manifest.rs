@@ -1,14 +1,22 @@
 //! What an output folder holds the results of.
 
 use anyhow::{Result, ensure};
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{Options, input::Input, output::Format};
+use super::{Options, input::Input};
 use crate::model::hex;
 
 /// It covers this file, the names of the others, and the rule by which chunks are cut.
 const VERSION: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    Jsonl,
+    Parquet,
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

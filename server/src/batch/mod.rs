@@ -22,8 +22,8 @@ use tokio::sync::watch;
 
 use self::{
     input::Input,
-    manifest::Manifest,
-    output::{Format, Output, Tally},
+    manifest::{Format, Manifest},
+    output::{Output, Tally},
     pipeline::Pipeline,
 };
 use crate::{

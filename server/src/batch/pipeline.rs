@@ -10,10 +10,10 @@ use tokio::sync::watch;
 
 use super::{
     Options,
-    input::{Input, Rows},
+    input::Input,
     output::{Answered, ChunkId, Gain, Output, Rejection, Tally},
     progress::Progress,
-    row::Row,
+    row::{Row, Rows},
 };
 use crate::{
     engine::{Engine, Pending, cores},

@@ -12,6 +12,10 @@ use serde_json::value::RawValue;
 
 /// A row with more than this is rejected, and is never held whole.
 pub const MAX_ROW_BYTES: usize = 16 << 20;
+pub const NOT_UTF8: &str =
+    "it is not UTF-8; save the file as UTF-8, or name its encoding, as in --encoding windows-1252";
+
+pub type Rows<'a> = Box<dyn Iterator<Item = anyhow::Result<Row>> + 'a>;
 
 #[derive(Debug)]
 pub struct Row {

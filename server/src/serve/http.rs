@@ -1,69 +1,21 @@
-//! What the HTTP routes share: limits, errors and timing.
+//! What the protocols share: reading a body, and refusing a request.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::time::Duration;
 
 use axum::{
-    Json, Router,
+    Json,
     body::{Body, Bytes, HttpBody},
-    extract::{Request, State},
-    http::{Method, StatusCode, Uri, header},
-    middleware::{self, Next},
+    http::{StatusCode, header},
     response::{IntoResponse, Response},
-    routing::get,
 };
 use http_body_util::BodyExt;
-use prometheus::HistogramVec;
 use serde_json::{Value, json};
 use tokio::sync::SemaphorePermit;
 
-use super::{MAX_BODY_BYTES, Service, grpc, openai, rest};
+use super::{MAX_BODY_BYTES, Service};
 use crate::failure::{Failure, Result};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
-
-pub(super) fn routes(service: &Arc<Service>) -> Router {
-    let help = "The time from a request's arrival to its answer.";
-    let durations =
-        service.component.latency_histogram("gleaner_server_request_duration_seconds", help, &["route", "code"]);
-    let no_route =
-        async |method: Method, uri: Uri| Failure::NotFound(format!("there is no route {method} {:.128}", uri.path()));
-    (rest::routes().merge(openai::routes()).route("/v1/capacity", get(capacity)).with_state(service.clone()))
-        .merge(grpc::routes(service.clone()))
-        .route_layer(middleware::from_fn_with_state(durations, time))
-        .merge(service.component.routes())
-        .fallback(no_route)
-}
-
-async fn time(State(durations): State<HistogramVec>, request: Request, next: Next) -> Response {
-    // Only the routes that run the model are timed, so that labels stay few.
-    let routes =
-        [("/v1/embeddings", "embeddings"), ("/v1/rerank", "rerank"), ("/infer", "infer"), ("/ModelInfer", "grpc")];
-    let Some((_, route)) = routes.into_iter().find(|(end, _)| request.uri().path().ends_with(end)) else {
-        return next.run(request).await;
-    };
-    let arrived = Instant::now();
-    let response = next.run(request).await;
-    // A gRPC call that fails has its status in the headers.
-    let grpc_code =
-        response.headers().get("grpc-status").and_then(|code| code.to_str().ok()).map(|code| format!("grpc-{code}"));
-    let code = grpc_code.unwrap_or_else(|| response.status().as_str().into());
-    durations.with_label_values(&[route, &code]).observe(arrived.elapsed().as_secs_f64());
-    response
-}
-
-async fn capacity(State(service): State<Arc<Service>>) -> Result<Json<Value>> {
-    let report = service.engine()?.report();
-    let capacity = report.capacity.iter().map(|(cpus, estimate)| {
-        json!({"cpus": cpus, "items_per_second": estimate.items_per_second, "measured": estimate.measured})
-    });
-    Ok(Json(json!({
-        "cpus": report.cores, "instances": report.instances, "threads": report.threads,
-        "capacity": Vec::from_iter(capacity),
-    })))
-}
 
 /// The body, and its room in the buffer, which is to be held until the request is answered. Room
 /// is taken as bytes arrive, so a client that only promises them holds none.

@@ -7,6 +7,7 @@ mod http;
 mod inference;
 mod openai;
 mod rest;
+mod routes;
 mod wire;
 
 use std::{
@@ -79,7 +80,7 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
         buffer: Semaphore::new(BUFFER_BYTES),
         component: component.clone(),
     });
-    let server = axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), http::routes(&service));
+    let server = axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), routes::routes(&service));
     let server =
         tokio::spawn(server.with_graceful_shutdown(component.shutdown.clone().cancelled_owned()).into_future());
 

@@ -8,7 +8,16 @@ use std::{io::Read, path::Path};
 
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
-pub use store::{Entry, Store};
+pub use store::Store;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    /// Its path within the store. Empty if the store is this one file.
+    pub name: String,
+    pub size: u64,
+    /// Changes when the file does: an ETag, or the time of the last change.
+    pub version: String,
+}
 
 /// How to reach one of the model, the input and the output.
 #[derive(Clone, Copy)]

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 
-use super::{Access, DRAFT_PREFIX, s3::Bucket, write_atomically};
+use super::{Access, DRAFT_PREFIX, Entry, s3::Bucket, write_atomically};
 
 /// Deeper than this is a loop of links.
 const MAX_DEPTH: usize = 32;
@@ -26,15 +26,6 @@ pub struct Store {
 enum Backend {
     Disk(PathBuf),
     S3(Bucket),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Entry {
-    /// Its path within the store. Empty if the store is this one file.
-    pub name: String,
-    pub size: u64,
-    /// Changes when the file does: an ETag, or the time of the last change.
-    pub version: String,
 }
 
 impl Store {

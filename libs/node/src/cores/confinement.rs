@@ -10,7 +10,8 @@ use gleaner_policy::cores::cpuset::CpuSet;
 
 use super::{
     cgroups::{Cgroups, Knob, PodGroup, read, set},
-    journal::{Entry, Journal},
+    entry::Entry,
+    journal::Journal,
 };
 use crate::Result;
 

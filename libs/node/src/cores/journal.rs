@@ -1,36 +1,20 @@
 //! The borrowers that have been confined, kept on disk so that whoever outlives the agent can stop them.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::HashSet,
     path::{Path, PathBuf},
 };
 
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
     cgroups::{Cgroups, Knob, read},
+    entry::{Entries, Entry},
     upgrade,
 };
 use crate::{Result, stored};
 
 const VERSION: u32 = 2;
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Entry {
-    /// The pod's cgroup.
-    pub group: PathBuf,
-    /// By file, the quotas and weights to put back when it may run again.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub originals: BTreeMap<PathBuf, String>,
-    /// True once it has been put in a state that is safe without an agent.
-    #[serde(default)]
-    pub is_left: bool,
-}
-
-/// By pod UID.
-pub(super) type Entries = BTreeMap<String, Entry>;
 
 pub(super) struct Journal {
     path: PathBuf,

@@ -7,6 +7,7 @@ mod confinement;
 mod container;
 mod counters;
 mod engine;
+mod entry;
 mod guards;
 mod host;
 mod journal;

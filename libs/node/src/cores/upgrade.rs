@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::{
     cgroups::{Cgroups, pod_uid, read, set},
-    journal::{Entries, Entry},
+    entry::{Entries, Entry},
 };
 use crate::Result;
 

@@ -10,9 +10,8 @@ use nvml_wrapper::{
         NVML_FI_DEV_PCIE_COUNT_RX_BYTES, NVML_FI_DEV_PCIE_COUNT_TX_BYTES,
     },
 };
-use serde::{Deserialize, Serialize};
 
-use super::{Driver, driver::Field};
+use super::{Counters, Driver, Total, driver::Field};
 use crate::{Error, Result};
 
 /// GPM needs over 100 ms between samples, and the GPU's thread can be woken sooner than that.
@@ -23,21 +22,6 @@ const RETRY_AFTER: Duration = Duration::from_secs(30);
 const ALL_LINKS: u32 = u32::MAX;
 /// No GPU has this many NVLinks, so it only bounds a wrong count.
 const MOST_LINKS: u64 = 128;
-
-/// What a GPU has done since this process first read it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Counters {
-    pub nvlink_bytes: Option<Total>,
-    pub pcie_bytes: Option<Total>,
-    pub tensor_cycles: Option<Total>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Total {
-    /// The middle of the call that read it, as the time since the Unix epoch.
-    pub at: Duration,
-    pub value: f64,
-}
 
 pub(super) struct CounterReader<'a> {
     driver: &'a Driver,

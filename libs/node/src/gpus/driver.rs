@@ -15,7 +15,7 @@ use nvml_wrapper::{
 };
 use nvml_wrapper_sys::bindings::{nvmlFieldValue_t, nvmlValue_t};
 
-use super::{Counters, Fault, Gpu};
+use super::{Counters, Fault, Gpu, Readings};
 use crate::{Error, Result};
 
 const THROTTLED: ThrottleReasons = ThrottleReasons::SW_POWER_CAP
@@ -38,21 +38,6 @@ pub struct Driver {
     nvml: Nvml,
     /// By UUID.
     indices: HashMap<String, u32>,
-}
-
-/// Older GPUs lack some.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Readings {
-    pub clock_mhz: Option<u32>,
-    /// A power cap or heat is holding the clock down.
-    pub is_throttled: bool,
-    pub watts: Option<f64>,
-    /// The share of the last moments in which it ran a kernel.
-    pub utilisation: Option<f64>,
-    /// Since the driver was loaded.
-    pub joules: Option<f64>,
-    /// These are read only while the GPU has no clock order.
-    pub counters: Counters,
 }
 
 /// One of NVML's field values. For NVLink's, the scope is a link.

@@ -1,85 +1,39 @@
 //! Every GPU of the node. NVML may be missing, arrive late or hang, so it is only ever called on other threads.
 
 use std::{
-    collections::BTreeMap,
     path::{Path, PathBuf},
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
 
-use gleaner_policy::clocks::Supported;
-
-use super::{ClockLocks, Driver, Fault, Readings, keeper::Keeper};
+use super::{
+    ClockLocks, Driver, Fault, Gpu, Order, Readings,
+    shared::{Shared, State},
+    worker::Worker,
+};
 use crate::Result;
 
 const RELOAD_PERIOD: Duration = Duration::from_secs(10);
 /// A GPU whose thread has been silent for this long is in a call that hangs.
 const HUNG_AFTER: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Debug, Default)]
-pub struct Gpu {
-    pub uuid: String,
-    pub product: String,
-    pub supported: Option<Supported>,
-    pub readings: Readings,
-    pub locked_mhz: Option<u32>,
-    pub fault: Option<Fault>,
-}
-
-/// What one pod's governor wants of a GPU. Unless it is given again in time, the clock is reset.
-#[derive(Clone, Debug)]
-pub struct Order {
-    pub pod_uid: String,
-    pub mhz: Option<u32>,
-    /// The time between readings.
-    pub period: Duration,
-    pub expires: Instant,
-}
-
 #[derive(Clone)]
 pub struct Hardware(Arc<Shared>);
 
-pub(super) struct Shared {
-    /// Where to look for the driver, in order.
-    driver_roots: Vec<PathBuf>,
-    /// Between readings of one GPU.
-    pub shortest_period: Duration,
-    pub locks: ClockLocks,
-    state: Mutex<State>,
-    changed: Condvar,
-}
-
-#[derive(Default)]
-pub(super) struct State {
-    /// By UUID, with when each one's thread last spoke.
-    pub gpus: BTreeMap<String, (Gpu, Instant)>,
-    pub orders: BTreeMap<String, Order>,
-    /// Why NVML is not loaded, or should be loaded again.
-    pub fault: Option<Fault>,
-    is_released: bool,
-    is_loaded: bool,
-}
-
 impl Hardware {
-    /// Resets whatever an earlier agent left locked, once the driver is there.
+    /// Resets whatever an earlier agent left locked, once the driver is found under one of the roots.
     pub fn start(
         driver_roots: Vec<PathBuf>,
         state_folder: &Path,
         shortest_period: Duration,
         is_released: bool,
     ) -> Self {
-        let state = Mutex::new(State { fault: Some(loading()), ..State::default() });
-        let shared = Arc::new(Shared {
-            driver_roots,
-            shortest_period,
-            locks: ClockLocks::open(state_folder),
-            state,
-            changed: Condvar::new(),
-        });
+        let state = State { fault: Some(loading()), ..State::default() };
+        let shared = Arc::new(Shared::new(shortest_period, ClockLocks::open(state_folder), state));
         let hardware = Self(shared.clone());
         hardware.set_released(is_released);
-        thread::spawn(move || shared.supervise());
+        thread::spawn(move || shared.supervise(&driver_roots));
         hardware
     }
 
@@ -95,7 +49,7 @@ impl Hardware {
     pub fn order(&self, uuid: &str, order: Order) {
         let mhz = order.mhz;
         if self.0.state().orders.insert(uuid.into(), order).is_none_or(|before| before.mhz != mhz) {
-            self.0.changed.notify_all();
+            self.0.wake_threads();
         }
     }
 
@@ -135,22 +89,13 @@ fn as_last_heard((gpu, at): &(Gpu, Instant)) -> Gpu {
 }
 
 impl Shared {
-    pub fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn change(&self, edit: impl FnOnce(&mut State)) {
-        edit(&mut self.state());
-        self.changed.notify_all();
-    }
-
-    pub fn wait_while(&self, longest: Duration, waits: impl FnMut(&mut State) -> bool) -> MutexGuard<'_, State> {
-        self.changed.wait_timeout_while(self.state(), longest, waits).unwrap_or_else(PoisonError::into_inner).0
-    }
-
-    fn supervise(&self) {
+    fn supervise(&self, driver_roots: &[PathBuf]) {
         loop {
-            let outcome = if self.state().is_released && !self.locks.has_changes() { Ok(()) } else { self.keep() };
+            let outcome = if self.state().is_released && !self.locks.has_changes() {
+                Ok(())
+            } else {
+                self.run_workers(driver_roots)
+            };
             let is_released = self.state().is_released;
             self.change(|state| {
                 state.fault = outcome.err().filter(|_| !is_released).map(Fault::from).or(state.fault.take());
@@ -161,9 +106,9 @@ impl Shared {
         }
     }
 
-    /// Until NVML is released, or its driver has gone.
-    fn keep(&self) -> Result<()> {
-        let driver = Driver::load(&self.driver_roots)?;
+    /// Runs a thread for each GPU until NVML is released, or its driver has gone.
+    fn run_workers(&self, driver_roots: &[PathBuf]) -> Result<()> {
+        let driver = Driver::load(driver_roots)?;
         self.locks.recover(&driver);
         let gpus = driver.gpus()?;
         self.change(|state| {
@@ -173,7 +118,7 @@ impl Shared {
         let faulty = |gpus: &[Gpu]| gpus.iter().filter(|gpu| gpu.fault.is_some()).count();
         thread::scope(|scope| {
             for gpu in &gpus {
-                scope.spawn(|| Keeper::new(self, &driver, gpu.clone()).run());
+                scope.spawn(|| Worker::new(self, &driver, gpu.clone()).run());
             }
             // A GPU that could not be listed has no thread of its own, and it or its MIG mode may yet recover.
             loop {

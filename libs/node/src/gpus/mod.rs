@@ -3,14 +3,17 @@
 mod counters;
 mod driver;
 mod fault;
+mod gpu;
 mod hardware;
-mod keeper;
 mod locks;
+mod shared;
 mod totals;
+mod worker;
 
-pub use counters::{Counters, Total};
-pub use driver::{Driver, Readings};
+pub use driver::Driver;
 pub use fault::Fault;
-pub use hardware::{Gpu, Hardware, Order};
+pub use gpu::{Counters, Gpu, Readings, Total};
+pub use hardware::Hardware;
 pub use locks::ClockLocks;
+pub use shared::Order;
 pub use totals::{GpuCounter, GpuTotals};

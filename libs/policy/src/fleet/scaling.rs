@@ -4,13 +4,12 @@ use std::time::Duration;
 
 use crate::{
     clocks::profile::{self, Profile, Target},
-    signal::peak::Peak,
+    signal::{NOISE_ALLOWANCE, peak::Peak},
 };
 
 /// The most of its cores' time that a service is planned to use, however loose its target.
 const MOST_UTILISATION: f64 = 0.8;
 const MOST_CORES: u32 = 1 << 20;
-pub(crate) const NOISE_ALLOWANCE: f64 = 1.15;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load {

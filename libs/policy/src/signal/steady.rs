@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::fleet::scaling::NOISE_ALLOWANCE;
+use super::NOISE_ALLOWANCE;
 
 /// About how long the mean remembers.
 const MEMORY: Duration = Duration::from_secs(10);

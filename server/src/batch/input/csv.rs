@@ -10,8 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use csv::{ByteRecord, ReaderBuilder};
 
-use super::{Rows, text::NOT_UTF8};
-use crate::batch::row::{Fields, MAX_ROW_BYTES, Row, find_column};
+use crate::batch::row::{Fields, MAX_ROW_BYTES, NOT_UTF8, Row, Rows, find_column};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 /// With one column, nothing is a delimiter. Text does not hold this byte.

@@ -2,8 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read};
 
-use super::{Rows, text::NOT_UTF8};
-use crate::batch::row::{Fields, MAX_ROW_BYTES, Row};
+use crate::batch::row::{Fields, MAX_ROW_BYTES, NOT_UTF8, Row, Rows};
 
 pub(super) fn rows<'a>(text: impl Read + 'a) -> Rows<'a> {
     let (mut text, mut number) = (BufReader::new(text), 0);

@@ -22,7 +22,7 @@ pub use text::encoding;
 
 use super::{
     Options,
-    row::{Fields, Row, find_column},
+    row::{Fields, Row, Rows, find_column},
 };
 use crate::{
     model::{Task, hex},
@@ -33,8 +33,6 @@ const TABLE_EXTENSIONS: [&str; 8] = ["jsonl", "ndjson", "json", "csv", "tsv", "p
 const IMAGE_EXTENSIONS: [&str; 3] = ["jpg", "jpeg", "png"];
 /// Up to this size, local files are known by their content, and may be copied or touched between runs.
 const HASHED_BYTES: u64 = 1 << 30;
-
-pub type Rows<'a> = Box<dyn Iterator<Item = Result<Row>> + 'a>;
 
 pub struct Input<'a> {
     pub store: Store,

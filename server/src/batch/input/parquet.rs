@@ -5,8 +5,8 @@ use arrow_array::RecordBatch;
 use arrow_json::{WriterBuilder, writer::LineDelimited};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
-use super::{Rows, jsonl};
-use crate::batch::row::{Row, find_column};
+use super::jsonl;
+use crate::batch::row::{Row, Rows, find_column};
 
 const ROWS_AT_ONCE: usize = 256;
 

@@ -7,10 +7,9 @@ use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 
-use super::{Rows, csv, jsonl};
+use super::{csv, jsonl};
+use crate::batch::row::Rows;
 
-pub(super) const NOT_UTF8: &str =
-    "it is not UTF-8; save the file as UTF-8, or name its encoding, as in --encoding windows-1252";
 /// Enough to find a header under a title.
 const HEAD_BYTES: u64 = 64 << 10;
 

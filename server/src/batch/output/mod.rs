@@ -10,12 +10,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::{
     Options,
-    manifest::{Listing, Manifest, parse},
+    manifest::{Format, Listing, Manifest, parse},
     row::{Fields, find_column},
 };
 use crate::storage::{Entry, Store};
@@ -24,13 +23,6 @@ const MANIFEST: &str = "_manifest.json";
 const LISTING: &str = "_listing.json";
 const SUCCESS: &str = "_SUCCESS";
 const SHARDS: &str = "_shards";
-
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Format {
-    Jsonl,
-    Parquet,
-}
 
 /// Its parts sort in the input's order.
 #[derive(Clone, Copy, Debug)]

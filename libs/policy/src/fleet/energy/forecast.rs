@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use crate::{fleet::scaling::NOISE_ALLOWANCE, signal::peak::Peak};
+use crate::signal::{NOISE_ALLOWANCE, peak::Peak};
 
 /// Holt's weights for the level and the trend. Quick ones suit a clean signal, and slow ones a noisy one.
 const WEIGHTS: [(f64, f64); 7] =

@@ -16,10 +16,27 @@ use std::time::Duration;
 pub use curve::{Curve, interpolate};
 pub use forecast::Forecast;
 pub use moves::next_counts;
-pub use solver::{Effort, Plan, solve};
+pub use solver::{Plan, solve};
 
 /// A move must pay for itself within this time.
 const PAYBACK: Duration = Duration::from_secs(30 * 60);
+
+/// How hard the solver tries.
+#[derive(Clone, Copy, Debug)]
+pub struct Effort {
+    /// For each of the solver's two stages.
+    pub time: Duration,
+    /// Of branch and bound. Unlike the time, this limit gives the same plan on any machine.
+    pub nodes: u64,
+    /// A plan within this share of the bound is good enough.
+    pub gap: f64,
+}
+
+impl Default for Effort {
+    fn default() -> Self {
+        Self { time: Duration::from_millis(900), nodes: 200, gap: 0.002 }
+    }
+}
 
 /// Devices that are alike: GPUs of one type, or lent cores.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -1,8 +1,6 @@
 //! Finds a plan: a greedy one, then the program's fractions rounded, and then a better rounding.
 
-use std::time::Duration;
-
-use super::{Counts, Fleet, Offer, auction, greedy, program};
+use super::{Counts, Effort, Fleet, Offer, auction, greedy, program};
 
 /// What it costs to be one replica short, in the watts of the hungriest replica.
 const SHORTFALL_COST: f64 = 200.0;
@@ -10,22 +8,6 @@ const SHORTFALL_COST: f64 = 200.0;
 const PRIORITY_STEP: f64 = 20.0;
 /// With more offers than this, branch and bound hardly improves on the rounded plan.
 const MOST_OFFERS_TO_BRANCH_ON: usize = 64;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Effort {
-    /// For each of the solver's two stages.
-    pub time: Duration,
-    /// Of branch and bound. Unlike the time, this limit gives the same plan on any machine.
-    pub nodes: u64,
-    /// A plan within this share of the bound is good enough.
-    pub gap: f64,
-}
-
-impl Default for Effort {
-    fn default() -> Self {
-        Self { time: Duration::from_millis(900), nodes: 200, gap: 0.002 }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {

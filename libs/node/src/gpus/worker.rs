@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::{
     Driver, Fault, Gpu, Order, Readings,
     counters::CounterReader,
-    hardware::{Shared, State},
+    shared::{Shared, State},
 };
 
 /// The time between readings of a GPU that nobody governs, and of one that cannot be read.
@@ -15,7 +15,7 @@ const USERS_PERIOD: Duration = Duration::from_secs(1);
 /// How long a GPU that refused a lock is left alone. Each refusal in a row doubles it, so many times.
 const RETRY_AFTER: (Duration, u32) = (Duration::from_secs(30), 5);
 
-pub(super) struct Keeper<'a> {
+pub(super) struct Worker<'a> {
     shared: &'a Shared,
     driver: &'a Driver,
     gpu: Gpu,
@@ -31,7 +31,7 @@ pub(super) struct Keeper<'a> {
     users: Option<(Instant, String, Option<Fault>)>,
 }
 
-impl<'a> Keeper<'a> {
+impl<'a> Worker<'a> {
     pub fn new(shared: &'a Shared, driver: &'a Driver, gpu: Gpu) -> Self {
         let (lasting_fault, next_reset) = (gpu.fault.clone(), Instant::now());
         Self {

@@ -1,0 +1,48 @@
+//! What is known of one GPU.
+
+use std::time::Duration;
+
+use gleaner_policy::clocks::Supported;
+use serde::{Deserialize, Serialize};
+
+use super::Fault;
+
+#[derive(Clone, Debug, Default)]
+pub struct Gpu {
+    pub uuid: String,
+    pub product: String,
+    pub supported: Option<Supported>,
+    pub readings: Readings,
+    pub locked_mhz: Option<u32>,
+    pub fault: Option<Fault>,
+}
+
+/// Older GPUs lack some of these.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Readings {
+    pub clock_mhz: Option<u32>,
+    /// A power cap or heat is holding the clock down.
+    pub is_throttled: bool,
+    pub watts: Option<f64>,
+    /// The share of the last moments in which it ran a kernel.
+    pub utilisation: Option<f64>,
+    /// Since the driver was loaded.
+    pub joules: Option<f64>,
+    /// These are read only while the GPU has no clock order.
+    pub counters: Counters,
+}
+
+/// What a GPU has done since this process first read it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Counters {
+    pub nvlink_bytes: Option<Total>,
+    pub pcie_bytes: Option<Total>,
+    pub tensor_cycles: Option<Total>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Total {
+    /// The middle of the call that read it, as the time since the Unix epoch.
+    pub at: Duration,
+    pub value: f64,
+}
