@@ -92,3 +92,14 @@ impl From<NodePlan> for Planned {
         }
     }
 }
+
+#[test]
+fn the_plans_that_the_first_release_stored_are_read() {
+    for agent in ["cores", "gpus"] {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../e2e/released/version-1/node").join(agent);
+        let Planned { generation, spec, .. } = stored::read(&folder.join("plan.json")).unwrap().unwrap();
+        let counts =
+            [spec.cores.trainers.len(), spec.cores.jobs.len(), spec.cores.borrowers.len(), spec.gpu_servers.len()];
+        assert_eq!((generation, counts), (87, [2, 2, 2, 1]));
+    }
+}

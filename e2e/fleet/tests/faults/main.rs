@@ -2,6 +2,7 @@
 
 mod edits;
 mod objects;
+mod released;
 mod restarts;
 mod tenants;
 mod world;

@@ -69,3 +69,11 @@ impl ClockLocks {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
+
+#[test]
+fn a_lock_that_the_first_release_took_is_known() {
+    let folder = tempfile::tempdir().unwrap();
+    let released = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../e2e/released/version-1/node/gpus/journal.json");
+    std::fs::copy(released, folder.path().join("journal.json")).unwrap();
+    assert_eq!(ClockLocks::open(folder.path()).locked_mhz("GPU-00000000-0000-0000-0000-000000000000"), Some(495));
+}

@@ -122,7 +122,7 @@ mod tests {
 
     #[test]
     fn reads_an_older_agents_file_and_keeps_its_fields() {
-        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../e2e/released/version-1/node/gpus");
         let totals = GpuTotals::read(&fixtures).unwrap();
         let uuids = ["GPU-00000000-0000-0000-0000-000000000000"];
         let busy = totals.of(GpuCounter::Utilisation, &uuids).unwrap();

@@ -118,8 +118,11 @@ fn while_the_journal_cannot_be_written_every_borrower_is_throttled() {
 fn an_upgrade_undoes_the_fences_of_the_first_release() {
     let mut rig = Rig::new(Version::V2);
     for name in ["journal.json", "plan.json"] {
-        fs::copy(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/version-1").join(name), rig.state(name))
-            .unwrap();
+        fs::copy(
+            Path::new(env!("CARGO_MANIFEST_DIR")).join("../../e2e/released/version-1/node/cores").join(name),
+            rig.state(name),
+        )
+        .unwrap();
     }
     let journal: Value = fs::read_to_string(rig.state("journal.json")).unwrap().parse().unwrap();
     let root = rig.folder.path().join("cgroup");
