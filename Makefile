@@ -17,10 +17,10 @@ in_lab = cargo test --locked --release --workspace --features gleaner-e2e/lab,gl
 # These are compiled once more to be shipped, so their unit tests need not wait for the optimiser.
 unoptimised = $(foreach it,operator agent router server,--config profile.release.package.gleaner-$(it).opt-level=0)
 
-on_data = cargo build --locked --release --workspace --bin bench-$(1) && $(CARGO_TARGET_DIR)/release/bench-$(1) \
+on_data = $(CARGO_TARGET_DIR)/release/bench-$(1) \
 	--data $(or $(DATA),$(error set DATA to the folder of measurements)) --output target/bench/$(1).json $(BENCH_FLAGS)
 
-.PHONY: help demo test lint test-unit test-server test-faults test-lab test-ranks test-old-kernel test-torchrun test-platform test-resilience test-gpus chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-energy lab-up lab-down image dist crds tools stage
+.PHONY: help demo check test test-all lint test-unit test-server test-api test-faults test-lab test-ranks test-old-kernel test-torchrun test-platform test-resilience test-gpus chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-energy lab-up lab-down image dist crds tools stage benchmarks
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand --tabs 18
@@ -28,13 +28,20 @@ help:
 demo: stage ## Run the examples in a throwaway cluster, and show what happens
 	@e2e/lab/with-lab $(CARGO_TARGET_DIR)/release/demo
 
-test: lint test-unit test-server test-faults test-lab ## Everything that CI runs
+check: tools ## The quick loop: rustfmt, clippy and the unit tests, unoptimised
+	cargo fmt --all --check
+	cargo clippy --locked --all-targets -- --deny warnings
+	cargo test --locked --quiet
+
+test: lint test-unit test-server test-api test-faults test-lab test-platform ## Everything that CI runs
+
+test-all: test test-old-kernel test-torchrun test-resilience test-gpus chaos ## Every test there is
 
 lint: tools ## rustfmt, clippy, shellcheck, ruff, mypy, the chart and its alerts
 	cargo fmt --all --check
 	cargo clippy --locked --release --workspace --all-targets --all-features -- --deny warnings
 	shellcheck --external-sources $(SCRIPTS)
-	scripts/python-env tests sh -c 'ruff format --check . ../colocation && ruff check . ../colocation && mypy'
+	scripts/python-env tests sh -c 'ruff format --check . && ruff check . && mypy'
 	scripts/check-chart
 
 test-unit: tools ## The Rust tests that need no cluster
@@ -42,6 +49,9 @@ test-unit: tools ## The Rust tests that need no cluster
 
 test-server: stage ## gleaner-server against real clients, Python's ONNX Runtime and S3
 	scripts/python-env tests pytest --quiet
+
+test-api: stage ## The CRDs and the docs' manifests, on a control plane with no guest
+	$(call in_lab,api,--no-node)
 
 test-faults: stage ## The operator under faults, on a control plane with stand-in nodes
 	$(call in_lab,faults,--no-node,--skip edits::)
@@ -53,12 +63,13 @@ test-ranks: stage ## One of those alone: a job with bound ranks and no counter
 	$(call in_lab,cluster,,ranks::)
 
 test-old-kernel: export GLEANER_LAB_KERNEL = 6.1
-test-old-kernel: test-ranks ## That test on Linux 6.1
+test-old-kernel: stage ## That test on Linux 6.1
+	$(call in_lab,cluster,,ranks::)
 
-test-torchrun: stage ## A real torchrun job lends to MiniLM through the real agent and operator, natively
+test-torchrun: stage benchmarks ## A real torchrun job lends to MiniLM through the real agent and operator, natively
 	scripts/bench-colocation torchrun
 
-test-platform: stage ## Longer ones: the packaged chart, failover and tenants
+test-platform: stage ## The packaged chart, failover and tenants
 	$(call in_lab,platform)
 
 test-resilience: stage ## Longer ones: kills, reclaims, rollouts, scaling and S3
@@ -75,25 +86,25 @@ chaos: stage ## Every fault, each with its recovery time
 	$(call in_lab,chaos)
 	@cat $(GLEANER_CHAOS_REPORT)
 
-soak: stage ## Half an hour of churn; writes target/bench/soak.json
+soak: stage benchmarks ## Half an hour of churn; writes target/bench/soak.json
 	e2e/lab/with-lab $(CARGO_TARGET_DIR)/release/soak $(BENCH_FLAGS)
 
-bench-scale: stage ## The operator with 1,000 stand-in nodes; writes target/bench/scale.json
+bench-scale: stage benchmarks ## The operator with 1,000 stand-in nodes; writes target/bench/scale.json
 	e2e/lab/with-lab --no-node $(CARGO_TARGET_DIR)/release/bench-scale $(BENCH_FLAGS)
 
-bench-server: stage ## gleaner-server against its peers; writes target/bench/server.json
-	scripts/python-env bench python -m bench --output $(CURDIR)/target/bench/server.json $(BENCH_FLAGS)
+bench-server: stage benchmarks ## gleaner-server against its peers; writes target/bench/server.json
+	scripts/python-env bench python -m bench.server --output $(CURDIR)/target/bench/server.json $(BENCH_FLAGS)
 
-bench-colocation: stage ## What lending costs training; writes target/bench/colocation.json
+bench-colocation: stage benchmarks ## What lending costs training; writes target/bench/colocation.json
 	scripts/bench-colocation run $(BENCH_FLAGS)
 
-bench-router: stage ## The router against nginx; writes target/bench/router.json
+bench-router: stage benchmarks ## The router against nginx; writes target/bench/router.json
 	scripts/bench-router $(BENCH_FLAGS)
 
-bench-clocks: ## The clock governor against the measurements in DATA; writes target/bench/clocks.json
+bench-clocks: benchmarks ## The clock governor against the measurements in DATA; writes target/bench/clocks.json
 	$(call on_data,clocks)
 
-bench-energy: ## The energy planner on the scenario in DATA; writes target/bench/energy.json
+bench-energy: benchmarks ## The energy planner on the scenario in DATA; writes target/bench/energy.json
 	$(call on_data,energy)
 
 lab-up: stage ## Start a cluster with Gleaner installed, and keep it
@@ -114,7 +125,7 @@ dist: image ## Package the chart, the image and the command line in target/dist
 	scripts/dist "$(BUILDER)" $(IMAGE) target/dist
 
 crds: ## Regenerate the CRDs and docs/reference.md from crds/src
-	cargo build --release --workspace --bin generate-crds
+	cargo build --release --bin generate-crds
 	$(CARGO_TARGET_DIR)/release/generate-crds
 
 tools:
@@ -124,3 +135,6 @@ tools:
 
 stage: tools
 	@scripts/stage-image
+
+benchmarks: tools
+	cargo build --locked --release --workspace

@@ -1,0 +1,173 @@
+"""Online serving: the rate that stays on time, overload, and a change of cores."""
+
+import bisect
+import json
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+from bench.server.setup import CPUS, MINILM, PEERS_RUNTIME, Figures, Setup
+from support.process import RELEASE, Server, free_port, is_listening, set_cpus, wait_until
+
+TARGET_SECONDS = 0.2
+TRIAL_SECONDS = 6
+BISECTIONS = 5
+WINDOW_SECONDS = 0.2
+
+
+class Outcome(NamedTuple):
+    body: int
+    due: float
+    finished: float
+    status: int
+
+    @property
+    def is_on_time(self) -> bool:
+        return self.status == 200 and self.finished - self.due <= TARGET_SECONDS
+
+
+def write_bodies(setup: Setup, texts: Sequence[str]) -> Path:
+    requests = [{"inputs": [{"name": "text", "datatype": "BYTES", "shape": [1], "data": [text]}]} for text in texts]
+    return setup.write_lines("bodies.jsonl", requests)
+
+
+def start_load(url: str, bodies: Path, seconds: float, *mode: object) -> subprocess.Popen[bytes]:
+    command = [RELEASE / "load", f"{url}/v2/models/m/infer", bodies, "--seconds", seconds, *mode]
+    return subprocess.Popen([str(part) for part in command], stdout=subprocess.PIPE)
+
+
+def outcomes(load: subprocess.Popen[bytes]) -> list[Outcome]:
+    return [Outcome(*fields) for fields in json.loads(load.communicate()[0])]
+
+
+def open_loop(setup: Setup, url: str, bodies: Path, rate: float, seconds: float) -> list[Outcome]:
+    """Poisson arrivals. Every server and rate gets the same pattern, scaled."""
+    chance = random.Random(1)
+    times = accumulate(chance.expovariate(rate) for _ in range(int(2 * rate * seconds) + 10))
+    return outcomes(start_load(url, bodies, seconds, "--schedule", setup.write_lines("schedule", list(times))))
+
+
+def saturate(url: str, bodies: Path, seconds: float) -> list[Outcome]:
+    return [
+        outcome
+        for outcome in outcomes(start_load(url, bodies, seconds, "--clients", 8 * len(CPUS)))
+        if outcome.status == 200
+    ]
+
+
+def rate_of(answers: Sequence[Outcome]) -> float:
+    return len(answers) / (max(it.finished for it in answers) - min(it.due for it in answers))
+
+
+def gleaner(latency: str = f"{TARGET_SECONDS * 1000:.0f}ms") -> Server:
+    return Server(*MINILM, "--latency", latency, ORT_DYLIB_PATH=PEERS_RUNTIME)
+
+
+@contextmanager
+def kserve(setup: Setup, arrangement: str) -> Iterator[str]:
+    port, log_path = free_port(), setup.folder / f"kserve-{arrangement}.log"
+    command = [sys.executable, "-m", "bench.server.kserve_peer", str(port), arrangement]
+    with log_path.open("w") as log, subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True) as server:
+        try:
+            wait_until(lambda: is_listening(port) or server.poll() is not None, "KServe listens")
+            if server.poll() is not None:
+                raise RuntimeError(log_path.read_text())
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            if server.poll() is None:
+                os.killpg(server.pid, signal.SIGKILL)
+
+
+def against_kserve(setup: Setup) -> Figures:
+    bodies = write_bodies(setup, setup.texts)
+    with ExitStack() as stack:
+        urls = {"gleaner": stack.enter_context(gleaner()).url}
+        urls |= {
+            f"kserve_{name}": stack.enter_context(kserve(setup, name)) for name in ("processes", "threads", "wide")
+        }
+        for url in urls.values():
+            wait_until(lambda: saturate(url, bodies, 2), "it answers")  # noqa: B023
+        most = {name: rate_of(saturate(url, bodies, 3)) for name, url in urls.items()}
+        bounds = {name: [0.3 * rate, 1.1 * rate] for name, rate in most.items()}
+        passed = dict.fromkeys(urls, 0.0)
+        for _ in range(BISECTIONS):
+            for name, url in urls.items():
+                rate = statistics.mean(bounds[name])
+                on_time = statistics.mean(it.is_on_time for it in open_loop(setup, url, bodies, rate, TRIAL_SECONDS))
+                print(f"{name:<20} {rate:7.1f}/s  {on_time:7.2%} on time", flush=True)
+                bounds[name][on_time < 0.99] = rate
+                passed[name] = rate if on_time >= 0.99 else passed[name]
+    best_peer = max(rate for name, rate in passed.items() if name != "gleaner")
+    return {
+        **{f"{name}_saturated_per_second": rate for name, rate in most.items()},
+        **{f"{name}_on_time_per_second": rate for name, rate in passed.items()},
+        "vs_python_server": passed["gleaner"] / best_peer,
+    }
+
+
+def overload(setup: Setup) -> Figures:
+    """Refusals fall more often on long texts, which flatters a count, so characters are counted too."""
+    bodies, seconds = write_bodies(setup, setup.texts), 8
+
+    def characters(answers: Sequence[Outcome]) -> int:
+        return sum(len(setup.texts[answer.body]) for answer in answers)
+
+    shares, character_shares = [], []
+    with gleaner() as server, gleaner("1m") as patient:
+        for _ in range(setup.rounds):
+            full = saturate(patient.url, bodies, seconds)
+            capacity = rate_of(full)
+            sent = open_loop(setup, server.url, bodies, 2 * capacity, seconds)
+            on_time, span = (
+                [it for it in sent if it.is_on_time],
+                max(it.finished for it in sent) - min(it.due for it in sent),
+            )
+            shares.append(len(on_time) / span / capacity)
+            character_shares.append(characters(on_time) / span / (characters(full) * capacity / len(full)))
+            refused = sum(it.status == 503 for it in sent)
+            late = len(sent) - len(on_time) - refused
+            print(f"capacity {capacity:.0f}/s: {len(on_time)} on time, {refused} refused, {late} late")
+    return {
+        "overload_goodput": statistics.median(shares),
+        "overload_goodput_by_characters": statistics.median(character_shares),
+    }
+
+
+def retune(setup: Setup) -> Figures:
+    """Texts of one length, so that a short window measures the server and not the mix."""
+    bodies, phase = write_bodies(setup, [sorted(setup.texts, key=len)[len(setup.texts) // 2]]), 1.5
+    half = CPUS[: len(CPUS) // 2]
+    with gleaner("1m") as server:
+        changes = []
+        load = start_load(server.url, bodies, phase * (2 * setup.rounds + 2), "--clients", 8 * len(CPUS))
+        for cpus in [half, *[CPUS, half] * setup.rounds]:
+            changes.append(time.time())
+            set_cpus(server.process.pid, cpus)
+            time.sleep(phase)
+        finished = sorted(outcome.finished for outcome in outcomes(load) if outcome.status == 200)
+
+    def rate(start: float, end: float) -> float:
+        return (bisect.bisect(finished, end) - bisect.bisect(finished, start)) / (end - start)
+
+    def milliseconds(change: float) -> float:
+        """To the end of the first window, wholly after the change, that reaches 90% of the settled rate."""
+        settled = rate(change + phase / 2, change + phase)
+        ends = (WINDOW_SECONDS + step / 100 for step in range(int(100 * phase)))
+        return 1000 * next(
+            (end for end in ends if rate(change + end - WINDOW_SECONDS, change + end) >= 0.9 * settled), phase
+        )
+
+    settled = [rate(change + phase / 2, change + phase) for change in changes[1:]]
+    return {
+        "retune_ms": max(milliseconds(change) for change in changes[1:]),
+        "retune_all_cpus_vs_half": statistics.median(settled[::2]) / statistics.median(settled[1::2]),
+    }

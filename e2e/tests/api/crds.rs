@@ -1,0 +1,97 @@
+//! The CRDs, against the real API server.
+
+use anyhow::Result;
+use gleaner_e2e::cluster::{self, Namespace, kubectl};
+use serde_json::json;
+
+const DEFAULT: Namespace = Namespace("default");
+const SELECTOR: &str = "selector: {matchLabels: {a: b}}";
+const SERVES: &str = "model: {uri: 'hf://a/b'}, slo: [{target: 1s}]";
+const BATCH: &str = "model: {uri: 'hf://a/b'}, input: {uri: 's3://in'}, output: {uri: 's3://out'}";
+
+fn apply(kind: &str, name: &str, spec: &str) -> Result<String> {
+    DEFAULT
+        .apply(&format!("apiVersion: gleaner.dev/v1alpha1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec: {{{spec}}}"))
+}
+
+#[test]
+fn the_crds_apply_default_explain_and_refuse() -> Result<()> {
+    crate::with_crds(|| {
+        defaults_are_filled_in().and_then(|()| kubectl_knows_them()).map(|()| bad_manifests_are_refused())
+    })
+}
+
+fn defaults_are_filled_in() -> Result<()> {
+    apply("TrainingJob", "x", SELECTOR)?;
+    let spec = json!({
+        "selector": {"matchLabels": {"a": "b"}},
+        "workers": 1, "maxRestarts": 3, "maxSlowdown": "2%", "minCoresPerPod": 1, "warmup": "2m", "mode": "Enforce",
+    });
+    assert_eq!(DEFAULT.get("gtj x")?["spec"], spec);
+    apply("OnlineInference", "x", &format!("{SERVES}, cpu: {{}}"))?;
+    let cpu = json!({"coresPerReplica": {"min": 1, "max": 16}, "minReplicas": 1, "maxReplicas": 8, "memory": "1Gi", "fallback": "None"});
+    assert_eq!(DEFAULT.get("gon x")?["spec"]["cpu"], cpu);
+    apply("OfflineInference", "x", BATCH)?;
+    apply("OfflineInference", "x", &format!("{BATCH}, maxWorkers: 4"))?;
+    apply("GleanerConfig", "default", "")?;
+    assert_eq!(cluster::get("gcfg default")?["spec"]["mode"], "Enforce");
+    Ok(())
+}
+
+fn kubectl_knows_them() -> Result<()> {
+    assert!(kubectl("explain onlineinference.spec.cpu.coresPerReplica.min")?.contains("only training overrides"));
+    let table = DEFAULT.kubectl("get gtj")?;
+    assert_eq!(
+        table.split_whitespace().take(8).collect::<Vec<_>>(),
+        ["NAME", "MODE", "PODS", "LENDING", "REASON", "GUARD", "SLOWDOWN%", "AGE"]
+    );
+    DEFAULT.kubectl("get goff,gmp,gnp").map(drop)
+}
+
+fn bad_manifests_are_refused() {
+    let point = "{clockMHz: 900, requestsPerSecond: 0, latency: 1s, watts: 100}";
+    let cases = [
+        ("TrainingJob", "bad", String::new(), "exactly one of selector and template"),
+        ("TrainingJob", "bad", "selector: {}".into(), "spec.selector"),
+        ("TrainingJob", "bad", format!("{SELECTOR}, maxSlowdown: '150%'"), "spec.maxSlowdown"),
+        ("TrainingJob", "bad", format!("{SELECTOR}, warmup: soon"), "spec.warmup"),
+        ("TrainingJob", "bad", format!("{SELECTOR}, workers: 2"), "spec.workers"),
+        ("TrainingJob", "bad", format!("{SELECTOR}, mode: Off"), "spec.mode"),
+        ("TrainingJob", "bad", format!("{SELECTOR}, minCores: 2"), "spec.minCores"),
+        ("OnlineInference", "bad", SERVES.into(), "set cpu, gpu or both"),
+        ("OnlineInference", "a.b", format!("{SERVES}, cpu: {{}}"), "metadata.name"),
+        ("OnlineInference", "bad", "slo: [{target: 1s}], cpu: {}".into(), "spec.model"),
+        ("OnlineInference", "bad", "model: {uri: 'ftp://a'}, slo: [{target: 1s}], cpu: {}".into(), "spec.model.uri"),
+        ("OnlineInference", "bad", "slo: [{target: 0s}], cpu: {template: {}}".into(), "spec.slo[0].target"),
+        (
+            "OnlineInference",
+            "bad",
+            "slo: [{target: 1s, percentile: 100}], cpu: {template: {}}".into(),
+            "spec.slo[0].percentile",
+        ),
+        (
+            "OnlineInference",
+            "bad",
+            format!("{SERVES}, cpu: {{coresPerReplica: {{min: 4, max: 2}}}}"),
+            "spec.cpu.coresPerReplica.min",
+        ),
+        ("OnlineInference", "bad", format!("{SERVES}, cpu: {{memory: 512m}}"), "spec.cpu.memory"),
+        ("OnlineInference", "bad", format!("{SERVES}, gpu: {{server: Custom, {SELECTOR}}}"), "spec.gpu.metrics"),
+        ("OfflineInference", "bad", BATCH.replace("s3://out", "s3://in"), "spec.output.uri"),
+        ("OfflineInference", "x", BATCH.replace("s3://in", "s3://other"), "spec.input"),
+        (
+            "ModelProfile",
+            "bad",
+            format!("gpus: [{{product: a, idleWatts: 1, points: [{point}]}}]"),
+            "spec.gpus[0].points[0].requestsPerSecond",
+        ),
+        ("GleanerConfig", "second", String::new(), "metadata.name"),
+        ("NodePlan", "bad", "cores: {mode: Sometimes}".into(), "spec.cores.mode"),
+    ];
+    for (kind, name, spec, expected) in cases {
+        let refusal = apply(kind, name, &spec).expect_err(&format!("{kind} {{{spec}}} was accepted")).to_string();
+        // Some refusals begin by quoting the manifest, which would name any field.
+        let reason = refusal.rsplit_once("for: ").map_or(refusal.as_str(), |(_, reason)| reason);
+        assert!(reason.contains(expected), "{kind} {{{spec}}}: {refusal}");
+    }
+}

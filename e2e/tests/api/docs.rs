@@ -1,0 +1,40 @@
+//! Every block of YAML in the docs, and every example.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use gleaner_e2e::{cluster::Namespace, process::run};
+
+#[test]
+fn every_manifest_is_accepted() -> Result<()> {
+    crate::with_crds(|| check_all(Namespace("default"), &gleaner_e2e::repository()))
+}
+
+fn check_all(namespace: Namespace, repository: &Path) -> Result<()> {
+    namespace.kubectl("apply --dry-run=server --filename examples/")?;
+    let mut manifests = 0;
+    for entry in repository.read_dir()?.chain(repository.join("docs").read_dir()?) {
+        let path = entry?.path();
+        if path.extension().is_none_or(|extension| extension != "md") {
+            continue;
+        }
+        let page = std::fs::read_to_string(&path)?;
+        for (block, _) in page.split("```yaml\n").skip(1).filter_map(|rest| rest.split_once("```")) {
+            manifests += check(namespace, block).with_context(|| format!("in {}:\n{block}", path.display()))?;
+        }
+    }
+    assert!(manifests >= 10, "only {manifests} manifests were found");
+    Ok(())
+}
+
+/// Returns how many manifests it has.
+fn check(namespace: Namespace, block: &str) -> Result<usize> {
+    match block.lines().next().unwrap_or_default() {
+        "# values.yaml" => run("helm", &["template", "charts/gleaner", "--values", "-"], block).map(|_| 0),
+        first if first.starts_with("apiVersion:") => {
+            let applied = run("kubectl", &["-n", namespace.0, "apply", "--dry-run=server", "--filename", "-"], block)?;
+            Ok(applied.lines().count())
+        }
+        _ => bail!("a block of YAML must be a whole manifest, or start with # values.yaml"),
+    }
+}

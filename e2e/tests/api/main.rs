@@ -1,0 +1,16 @@
+//! What needs only a real API server. `make test-api` runs these one at a time, with no guest.
+
+mod crds;
+mod docs;
+
+use anyhow::Result;
+use gleaner_e2e::cluster::kubectl;
+
+/// The CRDs are removed afterwards, so that the chart is free to install its own.
+fn with_crds(test: fn() -> Result<()>) -> Result<()> {
+    kubectl("apply --filename crds/")?;
+    kubectl("wait --for condition=Established --timeout 60s --filename crds/")?;
+    let outcome = std::panic::catch_unwind(test);
+    kubectl("delete --filename crds/")?;
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
