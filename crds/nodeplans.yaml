@@ -779,7 +779,7 @@ spec:
                           description: The cores that it has to itself, when the surplus is as reported. Zero in the offline zone.
                           format: int32
                           type: integer
-                        holdup:
+                        blockedReason:
                           description: Why it has no cores, if that is not for want of them.
                           nullable: true
                           type: string

@@ -91,7 +91,9 @@ impl Connection {
     }
 
     async fn stored_config(&self) -> Result<Config> {
-        let (context, cluster, user) = (self.context.clone(), self.cluster.clone(), self.user.clone());
+        let context = self.context.clone();
+        let cluster = self.cluster.clone();
+        let user = self.user.clone();
         let is_chosen = context.is_some() || cluster.is_some() || user.is_some();
         let options = KubeConfigOptions { context, cluster, user };
         Ok(match &self.kubeconfig {

@@ -19,7 +19,8 @@ impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned> Kind for 
 
 /// In pages, which a large cluster's API server needs.
 pub async fn list<K: Kind>(api: Api<K>, params: ListParams) -> Result<Vec<K>> {
-    let (mut params, mut objects) = (params.limit(PAGE), Vec::new());
+    let mut params = params.limit(PAGE);
+    let mut objects = Vec::new();
     loop {
         let page =
             api.list(&params).await.map_err(in_words).with_context(|| format!("cannot list {}", K::plural(&())))?;
@@ -87,7 +88,7 @@ pub fn is_ready(pod: &Pod) -> bool {
 }
 
 /// Why it does not run, in the scheduler's or the kubelet's words.
-pub fn holdup(pod: &Pod) -> Option<String> {
+pub fn why_not_running(pod: &Pod) -> Option<String> {
     let status = pod.status.as_ref()?;
     let unscheduled = status.conditions.iter().flatten().find(|it| it.type_ == "PodScheduled" && it.status == "False");
     let containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();

@@ -108,7 +108,9 @@ async fn gpu_metrics(client: &Client, components: &[Pod], node: &str) -> Result<
     let is_its_agent =
         |pod: &&Pod| objects::is_component(pod, names::GPUS_AGENT) && objects::node_of(pod) == Some(node);
     let agent = components.iter().find(is_its_agent).context("it has no GPUs agent")?;
-    let (namespace, name, port) = (agent.namespace().unwrap_or_default(), agent.name_any(), names::METRICS_PORT);
+    let namespace = agent.namespace().unwrap_or_default();
+    let name = agent.name_any();
+    let port = names::METRICS_PORT;
     objects::proxied(client, &format!("/api/v1/namespaces/{namespace}/pods/{name}:{port}/proxy/metrics")).await
 }
 
@@ -133,7 +135,8 @@ impl Cores {
     fn new(status: &CoresStatus) -> Self {
         let [total, cpus] = [status.topology.cores, status.topology.cpus].map(|count| count.max(1) as usize);
         let cores = |list: &str| list.parse::<CpuSet>().map_or(0, |set| set.len() * total / cpus);
-        let (online, offline) = (cores(&status.zones.online), cores(&status.zones.offline));
+        let online = cores(&status.zones.online);
+        let offline = cores(&status.zones.offline);
         let reason = condition(&status.conditions, "Lending").map(|it| it.reason.clone()).unwrap_or_default();
         Self { total, training: total.saturating_sub(online + offline), online, offline, reason }
     }

@@ -23,7 +23,7 @@ impl Backends {
     pub const VERSION: u32 = 1;
 
     /// By which a router judges that a replica has stalled.
-    pub fn patience(&self) -> Duration {
+    pub fn stall_timeout(&self) -> Duration {
         self.target.map_or(Duration::from_secs(60), |target| target.0)
     }
 }

@@ -25,7 +25,8 @@ pub struct EnergySettings {
 
 impl Default for EnergySettings {
     fn default() -> Self {
-        let (lead_time, hold) = (Span(Duration::from_mins(3)), Span(gleaner_policy::fleet::margins::HOLD));
+        let lead_time = Span(Duration::from_mins(3));
+        let hold = Span(gleaner_policy::fleet::margins::HOLD);
         Self { host_watts: 250.0, core_watts: 5.0, lead_time, hold }
     }
 }

@@ -76,7 +76,7 @@ pub struct CorePlan {
 }
 
 impl CorePlan {
-    pub fn patience(&self) -> Duration {
+    pub fn longest_report_delay(&self) -> Duration {
         Duration::from_secs(self.patience_seconds.unsigned_abs().into())
     }
 }
@@ -242,7 +242,7 @@ impl Report for CoresStatus {
     fn has_same_facts(&self, other: &Self) -> bool {
         fn facts(it: &CoresStatus) -> impl PartialEq {
             let grant = |it: &'_ GrantStatus| {
-                (it.pod.uid.clone(), it.cpus.is_empty(), it.dedicated_cores > 0, it.starved, it.holdup.clone())
+                (it.pod.uid.clone(), it.cpus.is_empty(), it.dedicated_cores > 0, it.starved, it.blocked_reason.clone())
             };
             let grants: Vec<_> = it.grants.iter().map(grant).collect();
             (it.observed_generation, &it.topology, &it.cgroups, it.guard_level, &it.conditions, grants)
@@ -300,7 +300,7 @@ pub struct GrantStatus {
     pub starved: bool,
     /// Why it has no cores, if that is not for want of them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub holdup: Option<String>,
+    pub blocked_reason: Option<String>,
 }
 
 #[test]

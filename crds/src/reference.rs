@@ -28,7 +28,8 @@ const FOREIGN: [(&str, &str); 10] = [
 pub(crate) fn page(definitions: &[Value]) -> Result<String, std::fmt::Error> {
     let mut page = INTRODUCTION.to_owned();
     for spec in definitions.iter().map(|definition| &definition["spec"]) {
-        let (names, schema) = (&spec["names"], &spec["versions"][0]["schema"]["openAPIV3Schema"]);
+        let names = &spec["names"];
+        let schema = &spec["versions"][0]["schema"]["openAPIV3Schema"];
         let scope = if spec["scope"] == "Cluster" { "cluster-wide" } else { "namespaced" };
         writeln!(page, "\n## {}\n\n{}", text(&names["kind"]), text(&schema["description"]))?;
         writeln!(page, "It is {scope}, and its short name is `{}`.\n", text(&names["shortNames"][0]))?;
@@ -40,7 +41,8 @@ pub(crate) fn page(definitions: &[Value]) -> Result<String, std::fmt::Error> {
 
 fn write_fields(page: &mut String, parent: &Value, prefix: &str) -> std::fmt::Result {
     for (name, field) in parent["properties"].as_object().into_iter().flatten() {
-        let (path, item) = (format!("{prefix}{name}"), field.get("items").unwrap_or(field));
+        let path = format!("{prefix}{name}");
+        let item = field.get("items").unwrap_or(field);
         let foreign = FOREIGN.iter().find(|(end, _)| path.ends_with(end) && item["properties"].is_object());
         let kind = foreign.map_or_else(|| type_name(item), |(_, name)| name.to_string());
         let (list_of, brackets) = if field["type"] == "array" { ("list of ", "[]") } else { ("", "") };

@@ -50,7 +50,8 @@ fn users_objects_are_read_whole() {
 #[test]
 fn a_plan_keeps_its_trainers_borrowers_and_servers() {
     let plans: Vec<NodePlan> = serde_json::from_value(stored("nodeplans")["items"].take()).unwrap();
-    let (cores, servers) = (&plans[1].spec.cores, &plans[1].spec.gpu_servers);
+    let cores = &plans[1].spec.cores;
+    let servers = &plans[1].spec.gpu_servers;
     assert_eq!((cores.mode, cores.trainers.len(), cores.borrowers.len(), servers.len()), (Mode::Enforce, 2, 2, 1));
     assert_eq!(plans[1].cores_status().unwrap().grants.len(), 2);
 }

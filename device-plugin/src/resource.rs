@@ -45,7 +45,8 @@ impl LentResource {
         kubelet: Lister,
     ) -> Self {
         let counts = Counts { total: SlowTotal::new(settle), listed: BTreeSet::new(), just_allocated: BTreeSet::new() };
-        let (counts, devices) = (Mutex::new(counts), watch::Sender::default());
+        let counts = Mutex::new(counts);
+        let devices = watch::Sender::default();
         Self { name, id_prefix, counts, devices, is_registered: AtomicBool::new(false), agent, kubelet }
     }
 

@@ -88,7 +88,8 @@ impl Namespace {
 
     /// `fields` is YAML, and is merged into the spec.
     pub fn patch(self, object: &str, fields: &str) -> Result<()> {
-        let (object, patch) = (object.replace(' ', "/"), format!("spec: {fields}"));
+        let object = object.replace(' ', "/");
+        let patch = format!("spec: {fields}");
         run("kubectl", &["--namespace", self.0, "patch", &object, "--type=merge", "--patch", &patch], "").map(drop)
     }
 

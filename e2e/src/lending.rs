@@ -45,7 +45,8 @@ impl Lending {
     }
 
     fn grants_in_force(&self) -> Result<Grants> {
-        let (replica, worker) = (self.replica.state()?, self.worker.state()?);
+        let replica = self.replica.state()?;
+        let worker = self.worker.state()?;
         ensure!(replica.pace == Pace::Running && is_one_whole_core(replica.cpus), "the replica is {replica}");
         ensure!(
             worker.pace == Pace::Running && !worker.cpus.overlaps(&replica.cpus) && worker.cpus.len() <= 4,

@@ -111,7 +111,8 @@ impl Container {
 
     /// Succeeds if it has this pace on exactly these CPUs.
     pub fn is(&self, pace: Pace, cpus: CpuSet) -> Result<()> {
-        let (found, wanted) = (self.state()?, State { pace, cpus });
+        let found = self.state()?;
+        let wanted = State { pace, cpus };
         ensure!(found == wanted, "a container is {found}, and not {wanted}");
         Ok(())
     }

@@ -68,7 +68,8 @@ pub fn list(value: &Value) -> &[Value] {
 }
 
 fn scrape_job(monitor: &Value, endpoint: &Value) -> Result<Value> {
-    let (spec, port) = (&monitor["spec"], text(endpoint, "/port"));
+    let spec = &monitor["spec"];
+    let port = text(endpoint, "/port");
     let labels = spec["selector"]["matchLabels"].as_object().context("no selector")?;
     let selector: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={}", text(value, ""))).collect();
     let scope =
@@ -94,8 +95,8 @@ fn scrape_job(monitor: &Value, endpoint: &Value) -> Result<Value> {
 
 fn targets(slice: &Value, port: &str) -> Vec<Value> {
     let Some(number) = list(&slice["ports"]).iter().find(|it| it["name"] == port) else { return Vec::new() };
-    let (namespace, service) =
-        (&slice["metadata"]["namespace"], &slice["metadata"]["labels"]["kubernetes.io/service-name"]);
+    let namespace = &slice["metadata"]["namespace"];
+    let service = &slice["metadata"]["labels"]["kubernetes.io/service-name"];
     let target = |endpoint: &Value| {
         json!({
             "targets": [format!("{}:{}", text(endpoint, "/addresses/0"), number["port"])],

@@ -88,7 +88,8 @@ pub fn of_both_agents(container: &str) -> Result<Vec<Container>> {
 
 /// A pod of each component, with each container's name and the port of its endpoints.
 pub fn components(namespace: Namespace) -> Result<Vec<(Value, &'static str, u16)>> {
-    let (cores, gpus) = (cluster::component("agent-cores")?, cluster::component("agent-gpus")?);
+    let cores = cluster::component("agent-cores")?;
+    let gpus = cluster::component("agent-gpus")?;
     Ok(vec![
         (cluster::component("operator")?, "operator", 9090),
         (cores.clone(), "agent", 9090),

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 
 /// The node's CPUs are emulated, so this tells a hang from slowness. It is no speed target.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Tries until `attempt` succeeds, with a spinner on a terminal. On giving up it tells the last failure.
 pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
@@ -14,7 +14,7 @@ pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Result<T>) -> Resu
     let start = Instant::now();
     let outcome = loop {
         match attempt() {
-            Err(_) if start.elapsed() < PATIENCE => std::thread::sleep(Duration::from_secs(1)),
+            Err(_) if start.elapsed() < TIMEOUT => std::thread::sleep(Duration::from_secs(1)),
             outcome => break outcome,
         }
     };

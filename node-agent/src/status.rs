@@ -32,9 +32,11 @@ impl StatusWriter {
         if planned.uid.is_empty() || self.written.as_ref() == Some(&next) {
             return;
         }
-        let (version, kind) = (NodePlan::api_version(&()), NodePlan::kind(&()));
+        let version = NodePlan::api_version(&());
+        let kind = NodePlan::kind(&());
         let patch = serde_json::json!({"apiVersion": version, "kind": kind, "status": next.1});
-        let (params, patch) = (PatchParams::apply(self.manager).force(), Patch::Apply(patch));
+        let params = PatchParams::apply(self.manager).force();
+        let patch = Patch::Apply(patch);
         // A write that seems to fail may have been made.
         self.written = None;
         match tokio::time::timeout(TIMEOUT, self.api.patch_status(&self.node_name, &params, &patch)).await {

@@ -46,7 +46,8 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
     component.serve_routes(options.metrics_listen).await?;
     component.set_ready(true);
 
-    let (mut heartbeat, mut heard_at) = (lease.heartbeat(), Instant::now());
+    let mut heartbeat = lease.heartbeat();
+    let mut heard_at = Instant::now();
     loop {
         let is_free = lease.try_acquire()?;
         if is_free {

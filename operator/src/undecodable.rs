@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, collections::HashSet, rc::Rc};
 
-use gleaner_crds::{Finding, conditions};
+use gleaner_crds::{ConditionUpdate, conditions};
 use kube::{Resource, api::DynamicObject};
 
 use crate::{
@@ -43,8 +43,8 @@ async fn complain(writer: &Writer, snapshot: &Snapshot, object: &Undecodable) ->
     let effect = if resource.kind == "GleanerConfig" { "the mode is taken to be Disabled" } else { "it is left alone" };
     let message = format!("this release cannot read it, so {effect}: {}", &error[..error.floor_char_boundary(500)]);
     if WITH_CONDITIONS.contains(&resource.kind.as_str()) {
-        let finding = Finding::new("Readable", false, "Undecodable", &message);
-        let condition = conditions(vec![finding], &[], metadata.generation.unwrap_or(0), snapshot.now).remove(0);
+        let condition = ConditionUpdate::new("Readable", false, "Undecodable", &message);
+        let condition = conditions(vec![condition], &[], metadata.generation.unwrap_or(0), snapshot.now).remove(0);
         writer.add_condition(object, condition).await?;
     }
     let known = DynamicObject { types: None, metadata: metadata.clone(), data: Default::default() };

@@ -42,7 +42,9 @@ pub async fn run(client: Client, options: &Options, defaults: &'static Defaults)
         Err(_) => tracing::warn!("borrowers or sleeping nodes remain after {:?}", options.timeout),
     }
     // An agent with no plan changes nothing, and a later install finds no stale one.
-    let (plans, delete, all) = (Api::<NodePlan>::all(client), DeleteParams::default(), ListParams::default());
+    let plans = Api::<NodePlan>::all(client);
+    let delete = DeleteParams::default();
+    let all = ListParams::default();
     if !matches!(tokio::time::timeout(Duration::from_secs(15), plans.delete_collection(&delete, &all)).await, Ok(Ok(_)))
     {
         tracing::warn!("cannot delete the NodePlans");

@@ -101,7 +101,8 @@ struct Failure {
 
 impl Writer {
     pub fn new(client: Client, cluster: &Cluster) -> Self {
-        let (events, children) = (Recorder::new(client.clone(), MANAGER.into()), cluster.children.clone());
+        let events = Recorder::new(client.clone(), MANAGER.into());
+        let children = cluster.children.clone();
         Self {
             client,
             events,
@@ -125,7 +126,8 @@ impl Writer {
     /// Creates the child, or brings it up to date.
     pub async fn apply<K: Namespaced>(&self, child: &K) -> Result<K> {
         self.check_owner(child).await?;
-        let (params, patch) = (PatchParams::apply(MANAGER).force(), Patch::Apply(child));
+        let params = PatchParams::apply(MANAGER).force();
+        let patch = Patch::Apply(child);
         Ok(self.note(self.api(child).patch(&child.name_any(), &params, &patch).await?))
     }
 
@@ -190,7 +192,8 @@ impl Writer {
         });
         let evict = async {
             tracing::info!(why, "evicting {}", describe(pod));
-            let (name, params) = (pod.name_any(), PostParams::default());
+            let name = pod.name_any();
+            let params = PostParams::default();
             unless_gone(self.api(pod).create_subresource::<_, Value>("eviction", &name, &params, &eviction).await)
         };
         let outcome = self.with_backoff(key, evict).await;
@@ -211,15 +214,18 @@ impl Writer {
         if old == Some(new) {
             return Ok(());
         }
-        let (version, kind) = (K::api_version(&()), K::kind(&()));
+        let version = K::api_version(&());
+        let kind = K::kind(&());
         let patch = json!({"apiVersion": version, "kind": kind, "metadata": {"uid": object.uid()}, "status": new});
-        let (params, patch) = (PatchParams::apply(MANAGER).force(), Patch::Apply(patch));
+        let params = PatchParams::apply(MANAGER).force();
+        let patch = Patch::Apply(patch);
         unless_gone(self.api(object).patch_status(&object.name_any(), &params, &patch).await.map(|it| self.note(it)))
     }
 
     /// For an object whose status cannot be read, and so must otherwise stay as it is.
     pub async fn add_condition(&self, object: &Undecodable, condition: Condition) -> Result {
-        let (namespace, name) = (object.metadata.namespace.as_deref(), object.metadata.name.as_deref());
+        let namespace = object.metadata.namespace.as_deref();
+        let name = object.metadata.name.as_deref();
         let api =
             Api::<DynamicObject>::namespaced_with(self.client.clone(), namespace.unwrap_or_default(), &object.resource);
         let stored = api.get_status(name.unwrap_or_default()).await?;
@@ -235,7 +241,9 @@ impl Writer {
 
     pub async fn write_plan(&self, plan: &NodePlan) -> Result {
         let api = Api::<NodePlan>::all(self.client.clone());
-        let (name, params, patch) = (plan.name_any(), PatchParams::apply(MANAGER).force(), Patch::Apply(plan));
+        let name = plan.name_any();
+        let params = PatchParams::apply(MANAGER).force();
+        let patch = Patch::Apply(plan);
         self.note(self.with_backoff(version_key(plan), api.patch(&name, &params, &patch).err_into()).await?);
         Ok(())
     }
@@ -287,7 +295,8 @@ impl Writer {
     }
 
     fn note<K: Resource<DynamicType = ()>>(&self, written: K) -> K {
-        let (mut positions, kind) = (self.written.borrow_mut(), K::kind(&()));
+        let mut positions = self.written.borrow_mut();
+        let kind = K::kind(&());
         let version = positions.get(kind.as_ref()).map_or(0, |position| position.version).max(cache::version(&written));
         positions.insert(kind.into(), Position { version, at: Instant::now() });
         written

@@ -80,7 +80,8 @@ async fn run(options: Options) -> anyhow::Result<()> {
 
 /// Answers what it has before it returns.
 async fn serve(listener: TcpListener, proxy: Proxy, stopping: impl Future) {
-    let (proxy, connections) = (Arc::new(proxy), watch::Sender::new(()));
+    let proxy = Arc::new(proxy);
+    let connections = watch::Sender::new(());
     let mut server = auto::Builder::new(TokioExecutor::new());
     server.http2().max_concurrent_streams(1024);
     let accept = async {

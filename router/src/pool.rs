@@ -27,7 +27,7 @@ struct State {
     /// Those listed, in order, and then those that have left the list but may still be answering.
     replicas: Vec<Replica>,
     budget: RetryBudget,
-    visitors: usize,
+    active_requests: usize,
     arrivals: Rate,
     on_gpus: Rate,
     core_seconds: Option<f64>,
@@ -41,16 +41,16 @@ struct Replica {
 }
 
 /// One request, from its arrival until it is dropped.
-pub struct Visit {
+pub struct ActiveRequest {
     pool: Arc<Pool>,
     arrived: Duration,
     pub hold_for: Duration,
-    pub patience: Duration,
+    pub stall_timeout: Duration,
     pub status: StatusCode,
 }
 
 /// One request's use of a replica, which ends when this is dropped.
-pub struct Turn {
+pub struct Attempt {
     pool: Arc<Pool>,
     ticket: Ticket,
     pub connections: Arc<Connections>,
@@ -63,7 +63,7 @@ impl Pool {
             list: Backends::default(),
             replicas: Vec::new(),
             budget: RetryBudget::default(),
-            visitors: 0,
+            active_requests: 0,
             arrivals: Rate::default(),
             on_gpus: Rate::default(),
             core_seconds: None,
@@ -91,9 +91,10 @@ impl Pool {
     }
 
     pub fn load(&self) -> RouterLoad {
-        let (state, now) = (lock(&self.state), self.start.elapsed());
+        let state = lock(&self.state);
+        let now = self.start.elapsed();
         let rate = state.arrivals.per_second(now) - state.on_gpus.per_second(now);
-        let is_waiting = state.visitors > 0 && state.list.backends.iter().all(|backend| backend.cores.is_some());
+        let is_waiting = state.active_requests > 0 && state.list.backends.iter().all(|backend| backend.cores.is_some());
         let in_use = state.replicas.iter().enumerate();
         let in_use = in_use.filter(|(index, replica)| *index < state.list.backends.len() || replica.seen.is_busy());
         RouterLoad {
@@ -104,23 +105,25 @@ impl Pool {
         }
     }
 
-    pub fn visit(self: &Arc<Self>) -> Visit {
-        let (mut state, arrived) = (lock(&self.state), self.start.elapsed());
-        state.visitors += 1;
+    pub fn begin_request(self: &Arc<Self>) -> ActiveRequest {
+        let mut state = lock(&self.state);
+        let arrived = self.start.elapsed();
+        state.active_requests += 1;
         state.arrivals.count(arrived);
         state.budget.earn();
-        let (hold_for, patience) = (state.list.hold_for.0, state.list.patience());
+        let hold_for = state.list.hold_for.0;
+        let stall_timeout = state.list.stall_timeout();
         // nginx's code for a client that left before its answer began.
         let status = StatusCode::from_u16(499).expect("it has three digits");
-        Visit { pool: self.clone(), arrived, hold_for, patience, status }
+        ActiveRequest { pool: self.clone(), arrived, hold_for, stall_timeout, status }
     }
 
     /// Waits while there are no replicas.
-    pub async fn take_turn(self: &Arc<Self>) -> Turn {
+    pub async fn begin_attempt(self: &Arc<Self>) -> Attempt {
         loop {
             let changed = self.changed.notified();
-            if let Some(turn) = self.choose(&mut lock(&self.state), |_| true) {
-                return turn;
+            if let Some(attempt) = self.choose(&mut lock(&self.state), |_| true) {
+                return attempt;
             }
             let _held = Held::new(lock(&self.state).metrics.held.clone());
             changed.await;
@@ -128,11 +131,12 @@ impl Pool {
     }
 
     /// At a replica that is healthy and not one of these, if the budget allows.
-    pub fn another_turn(self: &Arc<Self>, others: &[Arc<Connections>], cause: &str) -> Option<Turn> {
-        let (mut state, now) = (lock(&self.state), self.start.elapsed());
-        let patience = state.list.patience();
+    pub fn begin_retry(self: &Arc<Self>, others: &[Arc<Connections>], cause: &str) -> Option<Attempt> {
+        let mut state = lock(&self.state);
+        let now = self.start.elapsed();
+        let stall_timeout = state.list.stall_timeout();
         let is_fit = |it: &Replica| {
-            !it.seen.is_stalled(now, patience)
+            !it.seen.is_stalled(now, stall_timeout)
                 && !it.seen.is_avoided(now)
                 && !others.iter().any(|other| Arc::ptr_eq(other, &it.connections))
         };
@@ -150,21 +154,25 @@ impl Pool {
 
     pub fn is_stalled(&self, connections: &Arc<Connections>) -> bool {
         let mut state = lock(&self.state);
-        let patience = state.list.patience();
-        state.find(connections).is_some_and(|replica| replica.seen.is_stalled(self.start.elapsed(), patience))
+        let stall_timeout = state.list.stall_timeout();
+        state.find(connections).is_some_and(|replica| replica.seen.is_stalled(self.start.elapsed(), stall_timeout))
     }
 
-    fn choose(self: &Arc<Self>, state: &mut State, is_fit: impl Fn(&Replica) -> bool) -> Option<Turn> {
+    fn choose(self: &Arc<Self>, state: &mut State, is_fit: impl Fn(&Replica) -> bool) -> Option<Attempt> {
         let now = self.start.elapsed();
         let fit = state.listed().enumerate().filter(|(_, replica)| is_fit(replica));
-        let index =
-            balance::choose(now, state.list.patience(), fit.map(|(index, it)| (index, &it.seen, it.backend.tier)))?;
+        let index = balance::choose(
+            now,
+            state.list.stall_timeout(),
+            fit.map(|(index, it)| (index, &it.seen, it.backend.tier)),
+        )?;
         let replica = &mut state.replicas[index];
         if replica.backend.cores.is_none() {
             state.on_gpus.count(now);
         }
-        let (ticket, connections) = (replica.seen.begin(now), replica.connections.clone());
-        Some(Turn { pool: self.clone(), ticket, connections, outcome: Outcome::Abandoned })
+        let ticket = replica.seen.begin(now);
+        let connections = replica.connections.clone();
+        Some(Attempt { pool: self.clone(), ticket, connections, outcome: Outcome::Abandoned })
     }
 }
 
@@ -184,15 +192,16 @@ impl State {
     }
 }
 
-impl Turn {
+impl Attempt {
     pub fn is_at(&self, replica: &Arc<Connections>) -> bool {
         Arc::ptr_eq(&self.connections, replica)
     }
 }
 
-impl Drop for Turn {
+impl Drop for Attempt {
     fn drop(&mut self) {
-        let (mut state, now) = (lock(&self.pool.state), self.pool.start.elapsed());
+        let mut state = lock(&self.pool.state);
+        let now = self.pool.start.elapsed();
         let Some(replica) = state.find(&self.connections) else { return };
         replica.seen.end(now, self.ticket, self.outcome);
         if let Some(cores) = replica.backend.cores.filter(|_| self.outcome == Outcome::Answered) {
@@ -201,11 +210,11 @@ impl Drop for Turn {
     }
 }
 
-impl Drop for Visit {
+impl Drop for ActiveRequest {
     fn drop(&mut self) {
         let mut state = lock(&self.pool.state);
         let target = state.list.target.map(|target| target.0);
-        state.visitors -= 1;
+        state.active_requests -= 1;
         state.metrics.record(self.status, self.pool.start.elapsed() - self.arrived, target);
     }
 }

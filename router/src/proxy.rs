@@ -17,14 +17,14 @@ use tokio::{
 
 use crate::{
     connections::Fault,
-    pool::{Pool, Turn, Visit},
+    pool::{ActiveRequest, Attempt, Pool},
     refusal::Refusal,
     reply::{Content, Relay, Reply, status_of},
     upload::{BUFFER_BYTES, Replay, Upload},
 };
 
 /// This very request may be what kills or stalls replicas, so it reaches only so many.
-const MOST_SENDINGS: usize = 3;
+const MOST_ATTEMPTS: usize = 3;
 const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Proxy {
@@ -38,22 +38,23 @@ impl Proxy {
     }
 
     pub async fn handle(&self, request: Request<Incoming>) -> Response<Reply> {
-        let (mut visit, is_grpc) = (self.pool.visit(), is_grpc(&request));
-        let mut response = match self.forward(request, is_grpc, &visit).await {
+        let mut active = self.pool.begin_request();
+        let is_grpc = is_grpc(&request);
+        let mut response = match self.forward(request, is_grpc, &active).await {
             Ok(response) => response.map(Content::Relayed),
             Err(refusal) => refusal.response(is_grpc).map(Content::Own),
         };
         strip_hop_by_hop(response.headers_mut());
         *response.version_mut() = Version::default();
-        visit.status = status_of(&response);
-        response.map(|content| Reply { content, _visit: visit })
+        active.status = status_of(&response);
+        response.map(|content| Reply { content, _request: active })
     }
 
     async fn forward(
         &self,
         request: Request<Incoming>,
         is_grpc: bool,
-        visit: &Visit,
+        active: &ActiveRequest,
     ) -> Result<Response<Relay>, Refusal> {
         let (mut head, body) = request.into_parts();
         let upload = match is_grpc {
@@ -62,49 +63,52 @@ impl Proxy {
         };
         prepare(&mut head, is_grpc);
         // The attempts under way, and the replica of each.
-        let (mut attempts, mut waiting_at) = (FuturesUnordered::new(), Vec::new());
-        let (mut next, mut hold_until, mut sendings) = (None, None, 0);
+        let mut attempts = FuturesUnordered::new();
+        let mut waiting_at = Vec::new();
+        let mut next = None;
+        let mut hold_until = None;
+        let mut attempts_made = 0;
         loop {
             if next.is_none() && attempts.is_empty() {
-                let deadline = *hold_until.get_or_insert_with(|| Instant::now() + visit.hold_for);
-                next = Some(timeout_at(deadline, self.pool.take_turn()).await.map_err(|_| Refusal::NoReplica)?);
+                let deadline = *hold_until.get_or_insert_with(|| Instant::now() + active.hold_for);
+                next = Some(timeout_at(deadline, self.pool.begin_attempt()).await.map_err(|_| Refusal::NoReplica)?);
             }
-            if let Some(turn) = next.take() {
+            if let Some(attempt) = next.take() {
                 // A body that is still arriving can go to only one replica. Otherwise the first attempt
                 // goes on, since a stall may be only a long request.
                 if !upload.is_whole() {
                     attempts.clear();
                     waiting_at.clear();
                 }
-                sendings += 1;
-                waiting_at.push(turn.connections.clone());
-                attempts.push(attempt(&head, upload.replay().ok_or(Refusal::NoAnswer)?, turn));
+                attempts_made += 1;
+                waiting_at.push(attempt.connections.clone());
+                attempts.push(send(&head, upload.replay().ok_or(Refusal::NoAnswer)?, attempt));
             }
-            let may_go_on = || sendings < MOST_SENDINGS && upload.is_kept();
-            let check_after = (visit.patience / 8).clamp(Duration::from_millis(5), Duration::from_secs(1));
+            let may_go_on = || attempts_made < MOST_ATTEMPTS && upload.is_kept();
+            let check_after = (active.stall_timeout / 8).clamp(Duration::from_millis(5), Duration::from_secs(1));
             let Ok(Some(outcome)) = timeout(check_after, attempts.next()).await else {
                 if may_go_on() && waiting_at.iter().all(|replica| self.pool.is_stalled(replica)) {
-                    next = self.pool.another_turn(&waiting_at, "stalled");
+                    next = self.pool.begin_retry(&waiting_at, "stalled");
                 }
                 continue;
             };
-            let (fault, mut turn) = match outcome {
+            let (fault, mut attempt) = match outcome {
                 Ok(response) if !response.body().is_refusal() => return Ok(response),
                 Ok(refusal) => {
-                    next = may_go_on().then(|| self.pool.another_turn(&waiting_at, "refused")).flatten();
+                    next = may_go_on().then(|| self.pool.begin_retry(&waiting_at, "refused")).flatten();
                     if next.is_none() && attempts.is_empty() {
                         return Ok(refusal);
                     }
-                    waiting_at.retain(|replica| !refusal.body().turn.is_at(replica));
+                    waiting_at.retain(|replica| !refusal.body().attempt.is_at(replica));
                     continue;
                 }
                 Err(_) if upload.is_broken() => return Err(Refusal::Truncated),
                 Err(failure) => failure,
             };
             tracing::debug!(%fault, "a replica did not answer");
-            waiting_at.retain(|replica| !turn.is_at(replica));
-            turn.outcome = Outcome::Unreachable;
-            drop(turn);
+            waiting_at.retain(|replica| !attempt.is_at(replica));
+            attempt.outcome = Outcome::Unreachable;
+            drop(attempt);
             match fault {
                 Fault::Dropped(_) if !attempts.is_empty() => {}
                 Fault::Dropped(_) if may_go_on() && self.pool.spend_retry("dropped") => hold_until = None,
@@ -113,7 +117,7 @@ impl Proxy {
                     return Err(Refusal::NoReplica);
                 }
                 Fault::NotSent(_) => {
-                    sendings -= 1;
+                    attempts_made -= 1;
                     if !self.pool.has_healthy_replica() {
                         sleep(RECONNECT_PAUSE).await;
                     }
@@ -123,15 +127,15 @@ impl Proxy {
     }
 }
 
-async fn attempt(head: &Parts, body: Replay, turn: Turn) -> Result<Response<Relay>, (Fault, Turn)> {
+async fn send(head: &Parts, body: Replay, attempt: Attempt) -> Result<Response<Relay>, (Fault, Attempt)> {
     let request = Request::from_parts(head.clone(), body);
     let sent = match head.version {
-        Version::HTTP_2 => Box::pin(turn.connections.send_grpc(request)).await.map(|response| (response, None)),
-        _ => turn.connections.send(request).await.map(|(response, connection)| (response, Some(connection))),
+        Version::HTTP_2 => Box::pin(attempt.connections.send_grpc(request)).await.map(|response| (response, None)),
+        _ => attempt.connections.send(request).await.map(|(response, connection)| (response, Some(connection))),
     };
     match sent {
-        Ok((response, connection)) => Ok(Relay::of(response, turn, connection)),
-        Err(fault) => Err((fault, turn)),
+        Ok((response, connection)) => Ok(Relay::of(response, attempt, connection)),
+        Err(fault) => Err((fault, attempt)),
     }
 }
 

@@ -13,13 +13,13 @@ use hyper::{
 
 use crate::{
     connections::Reusable,
-    pool::{Turn, Visit},
+    pool::{ActiveRequest, Attempt},
     refusal::{GRPC_STATUS, GRPC_UNAVAILABLE},
 };
 
 pub struct Reply {
     pub content: Content,
-    pub _visit: Visit,
+    pub _request: ActiveRequest,
 }
 
 pub enum Content {
@@ -29,22 +29,22 @@ pub enum Content {
 
 pub struct Relay {
     body: Incoming,
-    pub turn: Turn,
+    pub attempt: Attempt,
     connection: Option<Reusable>,
-    /// What the turn comes to, if the body arrives whole.
+    /// What the attempt comes to, if the body arrives whole.
     outcome: Outcome,
     has_ended: bool,
 }
 
 impl Relay {
-    pub fn of(response: Response<Incoming>, turn: Turn, connection: Option<Reusable>) -> Response<Self> {
+    pub fn of(response: Response<Incoming>, attempt: Attempt, connection: Option<Reusable>) -> Response<Self> {
         let outcome = match status_of(&response) {
             StatusCode::SERVICE_UNAVAILABLE => Outcome::Refused,
             status if status.is_success() => Outcome::Answered,
             status if status.is_server_error() => Outcome::Failed,
             _ => Outcome::Declined,
         };
-        response.map(|body| Self { body, turn, connection, outcome, has_ended: false })
+        response.map(|body| Self { body, attempt, connection, outcome, has_ended: false })
     }
 
     pub fn is_refusal(&self) -> bool {
@@ -65,9 +65,9 @@ pub fn status_of<B>(response: &Response<B>) -> StatusCode {
 impl Drop for Relay {
     fn drop(&mut self) {
         let has_ended = self.has_ended || self.body.is_end_stream();
-        self.turn.outcome = if has_ended || self.is_refusal() { self.outcome } else { Outcome::Declined };
+        self.attempt.outcome = if has_ended || self.is_refusal() { self.outcome } else { Outcome::Declined };
         if let Some(connection) = self.connection.take().filter(|_| has_ended) {
-            self.turn.connections.give_back(connection);
+            self.attempt.connections.give_back(connection);
         }
     }
 }

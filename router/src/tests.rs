@@ -50,7 +50,8 @@ async fn grpc_replica() -> SocketAddr {
 
 /// Reads until it has "hello", and closes the connection. It counts them.
 async fn dying_replica() -> (SocketAddr, Arc<AtomicUsize>) {
-    let ((listener, address), count) = (listen().await, Arc::new(AtomicUsize::new(0)));
+    let (listener, address) = listen().await;
+    let count = Arc::new(AtomicUsize::new(0));
     let counter = count.clone();
     tokio::spawn(async move {
         while let Ok((mut stream, _)) = listener.accept().await {
@@ -78,7 +79,8 @@ fn list(replicas: &[SocketAddr]) -> Backends {
 }
 
 async fn router(list: Backends) -> (SocketAddr, Arc<Pool>) {
-    let (pool, (listener, address)) = (Arc::new(Pool::new(&Component::default())), listen().await);
+    let pool = Arc::new(Pool::new(&Component::default()));
+    let (listener, address) = listen().await;
     pool.set(list);
     tokio::spawn(serve(listener, Proxy::new(pool.clone()), std::future::pending::<()>()));
     (address, pool)
@@ -164,13 +166,13 @@ async fn a_request_at_a_frozen_replica_is_answered_by_one_that_appears_later() {
 
 #[tokio::test]
 async fn retries_are_bounded_for_each_request_and_by_the_budget() {
-    let (dying, sendings) = dying_replica().await;
+    let (dying, attempts_made) = dying_replica().await;
     let (address, _) = router(list(&[dying])).await;
-    assert_eq!((post(address).await.0, sendings.load(Relaxed)), (502, 3));
+    assert_eq!((post(address).await.0, attempts_made.load(Relaxed)), (502, 3));
     for _ in 1..300 {
         assert_eq!(post(address).await.0, 502);
     }
-    assert!(sendings.load(Relaxed) <= 300 + 60 + RetryBudget::RESERVE as usize);
+    assert!(attempts_made.load(Relaxed) <= 300 + 60 + RetryBudget::RESERVE as usize);
 }
 
 #[tokio::test]

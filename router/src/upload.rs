@@ -21,9 +21,9 @@ pub const BUFFER_BYTES: usize = 128 << 20;
 const OVERHEAD_BYTES: usize = 32 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub struct Upload(Arc<Mutex<Tape>>);
+pub struct Upload(Arc<Mutex<BodyBuffer>>);
 
-struct Tape {
+struct BodyBuffer {
     /// `None` once it has all been read.
     source: Option<Incoming>,
     /// `None` once it cannot be sent again.
@@ -38,7 +38,7 @@ struct Tape {
 
 /// One sending of the body.
 pub struct Replay {
-    tape: Arc<Mutex<Tape>>,
+    buffered: Arc<Mutex<BodyBuffer>>,
     reader: u32,
     kept: std::vec::IntoIter<Bytes>,
     is_whole: bool,
@@ -47,31 +47,31 @@ pub struct Replay {
 impl Upload {
     /// A gRPC client may wait for an answer before it sends the rest, so its body is kept as it passes.
     pub fn streamed(source: Incoming, buffer: &Arc<Semaphore>) -> Result<Self, Refusal> {
-        Ok(Self(Arc::new(Tape::new(Some(source), buffer)?.into())))
+        Ok(Self(Arc::new(BodyBuffer::new(Some(source), buffer)?.into())))
     }
 
     pub async fn whole(mut source: Incoming, buffer: &Arc<Semaphore>) -> Result<Self, Refusal> {
         if source.size_hint().lower() > MAX_BODY_BYTES as u64 {
             return Err(Refusal::TooLarge);
         }
-        let mut tape = Tape::new(None, buffer)?;
+        let mut buffered = BodyBuffer::new(None, buffer)?;
         let read = async {
             while !source.is_end_stream()
                 && let Some(frame) = source.frame().await
             {
-                frame.map_err(|_| Refusal::Truncated)?.data_ref().map_or(Ok(()), |data| tape.keep(data))?;
+                frame.map_err(|_| Refusal::Truncated)?.data_ref().map_or(Ok(()), |data| buffered.keep(data))?;
             }
             Ok(())
         };
         tokio::time::timeout(BODY_TIMEOUT, read).await.unwrap_or(Err(Refusal::Truncated))?;
-        Ok(Self(Arc::new(tape.into())))
+        Ok(Self(Arc::new(buffered.into())))
     }
 
     pub fn replay(&self) -> Option<Replay> {
-        let mut tape = lock(&self.0);
-        let kept = tape.frames.clone()?.into_iter();
-        tape.reader += 1;
-        Some(Replay { tape: self.0.clone(), reader: tape.reader, kept, is_whole: tape.source.is_none() })
+        let mut buffered = lock(&self.0);
+        let kept = buffered.frames.clone()?.into_iter();
+        buffered.reader += 1;
+        Some(Replay { buffered: self.0.clone(), reader: buffered.reader, kept, is_whole: buffered.source.is_none() })
     }
 
     pub fn is_kept(&self) -> bool {
@@ -95,7 +95,7 @@ impl Drop for Upload {
     }
 }
 
-impl Tape {
+impl BodyBuffer {
     fn new(source: Option<Incoming>, buffer: &Arc<Semaphore>) -> Result<Self, Refusal> {
         let room = buffer.clone().try_acquire_many_owned(OVERHEAD_BYTES as u32).map_err(|_| Refusal::Full)?;
         Ok(Self { source, frames: Some(Vec::new()), bytes: 0, room, reader: 0, is_broken: false })
@@ -130,18 +130,18 @@ impl Body for Replay {
             None if self.is_whole => return Poll::Ready(None),
             None => {}
         }
-        let tape = &mut *lock(&self.tape);
-        let Some(source) = &mut tape.source else { return Poll::Ready(None) };
-        if tape.reader != self.reader {
+        let buffered = &mut *lock(&self.buffered);
+        let Some(source) = &mut buffered.source else { return Poll::Ready(None) };
+        if buffered.reader != self.reader {
             return Poll::Ready(Some(Err(Refusal::Truncated)));
         }
         let frame = ready!(Pin::new(&mut *source).poll_frame(context));
         if frame.as_ref().is_none_or(|frame| frame.is_ok() && source.is_end_stream()) {
-            tape.source = None;
+            buffered.source = None;
         }
         match &frame {
-            Some(Ok(frame)) if frame.data_ref().is_some_and(|data| tape.keep(data).is_err()) => tape.forget(),
-            Some(Err(_)) => tape.is_broken = true,
+            Some(Ok(frame)) if frame.data_ref().is_some_and(|data| buffered.keep(data).is_err()) => buffered.forget(),
+            Some(Err(_)) => buffered.is_broken = true,
             _ => {}
         }
         Poll::Ready(frame.map(|frame| frame.map_err(|_| Refusal::Truncated)))

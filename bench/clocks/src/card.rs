@@ -57,7 +57,8 @@ impl Card {
         };
         let share = f64::from(mhz - low.locked_mhz) / f64::from(high.locked_mhz - low.locked_mhz);
         let between = |low: f64, high: f64| low + share * (high - low);
-        let (seconds, joules) = (between(low.seconds, high.seconds), between(low.joules, high.joules));
+        let seconds = between(low.seconds, high.seconds);
+        let joules = between(low.joules, high.joules);
         Run { locked_mhz: mhz, reached_mhz: mhz.min(high.reached_mhz), seconds, joules }
     }
 

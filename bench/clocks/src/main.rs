@@ -54,7 +54,8 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<()> {
-    let (cards, arrivals) = (data::cards(&options.data)?, data::arrivals(&options.data)?);
+    let cards = data::cards(&options.data)?;
+    let arrivals = data::arrivals(&options.data)?;
     let card = cards.iter().find(|card| card.workload == options.workload);
     let card = card.with_context(|| format!("the sweep has no workload {}", options.workload))?;
     let mut figures = Figures::default();
@@ -78,7 +79,8 @@ fn one_gpu(card: &Card, arrivals: &[f64], figures: &mut Figures) {
     for speed in SPEEDS {
         let arrivals = data::sped_up(arrivals, speed.into());
         let replay = reference(card, &arrivals);
-        let (stock, ours) = (replay.run(&Clocks::Stock), replay.run(&Clocks::Governed(Some(card.true_profile()))));
+        let stock = replay.run(&Clocks::Stock);
+        let ours = replay.run(&Clocks::Governed(Some(card.true_profile())));
         let (mhz, fixed) = replay.best_fixed().unwrap_or((card.top().locked_mhz, stock));
         let [stock_kj, fixed_kj, our_kj] = [stock, fixed, ours].map(|score| score.joules / 1e3);
         let [fixed_saving, saving] = [fixed, ours].map(|score| score.saving_pct(&stock));
@@ -122,8 +124,8 @@ fn wrong_profiles(card: &Card, arrivals: &[f64], figures: &mut Figures) {
 }
 
 fn four_gpus(card: &Card, arrivals: &[f64], percent: u8, key: &str, figures: &mut Figures) {
-    let (arrivals, governed) =
-        (data::at_load(arrivals, card, 4.0 * f64::from(percent) / 100.0), Clocks::Governed(Some(card.true_profile())));
+    let arrivals = data::at_load(arrivals, card, 4.0 * f64::from(percent) / 100.0);
+    let governed = Clocks::Governed(Some(card.true_profile()));
     let arrangements = [
         ("stock", false, &Clocks::Stock),
         ("gpu_scaling", true, &Clocks::StockOrParked),
@@ -156,7 +158,8 @@ fn wide_set(cards: &[Card], arrivals: &[f64], figures: &mut Figures) {
             }
         }
         let savings: Vec<_> = cases.iter().map(|case| case.0).collect();
-        let (median, least) = (percentile(savings.clone(), 0.5), percentile(savings, 0.0));
+        let median = percentile(savings.clone(), 0.5);
+        let least = percentile(savings, 0.0);
         let Some((_, on_time, stock, workload, switch)) = cases.iter().min_by(|a, b| a.1.total_cmp(&b.1)) else {
             return;
         };

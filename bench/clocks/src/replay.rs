@@ -73,10 +73,15 @@ impl<'a> Replay<'a> {
         let targets = [Target { metric: Metric::Latency, percentile: 99.0, latency: time(self.target_seconds) }];
         let period = clocks::period_for(&targets, clocks::PERIOD).as_secs_f64();
         let mut replicas: Vec<_> = (0..self.gpus).map(|_| self.replica(policy, &targets)).collect();
-        let (profile, mut scaler, mut rate) =
-            (self.planned_profile(policy), ActiveReplicas::default(), Rate::default());
-        let (mut arrivals, mut active, mut late) = (self.arrivals.iter().copied().peekable(), self.gpus, 0);
-        let (mut next_reading, mut next_plan, mut joules_learning) = (0.0, 0.0, 0.0);
+        let profile = self.planned_profile(policy);
+        let mut scaler = ActiveReplicas::default();
+        let mut rate = Rate::default();
+        let mut arrivals = self.arrivals.iter().copied().peekable();
+        let mut active = self.gpus;
+        let mut late = 0;
+        let mut next_reading = 0.0;
+        let mut next_plan = 0.0;
+        let mut joules_learning = 0.0;
 
         while arrivals.peek().is_some() || replicas.iter().any(|it| !it.gpu.is_idle()) {
             let arrival = arrivals.next_if(|arrival| *arrival < next_reading);
@@ -182,14 +187,16 @@ mod tests {
     }
 
     fn poisson(card: &Card, load: f64) -> Vec<f64> {
-        let (mut random, mut time) = (fastrand::Rng::with_seed(7), 0.0);
+        let mut random = fastrand::Rng::with_seed(7);
+        let mut time = 0.0;
         let gaps = (0..30_000).map(|_| -(1.0 - random.f64()).ln());
         data::at_load(&gaps.map(|gap| (time += gap, time).1).collect::<Vec<_>>(), card, load)
     }
 
     #[test]
     fn a_fixed_clock_uses_what_its_measurements_say() {
-        let (card, arrivals) = (card(1), [0.0, 0.0, 0.99]);
+        let card = card(1);
+        let arrivals = [0.0, 0.0, 0.99];
         let score = Replay { target_seconds: 0.04, ..Replay::new(&card, &arrivals) }.run(&Clocks::Fixed(1000));
         let expected = 3.0 * card.run_at(1000).joules + (1.05 - 3.0 * 0.035) * card.idle_watts_at(1000);
         assert!((score.joules - expected).abs() < 1e-6 && (score.on_time - 2.0 / 3.0).abs() < 1e-9, "{score:?}");
@@ -201,7 +208,8 @@ mod tests {
             let card = card(most_batched);
             let arrivals = poisson(&card, load);
             let replay = Replay::new(&card, &arrivals);
-            let (stock, (_, fixed)) = (replay.run(&Clocks::Stock), replay.best_fixed().unwrap());
+            let stock = replay.run(&Clocks::Stock);
+            let (_, fixed) = replay.best_fixed().unwrap();
             let ours = replay.run(&Clocks::Governed(is_profiled.then(|| card.true_profile())));
             let savings = [ours, fixed].map(|score| score.saving_pct(&stock));
             assert!(ours.on_time >= 0.99 && savings[0] > 0.85 * savings[1], "{load}: {ours:?}, {savings:?}");

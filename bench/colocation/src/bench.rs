@@ -71,7 +71,7 @@ pub fn offline(setup: &Setup, trainer: Trainer, figures: &mut Figures) -> Result
 
 /// An online service and offline work together, beside the phased trainer.
 pub fn online(setup: &Setup, figures: &mut Figures) -> Result<()> {
-    let (mut node, service) = Service::start(setup)?;
+    let (mut node, service) = OnlineService::start(setup)?;
     let learning = service.send(&node, poisson(service.rate, setup.options.seed), setup.options.learn_for)?;
     learn(setup, &mut node)?;
     requests(learning)?;
@@ -80,7 +80,8 @@ pub fn online(setup: &Setup, figures: &mut Figures) -> Result<()> {
     let period = ONLINE.lead_in + ONLINE.slot;
     // Requests end in time to be answered within their slot.
     let is_sent = |time: &f64| {
-        let (number, within) = ((time / period.as_secs_f64()) as usize, time % period.as_secs_f64());
+        let number = (time / period.as_secs_f64()) as usize;
+        let within = time % period.as_secs_f64();
         order.get(number) != Some(&Alone) && within < (period - LATENCY_TARGET).as_secs_f64()
     };
     let arrivals = poisson(service.rate, setup.options.seed + 1).filter(is_sent);
@@ -103,7 +104,7 @@ pub fn online(setup: &Setup, figures: &mut Figures) -> Result<()> {
 /// A busy replica holds the second core, until a sleeping thread of the trainer wakes and needs it. The guard has
 /// no signal here, so the replica is then frozen.
 pub fn reclaim(setup: &Setup, figures: &mut Figures) -> Result<()> {
-    let (mut node, service) = Service::start(setup)?;
+    let (mut node, service) = OnlineService::start(setup)?;
     node.gleaner.source = Source::Nothing;
     let length = CYCLE * setup.options.pairs;
     let generator = service.load(&node, length, "--clients=2")?;
@@ -120,13 +121,13 @@ pub fn reclaim(setup: &Setup, figures: &mut Figures) -> Result<()> {
     Ok(())
 }
 
-struct Service {
+struct OnlineService {
     url: String,
     /// In requests a second.
     rate: f64,
 }
 
-impl Service {
+impl OnlineService {
     /// Also starts the offline worker and the phased trainer.
     fn start(setup: &Setup) -> Result<(Node<'_>, Self)> {
         let mut node = Node::create(setup, true)?;
@@ -185,7 +186,8 @@ fn order(setup: &Setup, arrangements: &[Arrangement], rounds: u32) -> Vec<Arrang
 
 /// Keeps to a fixed timetable, which the load generator shares.
 fn run(node: &mut Node, order: &[Arrangement], timetable: Timetable) -> Result<Results> {
-    let (start, Timetable { lead_in, slot }) = (Instant::now(), timetable);
+    let start = Instant::now();
+    let Timetable { lead_in, slot } = timetable;
     let slots = (0..).zip(order).map(|(number, it)| node.slot(*it, start + (lead_in + slot) * number + lead_in, slot));
     let slots = slots.collect::<Result<Vec<_>>>()?;
     std::thread::sleep(slot);
@@ -233,7 +235,8 @@ impl Results {
     fn tabulate(&self, name: &str, gain: &str, gain_of: impl Fn(Arrangement) -> f64, figures: &mut Figures) {
         println!("{:<12} {:>16} {gain:>10}", "", "slowdown, %");
         for &arrangement in self.0.keys().filter(|arrangement| **arrangement != Alone) {
-            let (label, (slowdown, margin)) = (format!("{arrangement:?}"), self.slowdown(arrangement));
+            let label = format!("{arrangement:?}");
+            let (slowdown, margin) = self.slowdown(arrangement);
             println!("{label:<12} {:>8.2} ± {:>5.2} {:>10.3}", slowdown * 100.0, margin * 100.0, gain_of(arrangement));
             let key = format!("{name}_{}", label.to_lowercase());
             figures.set(format!("{key}_slowdown_pct"), slowdown * 100.0);

@@ -56,7 +56,8 @@ pub fn signal_error(setup: &Setup, figures: &mut Figures) -> Result<()> {
     node.await_steps(job, 10)?;
     node.start_offline()?;
     let mut follower = LogFollower::new(node.path("logs"), None);
-    let (mut by_log, mut by_bytes) = (Vec::new(), Vec::new());
+    let mut by_log = Vec::new();
+    let mut by_bytes = Vec::new();
     for _ in 0..READINGS {
         let total = network_bytes("/proc".as_ref(), pid).context("the job has stopped")?;
         by_bytes.push(Reading { at: Duration::from_secs_f64(unix_time()), total });
@@ -66,8 +67,10 @@ pub fn signal_error(setup: &Setup, figures: &mut Figures) -> Result<()> {
     by_log.dedup();
 
     // Bytes are in no unit that the guard needs, so a step's worth is taken from the whole run.
-    let (first, last) = (by_bytes[0], by_bytes[READINGS - 1]);
-    let (start, end) = (first.at.as_secs_f64(), last.at.as_secs_f64());
+    let first = by_bytes[0];
+    let last = by_bytes[READINGS - 1];
+    let start = first.at.as_secs_f64();
+    let end = last.at.as_secs_f64();
     let ends: Vec<_> = node.log.ends_since(start)?.into_iter().filter(|at| *at < end).collect();
     let step = (ends[ends.len() - 1] - ends[0]) / (ends.len() - 1) as f64;
     let bytes_per_step = rate(&by_bytes, READING_PERIOD, Duration::ZERO).context("no bytes were sent")? * step;
@@ -78,7 +81,8 @@ pub fn signal_error(setup: &Setup, figures: &mut Figures) -> Result<()> {
             100.0 * (read / per_step * (span[SPAN_STEPS] - span[0]) / SPAN_STEPS as f64 - 1.0).abs()
         };
         let errors: Vec<_> = ends.windows(SPAN_STEPS + 1).map(error).collect();
-        let (median, high) = (percentile(errors.clone(), 0.5), percentile(errors, 0.95));
+        let median = percentile(errors.clone(), 0.5);
+        let high = percentile(errors, 0.95);
         println!("by its {name}, the rate is out by {median:.2}% at the median and {high:.2}% at p95");
         figures.set(format!("signal_{name}_error_pct"), high);
         figures.keep(f64::max, "signal_error_pct", high);

@@ -14,7 +14,8 @@ const RANKS: usize = 8;
 const TURNS: u32 = 20_000;
 
 pub fn time(seed: u64, figures: &mut Figures) {
-    let (topology, mut random) = (Topology::regular(2, 64, 2), Rng::with_seed(seed));
+    let topology = Topology::regular(2, 64, 2);
+    let mut random = Rng::with_seed(seed);
     let masks = (0..RANKS).map(|rank| (rank * 32..(rank + 1) * 32).collect()).chain([topology.cpus()]);
     let groups = masks.map(|mask| Group { mask, ..Group::default() }).collect();
     let mut job = Trainer { groups, gpu_nodes: (0..RANKS).map(|rank| rank / 4).collect(), ..Trainer::default() };

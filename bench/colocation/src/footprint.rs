@@ -30,7 +30,8 @@ pub fn idle(threads: usize) -> Result<()> {
 
 pub fn measure(setup: &Setup, figures: &mut Figures) -> Result<()> {
     let folder = tempfile::tempdir_in("/dev/shm")?;
-    let (folder, program) = (folder.path(), std::env::current_exe()?);
+    let folder = folder.path();
+    let program = std::env::current_exe()?;
     let tree = Tree::create(folder, &read_topology("/sys".as_ref())?)?;
     let pods = (0..PODS).map(|pod| format!("kubepods/podtrainer{pod}"));
     for pod in pods.chain(["kubepods/besteffort/podworker".into()]) {
@@ -50,7 +51,8 @@ pub fn measure(setup: &Setup, figures: &mut Figures) -> Result<()> {
     let agent = command.env_clear().env("KUBECONFIG", folder.join("kubeconfig")).spawn()?;
 
     setup.sleep(Duration::from_secs(12))?;
-    let (start, used) = (Instant::now(), tree.cpu_seconds("agent")?);
+    let start = Instant::now();
+    let used = tree.cpu_seconds("agent")?;
     (0..MEASURED_SECONDS).try_for_each(|_| setup.sleep(Duration::from_secs(1)))?;
     figures.set("agent_cpu_pct", 100.0 * (tree.cpu_seconds("agent")? - used) / start.elapsed().as_secs_f64());
 

@@ -91,7 +91,9 @@ impl Gleaner {
 
     /// `length` must be a multiple of [`BOUNDARY`].
     pub fn run(&mut self, setup: &Setup, log: &mut StepLog, length: Duration) -> Result<()> {
-        let (start, clock, unix_start) = (Instant::now(), self.progress.now, unix_time());
+        let start = Instant::now();
+        let clock = self.progress.now;
+        let unix_start = unix_time();
         self.was_heavy = log.catch_up()?.last().map_or(self.was_heavy, |step| step.is_next_heavy);
         self.jump = None;
         let mut done = self.done(log, unix_start)?;
@@ -127,7 +129,8 @@ impl Gleaner {
         let Regime { dose, window, online, .. } = self.regime();
         let cost =
             self.estimate().map_or("unknown".into(), |it| format!("{:.2}% ± {:.2}", it.mean * 1e2, it.margin() * 1e2));
-        let (trials, noise) = (self.evidence.trials, self.evidence.noise.sqrt() * 1e2);
+        let trials = self.evidence.trials;
+        let noise = self.evidence.noise.sqrt() * 1e2;
         format!("{dose:?}, {online:?}; cost {cost} after {trials} trials of {window:?}, with a noise of {noise:.1}%")
     }
 
@@ -170,8 +173,9 @@ impl Gleaner {
         if let Some(obstacle) = &self.report.obstacle {
             bail!("the engine lends nothing: {obstacle}");
         }
-        if let Some(holdup) = self.report.borrowers.iter().find_map(|borrower| borrower.holdup.as_ref()) {
-            bail!("a borrower is held up: {holdup}");
+        if let Some(blocked_reason) = self.report.borrowers.iter().find_map(|borrower| borrower.blocked_reason.as_ref())
+        {
+            bail!("a borrower is held up: {blocked_reason}");
         }
         let returned = self.jump.take_if(|_| self.report.partition.online.is_empty());
         self.reclaim_seconds.extend(returned.map(|jump| unix_time() - jump));

@@ -84,7 +84,8 @@ impl<'a> Node<'a> {
         let tree = Tree::create(folder.path(), &topology)?;
         tree.add_pod(TRAINER)?;
         tree.set_shares(TRAINER, TRAINER_SHARES)?;
-        let (cgroups, isolated) = (Cgroups::open(&tree.root)?, Default::default());
+        let cgroups = Cgroups::open(&tree.root)?;
+        let isolated = Default::default();
         let host = Host { cgroups, topology: topology.clone(), isolated, procfs: "/proc".into() };
         let gleaner = Gleaner::start(host, folder.path(), with_online)?;
         let log = StepLog::create(&folder.path().join("steps"))?;
@@ -169,7 +170,8 @@ impl<'a> Node<'a> {
     }
 
     fn arrange(&mut self, arrangement: Arrangement) -> Result<()> {
-        let (all, first) = (self.topology.cpus(), self.topology.cores[0].cpus);
+        let all = self.topology.cpus();
+        let first = self.topology.cores[0].cpus;
         let is_split = arrangement == Arrangement::Static && self.needed_cores == 1;
         self.tree.set_cpus(TRAINER, if is_split { first } else { all })?;
         self.tree

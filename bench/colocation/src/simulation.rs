@@ -50,7 +50,9 @@ impl Job {
     fn draw(seed: u64, step_seconds: f64, ranks: usize) -> Self {
         let mut random = Rng::with_seed(seed);
         let mut between = |low: f64, high: f64| low + (high - low) * random.f64();
-        let (launch, load, jitter) = (between(0.0, 0.2), between(0.5, 1.3), between(0.01, 0.08));
+        let launch = between(0.0, 0.2);
+        let load = between(0.5, 1.3);
+        let jitter = between(0.01, 0.08);
         let gpu = step_seconds / load.max(1.0 + launch);
         let queues = vec![vec![0.0; random.usize(2..=8)].into(); ranks];
         let steps = random.u64(..CHECKPOINTS.0);
@@ -59,12 +61,15 @@ impl Job {
 
     /// Only the last rank has borrowers beside it. `cost` is told the time.
     fn step(&mut self, cost: impl Fn(f64) -> Cost) {
-        let (random, mut end, ranks) = (&mut self.random, self.now, self.queues.len());
+        let random = &mut self.random;
+        let mut end = self.now;
+        let ranks = self.queues.len();
         let mut noisy =
             |time: f64| time * (1.0 + self.jitter * 2.0 * (random.f64() + random.f64() + random.f64() - 1.5));
         for (rank, queue) in (1..).zip(&mut self.queues) {
             let cost = |at| if rank == ranks { cost(at) } else { Cost::default() };
-            let (start, next_load) = (queue[0].max(self.now), queue[queue.len() - 1].max(self.now));
+            let start = queue[0].max(self.now);
+            let next_load = queue[queue.len() - 1].max(self.now);
             queue.pop_front();
             queue.push_back(next_load + noisy(self.load) * (1.0 + cost(next_load).host));
             let Cost { host, gpu } = cost(start);
@@ -121,8 +126,10 @@ impl Cluster {
     /// `cost` is told offline work's reach, and the cores that online replicas use.
     fn run(&mut self, length: Duration, cost: impl Fn(Reach, usize) -> Cost) -> Outcome {
         let lost = |it: &Self| it.job.now - it.twin.now;
-        let (lost_before, turns) = (lost(self), length.div_duration_f64(READING_PERIOD));
-        let (mut lent, mut soaked) = (0.0, 0.0);
+        let lost_before = lost(self);
+        let turns = length.div_duration_f64(READING_PERIOD);
+        let mut lent = 0.0;
+        let mut soaked = 0.0;
         for _ in 0..turns as u64 {
             let restraint = self.turn(&cost);
             lent += f64::from(restraint.reach > Reach::Paused) * if restraint.is_cautious { 0.25 } else { 1.0 };
@@ -132,7 +139,8 @@ impl Cluster {
     }
 
     fn turn(&mut self, cost: impl Fn(Reach, usize) -> Cost) -> Restraint {
-        let (regime, epoch) = ([self.regime], self.epoch);
+        let regime = [self.regime];
+        let epoch = self.epoch;
         let restraint = Restraint::of(&regime, epoch + self.now);
         let online = self.online_cores.min(restraint.online.cores(NODE_CORES, 100));
         self.now += READING_PERIOD;
@@ -140,7 +148,8 @@ impl Cluster {
             self.job.step(|at| cost(Restraint::of(&regime, epoch + Duration::from_secs_f64(at)).reach, online));
             self.twin.step(|_| Cost::default());
         }
-        let (now, is_offline_running) = (epoch + self.now, restraint.reach > Reach::Paused);
+        let now = epoch + self.now;
+        let is_offline_running = restraint.reach > Reach::Paused;
         let idle = Borrowing { apart_yield: self.apart_yield, ..Borrowing::default() };
         let borrowing = Borrowing {
             is_offline_running,
@@ -151,7 +160,8 @@ impl Cluster {
         };
         let state =
             |samplers: &[Sampler]| (samplers[0].newest_window().map(|it| it.start), samplers[0].signal().is_some());
-        let (before, last) = (state(&self.samplers), self.samplers.len() - 1);
+        let before = state(&self.samplers);
+        let last = self.samplers.len() - 1;
         for (rank, sampler) in self.samplers.iter_mut().enumerate() {
             sampler.account(now, self.regime.window, if rank == last { borrowing } else { idle });
         }
@@ -192,7 +202,8 @@ pub fn measure(seed: u64, figures: &mut Figures) {
         ];
         for (column, (key, worse)) in columns.into_iter().enumerate() {
             let values = || runs.iter().map(|run| run[column]);
-            let (typical, worst) = (mean(values()), values().fold(runs[0][column], worse));
+            let typical = mean(values());
+            let worst = values().fold(runs[0][column], worse);
             print!(" {typical:>8.2} ({worst:>5.2})");
             figures.keep(worse, key, typical);
             figures.keep(worse, &format!("worst_run_{key}"), worst);

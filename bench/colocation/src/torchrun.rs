@@ -81,7 +81,8 @@ pub fn run(setup: &Setup) -> Result<()> {
 
     let guard = NAMESPACE.get("trainingjob ddp")?["status"]["guard"].take();
     println!("{}", run_program(sibling("gleaner")?, &["explain", "trainingjob/ddp"], "")?);
-    let (lent, during) = (tree.cpu_seconds(&borrower)?, tree.masks(&trainer)?);
+    let lent = tree.cpu_seconds(&borrower)?;
+    let during = tree.masks(&trainer)?;
     println!("MiniLM has had {lent:.0} s of CPU time, and the job has {} threads", during.len());
     ensure!(guard["signal"] == "Log" && guard["slowdownPercent"].is_number() && lent > 5.0, "{guard}");
     ensure!(during == before, "the masks were {before:?}, and are {during:?}");

@@ -69,7 +69,8 @@ impl StepLog {
     /// The steps that had been done at a moment, the one under way counting in part. It must be a step in the past.
     pub fn done_at(&self, moment: f64) -> Option<f64> {
         let next = self.steps.partition_point(|step| step.end <= moment);
-        let (last, next_end) = (self.steps.get(next.checked_sub(1)?)?.end, self.steps.get(next)?.end);
+        let last = self.steps.get(next.checked_sub(1)?)?.end;
+        let next_end = self.steps.get(next)?.end;
         Some(next as f64 + (moment - last) / (next_end - last))
     }
 
@@ -131,7 +132,8 @@ fn fork_join() -> impl FnMut(bool) {
 }
 
 fn cache_bound() -> impl FnMut(bool) {
-    let (mut in_cache, mut in_memory) = (Work::new(8 << 20, scatter), Work::new(256 << 20, stream));
+    let mut in_cache = Work::new(8 << 20, scatter);
+    let mut in_memory = Work::new(256 << 20, stream);
     move |_| {
         in_cache.run(3.0);
         in_memory.run(3.0);

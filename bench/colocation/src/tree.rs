@@ -91,7 +91,8 @@ impl Tree {
     /// Lifts all that the engine has done to a borrower, which is then a plain BestEffort pod. Returns the files
     /// and values that put it back.
     pub fn free(&self, pod: &str) -> Result<Vec<(PathBuf, String)>> {
-        let (all, leaf) = (self.topology.cpus().to_string(), format!("{pod}/main"));
+        let all = self.topology.cpus().to_string();
+        let leaf = format!("{pod}/main");
         let mut settings = vec![(self.path(&leaf, "cpuset.cpus"), all.as_str())];
         settings.extend(match self.is_v1 {
             true => vec![(self.path(&leaf, "freezer.state"), "THAWED")],

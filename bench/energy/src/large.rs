@@ -14,7 +14,8 @@ pub fn plan(figures: &mut Figures) {
         for when in ["from nothing", "after a change"] {
             let start = Instant::now();
             let plan = solve(&fleet, Effort::default());
-            let (seconds, gap) = (start.elapsed().as_secs_f64(), 100.0 * plan.gap.unwrap_or(1.0));
+            let seconds = start.elapsed().as_secs_f64();
+            let gap = 100.0 * plan.gap.unwrap_or(1.0);
             println!("{gpus_per_node} GPUs to a node, {when:<14} {seconds:>5.2} s, {gap:.2}% from the bound");
             figures.keep(f64::max, "large_plan_s", seconds);
             figures.keep(f64::max, "large_plan_gap_pct", gap);
@@ -36,7 +37,8 @@ fn fleet(random: &mut Rng, gpus_per_node: u32) -> Fleet {
     let service = |_| {
         let base = between(10.0, 1000.0);
         let offer = |(pool, (speed, watts)): (usize, &(f64, f64))| {
-            let (capacity, watts) = (base * speed * between(0.6, 1.4), watts * between(0.6, 1.0));
+            let capacity = base * speed * between(0.6, 1.4);
+            let watts = watts * between(0.6, 1.0);
             let curve =
                 Curve::new(capacity, |rate| watts * (0.2 + 0.4 * rate / capacity + 0.4 * (rate / capacity).powi(3)));
             Offer::new(pool, curve.expect("its figures are positive"))

@@ -65,7 +65,8 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<()> {
-    let (day, mut figures) = (Scenario::load(&options.data.join("energy-day.yaml"))?, Figures::of_parts(&options.only));
+    let day = Scenario::load(&options.data.join("energy-day.yaml"))?;
+    let mut figures = Figures::of_parts(&options.only);
     println!("Simulations. Only the times are measurements.");
     for part in Part::value_variants().iter().filter(|part| options.only.is_empty() || options.only.contains(part)) {
         println!("\n== {part:?}");
@@ -82,7 +83,8 @@ fn run(options: &Options) -> Result<()> {
 }
 
 fn print(name: &str, it: &Outcome) {
-    let (served, overloaded) = (100.0 * it.served_share, 100.0 * it.overloaded_share);
+    let served = 100.0 * it.served_share;
+    let overloaded = 100.0 * it.overloaded_share;
     println!(
         "{name:<22} {:>7.1} kWh {served:>8.3}% served {:>5} starts {overloaded:>5.1}% overloaded",
         it.kwh, it.starts
@@ -126,7 +128,8 @@ fn with_few_starts(day: &Scenario, figures: &mut Figures) {
 }
 
 fn with_lent_cores(day: &Scenario, resnet50_core_seconds: f64, figures: &mut Figures) {
-    let (mut scenario, baseline) = (day.clone(), run_policy(day, Policy::Autoscale).kwh);
+    let mut scenario = day.clone();
+    let baseline = run_policy(day, Policy::Autoscale).kwh;
     for service in &mut scenario.services {
         let arithmetic = GIGAFLOPS.iter().find(|(name, _)| *name == service.name);
         service.core_seconds = arithmetic.map(|(_, gigaflops)| resnet50_core_seconds * gigaflops / GIGAFLOPS[0].1);

@@ -27,7 +27,8 @@ pub fn compare(day: &Scenario, figures: &mut Figures) -> Result<()> {
     ];
     for (name, scenario) in variants {
         let outcomes = run_all(&scenario, &[Policy::Gleaner, Policy::Optimum]);
-        let (ours, optimum) = (&outcomes[&Policy::Gleaner], &outcomes[&Policy::Optimum]);
+        let ours = &outcomes[&Policy::Gleaner];
+        let optimum = &outcomes[&Policy::Optimum];
         let excess = 100.0 * (ours.kwh / optimum.kwh - 1.0);
         print!("{excess:>+5.2}% over optimum  ");
         crate::print(name, ours);

@@ -66,7 +66,8 @@ pub fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
 
 /// The plain mean, with nothing trimmed, and half the width of its 95% interval.
 pub fn interval(values: &[f64]) -> (f64, f64) {
-    let (centre, freedom) = (mean(values.iter().copied()), values.len() - 1);
+    let centre = mean(values.iter().copied());
+    let freedom = values.len() - 1;
     let variance = values.iter().map(|value| (value - centre).powi(2)).sum::<f64>() / freedom as f64;
     (centre, student_t(freedom) * (variance / values.len() as f64).sqrt())
 }

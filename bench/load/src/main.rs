@@ -51,7 +51,8 @@ async fn main() -> anyhow::Result<()> {
     let mut connector = HttpConnector::new();
     connector.set_nodelay(true);
     let client = Client::builder(TokioExecutor::new()).build(connector);
-    let (start, start_seconds) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64());
+    let start = Instant::now();
+    let start_seconds = SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64();
     let sender = Arc::new(Sender { client, url: options.url, bodies, start, start_seconds });
     let end = start + Duration::from_secs_f64(options.seconds);
 
@@ -69,7 +70,8 @@ async fn main() -> anyhow::Result<()> {
     }
     let schedule = options.schedule.map(std::fs::read_to_string).transpose()?.unwrap_or_default();
     for (number, seconds) in schedule.lines().enumerate() {
-        let (due, sender) = (start + Duration::from_secs_f64(seconds.parse()?), sender.clone());
+        let due = start + Duration::from_secs_f64(seconds.parse()?);
+        let sender = sender.clone();
         if due < end {
             tokio::time::sleep_until(due).await;
             tasks.spawn(async move { vec![sender.send(number, due).await] });

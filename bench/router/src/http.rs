@@ -36,7 +36,9 @@ impl Connection {
 
     /// Returns the first line.
     fn receive(&mut self) -> Result<String> {
-        let (mut first, mut line, mut length) = (String::new(), String::new(), 0);
+        let mut first = String::new();
+        let mut line = String::new();
+        let mut length = 0;
         self.stream.read_line(&mut first)?;
         while line != "\r\n" {
             line.clear();
@@ -83,10 +85,12 @@ pub fn backend(service_time: Duration) -> Result<SocketAddr> {
 
 /// Each request's seconds from when it was due, so that a late client hides nothing. A failure takes for ever.
 pub fn open_loop(addresses: &[SocketAddr], schedule: &[Duration], clients: usize) -> Result<Vec<f64>> {
-    let (start, schedule) = (Instant::now() + Duration::from_millis(300), Mutex::new(schedule.iter()));
+    let start = Instant::now() + Duration::from_millis(300);
+    let schedule = Mutex::new(schedule.iter());
     let next = || Some(start + *schedule.lock().ok()?.next()?);
     let times = each_client(clients, |index| {
-        let (mut connection, mut times) = (Connection::client(addresses[index % addresses.len()])?, Vec::new());
+        let mut connection = Connection::client(addresses[index % addresses.len()])?;
+        let mut times = Vec::new();
         while let Some(due) = next() {
             thread::sleep(due.saturating_duration_since(Instant::now()));
             times.push(if connection.is_answered()? { due.elapsed().as_secs_f64() } else { f64::INFINITY });
@@ -99,7 +103,8 @@ pub fn open_loop(addresses: &[SocketAddr], schedule: &[Duration], clients: usize
 /// The number of answers.
 pub fn closed_loop(address: SocketAddr, clients: usize, end: Instant) -> Result<usize> {
     let counts = each_client(clients, |_| {
-        let (mut connection, mut count) = (Connection::client(address)?, 0);
+        let mut connection = Connection::client(address)?;
+        let mut count = 0;
         while Instant::now() < end {
             count += usize::from(connection.is_answered()?);
         }

@@ -43,7 +43,8 @@ fn main() -> ExitCode {
 fn overhead(options: &Options, figures: &mut Figures) -> Result<()> {
     let backend = http::backend(Duration::ZERO)?;
     let start = |kind| Proxy::start(kind, &options.nginx, &[backend], LATENCY_TARGET);
-    let (router, nginx) = (start(Kind::Router)?, start(Kind::RoundRobin)?);
+    let router = start(Kind::Router)?;
+    let nginx = start(Kind::RoundRobin)?;
     let contenders = [("direct", None), ("router", Some(&router)), ("nginx", Some(&nginx))];
     let mut runs = BTreeMap::<_, Vec<Run>>::new();
     for (round, (name, proxy)) in (0..4 * options.rounds).flat_map(|round| contenders.map(|it| (round, it))) {
@@ -58,7 +59,9 @@ fn overhead(options: &Options, figures: &mut Figures) -> Result<()> {
     };
     println!("{:<8} {:>14} {:>14} {:>24}", "", "added p50, ms", "added p99, ms", "requests per CPU-second");
     for (name, prefix) in [("router", ""), ("nginx", "nginx_")] {
-        let (p50, p99, rate) = (added_ms(name, 0.5), added_ms(name, 0.99), median(&|it| runs[name][it].saturated));
+        let p50 = added_ms(name, 0.5);
+        let p99 = added_ms(name, 0.99);
+        let rate = median(&|it| runs[name][it].saturated);
         println!("{name:<8} {p50:>14.3} {p99:>14.3} {rate:>24.0}");
         figures.set(format!("{prefix}added_p50_ms"), p50);
         figures.set(format!("{prefix}added_p99_ms"), p99);
@@ -90,8 +93,8 @@ impl Run {
         ensure!(latencies.iter().all(|time| time.is_finite()), "a request failed");
         let between = cpu_seconds()?;
         let count = http::closed_loop(address, 32, Instant::now() + Duration::from_millis(500))?;
-        let (paced, saturated) =
-            (latencies.len() as f64 / (between - before), count as f64 / (cpu_seconds()? - between));
+        let paced = latencies.len() as f64 / (between - before);
+        let saturated = count as f64 / (cpu_seconds()? - between);
         Ok(Self { latencies, paced, saturated })
     }
 }

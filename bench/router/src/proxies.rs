@@ -27,7 +27,8 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn start(kind: Kind, nginx: &Path, backends: &[SocketAddr], target: Duration) -> Result<Self> {
-        let (folder, address) = (tempfile::tempdir()?, TcpListener::bind("127.0.0.1:0")?.local_addr()?);
+        let folder = tempfile::tempdir()?;
+        let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
         let settings = folder.path().join("settings");
         let mut command;
         if kind == Kind::Router {

@@ -44,7 +44,8 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<()> {
-    let (fleet, mut population) = (Fleet::start()?, Population::default());
+    let fleet = Fleet::start()?;
+    let mut population = Population::default();
     fleet.state().is_noisy = true;
     let mut operator = Operator::start(&fleet, "first", Faults::default())?;
     let mut columns = Vec::new();
@@ -56,7 +57,8 @@ fn run(options: &Options) -> Result<()> {
         let mut figures = trials::steady(&fleet, &operator, options.window)?;
         figures.extend(trials::replans(&fleet, &population, options.reclaims)?);
         figures.extend(trials::beside_stuck(&fleet, &population, options.reclaims)?);
-        let (peak, seconds) = (operator.peak_mebibytes()?, trials::restart(&fleet, &population, &mut operator)?);
+        let peak = operator.peak_mebibytes()?;
+        let seconds = trials::restart(&fleet, &population, &mut operator)?;
         figures.extend([("converge_s", seconds), ("operator_mib", peak.max(operator.peak_mebibytes()?))]);
         eprintln!("  {figures:.3?}");
         columns.push(figures);

@@ -35,9 +35,11 @@ pub fn steady(fleet: &Fleet, operator: &Operator, window: Duration) -> Result<Fi
             pass("count")?,
         ])
     };
-    let (before, written_before) = (totals()?, operator.writes_by_resource());
+    let before = totals()?;
+    let written_before = operator.writes_by_resource();
     sleep(window);
-    let (after, mut written) = (totals()?, operator.writes_by_resource());
+    let after = totals()?;
+    let mut written = operator.writes_by_resource();
     written.retain(|resource, count| {
         *count -= written_before.get(resource).unwrap_or(&0);
         *count > 0
@@ -119,14 +121,17 @@ pub fn restart(fleet: &Fleet, population: &Population, operator: &mut Operator) 
         std::mem::replace(operator, Operator::start(fleet, &format!("after-{mark}"), Faults::default())?),
     );
     drop(old);
-    let (jobs, services) = (population.jobs().step_by(20), population.cpu_services().step_by(16));
-    let (min_cores, model) = (mark.ilog2() as i32, format!("hf://a/b@{mark}"));
+    let jobs = population.jobs().step_by(20);
+    let services = population.cpu_services().step_by(16);
+    let min_cores = mark.ilog2() as i32;
+    let model = format!("hf://a/b@{mark}");
     fleet.apply(jobs.clone().map(population::job).map(|mut job| {
         job["spec"]["minCoresPerPod"] = min_cores.into();
         job
     }))?;
     let replicas = |number: usize| -> Vec<_> {
-        let (state, prefix) = (fleet.state(), format!("cpu-{number}-"));
+        let state = fleet.state();
+        let prefix = format!("cpu-{number}-");
         let borrowers = state.agents.values().flat_map(|agent| &agent.plan.cores.borrowers);
         borrowers.filter(|it| it.pod.name.starts_with(&prefix)).map(|it| it.pod.uid.clone()).collect()
     };

@@ -43,7 +43,8 @@ fn main() -> Result<()> {
     let watched = watched.iter().map(|(pod, it, _)| Ok((name(pod, it), Container::named(pod, it)?)));
     let watched = watched.collect::<Result<Vec<_>>>()?;
 
-    let (start, mut samples) = (Instant::now(), Vec::new());
+    let start = Instant::now();
+    let mut samples = Vec::new();
     while start.elapsed() < options.length {
         lending = churn(&lending, samples.len())?;
         samples.push(watched.iter().map(|(_, container)| container.footprint()).collect::<Result<Vec<_>>>()?);
@@ -75,7 +76,8 @@ fn main() -> Result<()> {
 
 /// The GPU replica rolls, the worker is replaced, a second job comes and goes, and training takes everything back.
 fn churn(lending: &Lending, round: usize) -> Result<Lending> {
-    let (on_cores, on_gpus) = (NAMESPACE.service_url("minilm")?, NAMESPACE.service_url("ranker")?);
+    let on_cores = NAMESPACE.service_url("minilm")?;
+    let on_gpus = NAMESPACE.service_url("ranker")?;
     client::under_load(&on_gpus, Load::Low, || {
         let label = format!("{{metadata: {{labels: {{round: '{round}'}}}}}}");
         NAMESPACE.patch("onlineinference ranker", &format!("{{gpu: {{template: {label}}}}}"))?;

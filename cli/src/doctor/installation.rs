@@ -14,7 +14,8 @@ pub(super) fn check(facts: &Facts) -> Vec<Finding> {
 }
 
 fn kubernetes(facts: &Facts) -> Finding {
-    let (check, (major, minor)) = (Check("Kubernetes"), facts.kubernetes);
+    let check = Check("Kubernetes");
+    let (major, minor) = facts.kubernetes;
     if facts.kubernetes < OLDEST_KUBERNETES {
         return check.fail(format!("{major}.{minor} is too old"), "upgrade to 1.30 or later");
     }
@@ -22,7 +23,8 @@ fn kubernetes(facts: &Facts) -> Finding {
 }
 
 fn operator(facts: &Facts) -> Finding {
-    let (check, pods) = (Check("Operator"), Vec::from_iter(facts.component(names::OPERATOR_COMPONENT)));
+    let check = Check("Operator");
+    let pods = Vec::from_iter(facts.component(names::OPERATOR_COMPONENT));
     let ready = pods.iter().filter(|pod| objects::is_ready(pod)).count();
     let stalled = pods.iter().find(|pod| pod.metadata.name == facts.leader && !objects::is_ready(pod));
     match stalled.or(pods.first()) {
@@ -31,7 +33,7 @@ fn operator(facts: &Facts) -> Finding {
         }
         None => check.fail("it has no pod", "see the Events of the Deployment gleaner-operator"),
         Some(pod) if ready == 0 || stalled.is_some() => check.fail(
-            objects::holdup(pod).unwrap_or(match stalled {
+            objects::why_not_running(pod).unwrap_or(match stalled {
                 Some(_) => "the leader is not ready: it cannot fill its caches, or one of its loops has stalled".into(),
                 None => "no replica is ready".into(),
             }),

@@ -35,7 +35,8 @@ fn of_node(facts: &Facts, node: &Node) -> Vec<Finding> {
         return vec![Check("Platform").warn(message, "leave it out with cores.nodeSelector and gpus.nodeSelector")];
     }
     let plan = facts.plans.iter().find(|plan| plan.name_any() == name);
-    let (cores, gpus) = (plan.and_then(NodePlan::cores_status), plan.and_then(NodePlan::gpus_status));
+    let cores = plan.and_then(NodePlan::cores_status);
+    let gpus = plan.and_then(NodePlan::gpus_status);
     let mut findings = vec![cpu_policy(facts, &name), rivals(facts, &name, cores)];
     findings.push(
         agent(facts, &name, "cores", cores.is_some()).or(cores.map(cgroups)).unwrap_or_else(|| unseen("cgroups")),
@@ -68,7 +69,8 @@ fn unseen(check: &'static str) -> Finding {
 
 /// What keeps this half's agent from reporting.
 fn agent(facts: &Facts, node: &str, half: &str, has_reported: bool) -> Option<Finding> {
-    let (check, component) = (Check("Agents"), if half == "cores" { names::CORES_AGENT } else { names::GPUS_AGENT });
+    let check = Check("Agents");
+    let component = if half == "cores" { names::CORES_AGENT } else { names::GPUS_AGENT };
     let logs = |pod: &Pod| format!("kubectl -n {} logs {}", pod.namespace().unwrap_or_default(), pod.name_any());
     match facts.agent_on(node, component) {
         None if !facts.is_installed() => None,
@@ -77,7 +79,7 @@ fn agent(facts: &Facts, node: &str, half: &str, has_reported: bool) -> Option<Fi
             format!("if it should, see the chart's {half}.enabled, {half}.nodeSelector and agents.tolerations"),
         )),
         Some(pod) if !objects::is_ready(pod) => {
-            let why = objects::holdup(pod).map(|why| format!(": {why}")).unwrap_or_default();
+            let why = objects::why_not_running(pod).map(|why| format!(": {why}")).unwrap_or_default();
             Some(check.fail(
                 format!("its {half} agent is not ready{why}"),
                 format!("check the chart's kubeletRoot; {}", logs(pod)),
@@ -88,7 +90,8 @@ fn agent(facts: &Facts, node: &str, half: &str, has_reported: bool) -> Option<Fi
 }
 
 fn cgroups(status: &CoresStatus) -> Finding {
-    let (check, lending) = (Check("cgroups"), condition(&status.conditions, "Lending"));
+    let check = Check("cgroups");
+    let lending = condition(&status.conditions, "Lending");
     let (reason, message) = lending.map_or(("", ""), |it| (it.reason.as_str(), it.message.as_str()));
     match reason {
         "UnsupportedCgroups" => check.fail(message, "boot the node with cgroup v2, and its cpuset controller on"),

@@ -6,7 +6,8 @@ use crate::output::count;
 
 pub(super) fn in_words(guard: &GuardStatus, budget_percent: f64) -> Vec<String> {
     let regime = &guard.regime;
-    let (trials, signal) = (count(guard.trials, "trial"), guard.signal.in_words());
+    let trials = count(guard.trials, "trial");
+    let signal = guard.signal.in_words();
     let cost = match guard.slowdown_percent.zip(guard.margin_percent) {
         Some((slowdown, margin)) => format!("Borrowers slow it by {slowdown}% ± {margin}"),
         None => "How much borrowers slow it is not known".into(),

@@ -16,7 +16,7 @@ use k8s_openapi::{
 use kube::{Api, Client, api::ListParams};
 use serde::Serialize;
 
-use self::reasons::Surroundings;
+use self::reasons::Related;
 use crate::{
     connection::Connection,
     objects::{self, Kind, in_words},
@@ -108,7 +108,7 @@ async fn explain<K: Kind>(
     client: &Client,
     api: Api<K>,
     name: &str,
-    reason: fn(&K, &Surroundings) -> Explanation,
+    reason: fn(&K, &Related) -> Explanation,
 ) -> Result<Explanation> {
     let object = api.get(name).await.map_err(in_words)?;
     let namespace = object.meta().namespace.as_deref();
@@ -128,9 +128,9 @@ async fn explain<K: Kind>(
     let failures = [pods.as_ref().err(), plans.as_ref().err(), events.as_ref().err()].into_iter().flatten();
     let gaps: Vec<_> = failures.map(|error| format!("This is not the whole story: you {error}.")).collect();
     let mode = config.ok().flatten().unwrap_or_else(|| GleanerConfig::new("", Default::default())).spec.mode;
-    let surroundings = Surroundings { mode, pods: pods.unwrap_or_default(), plans: plans.unwrap_or_default() };
+    let related = Related { mode, pods: pods.unwrap_or_default(), plans: plans.unwrap_or_default() };
 
-    let mut explanation = reason(&object, &surroundings);
+    let mut explanation = reason(&object, &related);
     explanation.object = format!("{} {}{name}", K::kind(&()), namespace.map(|it| format!("{it}/")).unwrap_or_default());
     explanation.reasons.extend(gaps);
     explanation.events = latest(events.unwrap_or_default());

@@ -12,7 +12,7 @@ use crate::{
     output::count,
 };
 
-pub(super) struct Surroundings {
+pub(super) struct Related {
     /// `GleanerConfig`'s.
     pub mode: Mode,
     /// Those of the object's namespace, or of the node.
@@ -20,26 +20,29 @@ pub(super) struct Surroundings {
     pub plans: Vec<NodePlan>,
 }
 
-pub(super) fn of_training(job: &TrainingJob, around: &Surroundings) -> Explanation {
-    let (spec, status) = (&job.spec, job.status.clone().unwrap_or_default());
-    let mut reasons = around.preamble(job, status.observed_generation, spec.mode);
-    let (kept, warmup) = (count(spec.min_cores_per_pod, "core"), spec.warmup);
+pub(super) fn of_training(job: &TrainingJob, related: &Related) -> Explanation {
+    let spec = &job.spec;
+    let status = job.status.clone().unwrap_or_default();
+    let mut reasons = related.preamble(job, status.observed_generation, spec.mode);
+    let kept = count(spec.min_cores_per_pod, "core");
+    let warmup = spec.warmup;
     reasons.push(format!(
         "Each rank keeps what it uses plus a quarter, on the CPUs that it is bound to, and each pod at least {kept}."
     ));
     reasons.push(format!("For its first {warmup} a pod keeps its whole request."));
     reasons.extend(status.guard.iter().flat_map(|guard| guard::in_words(guard, spec.max_slowdown.0)));
     reasons.extend(guard::ranks_in_words(&status));
-    let pods = around.shares(|pod| match &spec.selector {
+    let pods = related.shares(|pod| match &spec.selector {
         Some(selector) => selects(selector, pod.labels()),
         None => label(pod, names::TRAINING_JOB_LABEL) == job.metadata.name.as_deref(),
     });
     Explanation { reasons, conditions: status.conditions, pods, ..Explanation::default() }
 }
 
-pub(super) fn of_service(service: &OnlineInference, around: &Surroundings) -> Explanation {
-    let (spec, status) = (&service.spec, service.status.clone().unwrap_or_default());
-    let mut reasons = around.preamble(service, status.observed_generation, spec.mode);
+pub(super) fn of_service(service: &OnlineInference, related: &Related) -> Explanation {
+    let spec = &service.spec;
+    let status = service.status.clone().unwrap_or_default();
+    let mut reasons = related.preamble(service, status.observed_generation, spec.mode);
     let targets: Vec<_> =
         spec.slo.iter().map(|it| format!("{:?} p{} within {}", it.metric, it.percentile, it.target)).collect();
     reasons.push(format!(
@@ -48,20 +51,24 @@ pub(super) fn of_service(service: &OnlineInference, around: &Surroundings) -> Ex
         count(status.ready_replicas, "replica")
     ));
     if let Some(cpu) = &spec.cpu {
-        let (cores, replicas) = (count(status.wanted_cores, "core"), count(status.wanted_replicas, "CPU replica"));
+        let cores = count(status.wanted_cores, "core");
+        let replicas = count(status.wanted_replicas, "CPU replica");
         let bound = match status.wanted_replicas {
             wanted if wanted >= cpu.max_replicas => ", which is cpu.maxReplicas",
             wanted if wanted <= cpu.min_replicas => ", which is cpu.minReplicas",
             _ => "",
         };
-        let (min, max) = (cpu.cores_per_replica.min, cpu.cores_per_replica.max);
+        let min = cpu.cores_per_replica.min;
+        let max = cpu.cores_per_replica.max;
         reasons
             .push(format!("Its load calls for {cores} on {replicas}{bound}. A replica has from {min} to {max} cores."));
-        reasons.extend(around.supply());
+        reasons.extend(related.supply());
     }
     let selector = spec.gpu.as_ref().and_then(|gpu| gpu.selector.as_ref());
     if let Some(gpu) = &spec.gpu {
-        let (min, max, active) = (gpu.min_replicas, gpu.max_replicas, status.active_gpu_replicas.unwrap_or(0));
+        let min = gpu.min_replicas;
+        let max = gpu.max_replicas;
+        let active = status.active_gpu_replicas.unwrap_or(0);
         reasons.push(match selector {
             Some(_) => "Its pods are someone else's. Only their clocks are governed.".into(),
             None => {
@@ -69,37 +76,39 @@ pub(super) fn of_service(service: &OnlineInference, around: &Surroundings) -> Ex
             }
         });
     }
-    let pods = around.shares(|pod| match selector {
+    let pods = related.shares(|pod| match selector {
         Some(selector) => selects(selector, pod.labels()),
         None => label(pod, names::ONLINE_INFERENCE_LABEL) == service.metadata.name.as_deref(),
     });
     Explanation { reasons, conditions: status.conditions, pods, ..Explanation::default() }
 }
 
-pub(super) fn of_batch(batch: &OfflineInference, around: &Surroundings) -> Explanation {
+pub(super) fn of_batch(batch: &OfflineInference, related: &Related) -> Explanation {
     let status = batch.status.clone().unwrap_or_default();
-    let mut reasons = around.preamble(batch, status.observed_generation, Mode::Enforce);
+    let mut reasons = related.preamble(batch, status.observed_generation, Mode::Enforce);
     let left = status.time_left.map(|left| format!(", and about {left} is left")).unwrap_or_default();
     reasons.push(format!(
         "{} of {} shards are done, with {} rows answered and {} rejected{left}.",
         status.completed_shards, status.shards, status.rows_done, status.rows_rejected
     ));
     if status.conditions.iter().all(|condition| condition.status != "True") {
-        let (workers, most) = (count(status.workers, "worker"), batch.spec.max_workers);
+        let workers = count(status.workers, "worker");
+        let most = batch.spec.max_workers;
         reasons
             .push(format!("It has {workers} of at most {most}. Each needs a slot on the cores that services leave."));
-        reasons.extend(around.supply());
+        reasons.extend(related.supply());
     }
-    let pods = around.shares(|pod| label(pod, names::OFFLINE_INFERENCE_LABEL) == batch.metadata.name.as_deref());
+    let pods = related.shares(|pod| label(pod, names::OFFLINE_INFERENCE_LABEL) == batch.metadata.name.as_deref());
     Explanation { reasons, conditions: status.conditions, pods, ..Explanation::default() }
 }
 
-pub(super) fn of_node(node: &Node, around: &Surroundings) -> Explanation {
-    let Some(plan) = around.plan(&node.name_any()) else {
+pub(super) fn of_node(node: &Node, related: &Related) -> Explanation {
+    let Some(plan) = related.plan(&node.name_any()) else {
         return Explanation { reasons: vec!["It has no NodePlan.".into()], ..Explanation::default() };
     };
-    let (cores, gpus) = (plan.cores_status(), plan.gpus_status());
-    let mut reasons = around.preamble(plan, plan.metadata.generation.unwrap_or(0), Mode::Enforce);
+    let cores = plan.cores_status();
+    let gpus = plan.gpus_status();
+    let mut reasons = related.preamble(plan, plan.metadata.generation.unwrap_or(0), Mode::Enforce);
     reasons.push(cores.map_or("No cores agent reports from it.".into(), zones_in_words));
     reasons.extend(
         cores.and_then(|it| it.guard_level).map(|level| format!("By its strictest job, {}.", guard::effect(level))),
@@ -110,11 +119,11 @@ pub(super) fn of_node(node: &Node, around: &Surroundings) -> Explanation {
     reasons.extend(power.and_then(|record| Some(format!("Its power phase is {}.", record["phase"].as_str()?))));
     let conditions =
         cores.into_iter().flat_map(|it| &it.conditions).chain(gpus.into_iter().flat_map(|it| &it.conditions));
-    let pods = around.shares(|pod| planned_share(plan, pod).is_some());
+    let pods = related.shares(|pod| planned_share(plan, pod).is_some());
     Explanation { reasons, conditions: conditions.cloned().collect(), pods, ..Explanation::default() }
 }
 
-impl Surroundings {
+impl Related {
     fn plan(&self, node: &str) -> Option<&NodePlan> {
         self.plans.iter().find(|plan| plan.metadata.name.as_deref() == Some(node))
     }
@@ -150,7 +159,7 @@ impl Surroundings {
         let share = |pod: &Pod| {
             let node = objects::node_of(pod);
             let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or("Pending");
-            let state = (objects::holdup(pod).map(|why| format!("{phase}: {why}")))
+            let state = (objects::why_not_running(pod).map(|why| format!("{phase}: {why}")))
                 .or_else(|| planned_share(self.plan(node?)?, pod))
                 .unwrap_or_else(|| if objects::is_ready(pod) { "Ready" } else { phase }.into());
             PodShare { name: pod.name_any(), node: node.map(Into::into), state }
@@ -172,7 +181,7 @@ fn planned_share(plan: &NodePlan, pod: &Pod) -> Option<String> {
     let as_borrower = || {
         let grant = plan.cores_status()?.grants.iter().find(|grant| is_it(&grant.pod))?;
         Some(match (grant.dedicated_cores, grant.cpus.as_str()) {
-            (_, "") if let Some(holdup) = &grant.holdup => format!("has no cores: {holdup}"),
+            (_, "") if let Some(blocked_reason) = &grant.blocked_reason => format!("has no cores: {blocked_reason}"),
             (_, "") => "has no cores: training needs them, or the guard has stopped offline work".into(),
             (0, cpus) => format!("runs at the lowest weight on CPUs {cpus}"),
             (cores, cpus) => format!("has {} to itself: CPUs {cpus}", count(cores, "core")),
@@ -219,7 +228,7 @@ mod tests {
                 {{pod: {pod}, minCores: 1, maxCores: 4, offlineSlots: 0, memoryBytes: 1, freezable: true}}]}}}},
               status: {{cores: {{surplusCores: 3, grants: [{{pod: {pod}, cpus: 2-7, dedicatedCores: 3, starved: false}}]}}}}}}"
         ));
-        let told = of_service(&service, &Surroundings { mode: Mode::Enforce, pods, plans: vec![plan] });
+        let told = of_service(&service, &Related { mode: Mode::Enforce, pods, plans: vec![plan] });
         assert_eq!(
             told.reasons,
             [
@@ -235,7 +244,7 @@ mod tests {
     #[test]
     fn an_unseen_edit_and_a_cautious_mode_come_first() {
         let job = parse("{metadata: {name: j, generation: 1}, spec: {selector: {matchLabels: {a: b}}}}");
-        let told = of_training(&job, &Surroundings { mode: Mode::Observe, pods: Vec::new(), plans: Vec::new() });
+        let told = of_training(&job, &Related { mode: Mode::Observe, pods: Vec::new(), plans: Vec::new() });
         assert!(
             told.reasons[0].contains("has not seen") && told.reasons[1].starts_with("GleanerConfig's mode is Observe")
         );

@@ -33,7 +33,8 @@ pub fn read_body(path: &Path) -> Result<Vec<u8>> {
 impl Sender {
     pub fn new(client: Client, pod: &Pod, options: &Options, body: Vec<u8>) -> Self {
         let port = pod.spec.as_ref().and_then(gleaner_crds::request_port).unwrap_or(gleaner_crds::DEFAULT_PORT);
-        let (namespace, path) = (client.default_namespace(), options.path.trim_start_matches('/'));
+        let namespace = client.default_namespace();
+        let path = options.path.trim_start_matches('/');
         let uri = format!("/api/v1/namespaces/{namespace}/pods/{}:{port}/proxy/{path}", pod.name_any());
         Self { client, uri, content_type: options.content_type.clone(), body }
     }

@@ -74,7 +74,8 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
     let sender = Sender::new(client.clone(), &pod, options, body);
     sender.send().await.context("the replica did not answer the sample request")?;
 
-    let (component, (asked, sweep)) = (Component::start()?, sweep_from(unix_time() + LEAD)?);
+    let component = Component::start()?;
+    let (asked, sweep) = sweep_from(unix_time() + LEAD)?;
     annotate(&client, &pod, Some(serde_json::to_string(&asked)?)).await?;
     let measure = async {
         load::drive(&sender, sweep, options.concurrency).await?;
@@ -141,7 +142,8 @@ async fn outcome(client: &Client, node: &str, pod: &Pod, asked: ClockSweep) -> R
 
 /// Other GPU types' figures stay.
 async fn store(client: &Client, name: &str, measured: GpuProfile) -> kube::Result<()> {
-    let (api, params) = (Api::<ModelProfile>::default_namespaced(client.clone()), PostParams::default());
+    let api = Api::<ModelProfile>::default_namespaced(client.clone());
+    let params = PostParams::default();
     let mut profile = api.get_opt(name).await?.unwrap_or_else(|| ModelProfile::new(name, Default::default()));
     profile.spec.source.get_or_insert_with(|| "Measured by gleaner profile.".into());
     profile.spec.set(measured);
@@ -154,7 +156,9 @@ async fn store(client: &Client, name: &str, measured: GpuProfile) -> kube::Resul
 fn print_table(profile: &GpuProfile) {
     println!("  MHz  requests/s     latency   watts  idle watts  joules/request");
     for point in profile.to_policy().points {
-        let (mhz, latency, joules) = (point.clock_mhz, point.latency, point.watts / point.capacity);
+        let mhz = point.clock_mhz;
+        let latency = point.latency;
+        let joules = point.watts / point.capacity;
         println!(
             "{mhz:>5} {:>11.1} {latency:>11.1?} {:>7.1} {:>11.1} {joules:>15.3}",
             point.capacity, point.watts, point.idle_watts

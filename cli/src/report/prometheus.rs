@@ -98,7 +98,8 @@ async fn fetch(client: &reqwest::Client, url: Url) -> Result<Vec<u8>> {
         Ok(token) => client.get(url).bearer_auth(token),
         Err(_) => client.get(url),
     };
-    let (mut response, mut reply) = (request.send().await.map_err(reqwest::Error::without_url)?, Vec::new());
+    let mut response = request.send().await.map_err(reqwest::Error::without_url)?;
+    let mut reply = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
         reply.extend_from_slice(&chunk);
         ensure!(reply.len() <= MOST_REPLY_BYTES, "the answer has more than 64 MiB");

@@ -121,7 +121,8 @@ impl Controller {
 
 /// Services, highest peak first, take servers in the listed order until their peak fits.
 fn first_come(at_peak: &Fleet) -> Counts {
-    let (mut counts, mut order) = (at_peak.counts(|_| 0), Vec::from_iter(at_peak.services.iter().enumerate()));
+    let mut counts = at_peak.counts(|_| 0);
+    let mut order = Vec::from_iter(at_peak.services.iter().enumerate());
     order.sort_by(|a, b| b.1.rate.total_cmp(&a.1.rate));
     for (index, service) in order {
         let used = at_peak.devices_used(&counts);

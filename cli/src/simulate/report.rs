@@ -14,7 +14,7 @@ type Series = (String, Vec<(f64, f64)>);
 
 pub fn page(scenario: &Scenario, outcomes: &BTreeMap<Policy, Outcome>) -> String {
     let ours = &outcomes[&Policy::Gleaner];
-    let over_time = |outcome: &Outcome, value: &dyn Fn(&super::world::Step) -> f64| -> Vec<_> {
+    let over_time = |outcome: &Outcome, value: &dyn Fn(&super::world::Sample) -> f64| -> Vec<_> {
         let steps = outcome.steps.iter().step_by(outcome.steps.len().div_ceil(MOST_POINTS).max(1));
         steps.map(|step| ((step.time - scenario.score_from) / 3600.0, value(step))).collect()
     };
@@ -60,8 +60,8 @@ fn levels(outcomes: &BTreeMap<Policy, Outcome>) -> String {
     ];
     let saving = |from: Policy, to: Policy| outcomes[&from].kwh - outcomes[&to].kwh;
     let rows = levels.map(|(name, from, to)| {
-        let (kwh, share) =
-            (saving(from, to), 100.0 * saving(from, to) / saving(Policy::Static, Policy::Gleaner).abs().max(1e-9));
+        let kwh = saving(from, to);
+        let share = 100.0 * saving(from, to) / saving(Policy::Static, Policy::Gleaner).abs().max(1e-9);
         format!(
             "<tr><th>{name}<td>{kwh:.1} kWh<td>{share:.0}%<td class=bar><div style='width:{:.1}%'></div>",
             share.clamp(0.0, 100.0)
@@ -72,8 +72,10 @@ fn levels(outcomes: &BTreeMap<Policy, Outcome>) -> String {
 
 fn plot(series: &[Series]) -> String {
     let points = || series.iter().flat_map(|(_, points)| points);
-    let (x_ticks, y_ticks) = (ticks(points().map(|it| it.0), 8.0), ticks(points().map(|it| it.1), 4.0));
-    let (x_end, y_end) = (points().map(|it| it.0).fold(1e-9, f64::max), y_ticks[y_ticks.len() - 1]);
+    let x_ticks = ticks(points().map(|it| it.0), 8.0);
+    let y_ticks = ticks(points().map(|it| it.1), 4.0);
+    let x_end = points().map(|it| it.0).fold(1e-9, f64::max);
+    let y_end = y_ticks[y_ticks.len() - 1];
     let (x, y) = (|value: f64| SIZE.0 * value / x_end, |value: f64| SIZE.1 * (1.0 - value / y_end));
     let mut parts = Vec::new();
     for tick in y_ticks {

@@ -55,7 +55,8 @@ pub fn parse(name: &str, text: &str) -> Result<Traces> {
 /// A row for each sample, or a column for each service.
 fn from_csv(name: &str, text: &str) -> Result<Traces> {
     let table = Table::parse(name, text, &TIME)?;
-    let (time, mut traces) = (table.column(&TIME)?, Traces::new());
+    let time = table.column(&TIME)?;
+    let mut traces = Traces::new();
     let has_numbers =
         |column: usize| table.rows.len() < 2 || table.rows.iter().any(|row| table.number(row, column).is_ok());
     let columns = match table.find(&SERVICE) {

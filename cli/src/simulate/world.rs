@@ -24,11 +24,11 @@ pub struct Outcome {
     pub starts: u32,
     /// The share of each service's time, on average, with more load than `maxUtilization` allows.
     pub overloaded_share: f64,
-    pub steps: Vec<Step>,
+    pub steps: Vec<Sample>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Step {
+pub struct Sample {
     pub time: f64,
     pub watts: f64,
     /// Of each kind.
@@ -46,9 +46,11 @@ struct World<'a> {
 
 pub fn run(scenario: &Scenario, policy: Policy) -> Outcome {
     let mut world = World::new(scenario, policy);
-    let (mut controller, mut random) = (Controller::new(scenario, policy, &world.fleet), fastrand::Rng::with_seed(1));
+    let mut controller = Controller::new(scenario, policy, &world.fleet);
+    let mut random = fastrand::Rng::with_seed(1);
     let Scenario { step_seconds, score_from, score_until, .. } = *scenario;
-    let (mut outcome, mut has_begun) = (Outcome::default(), false);
+    let mut outcome = Outcome::default();
+    let mut has_begun = false;
     let mut requests = vec![(0.0, 0.0); scenario.services.len()];
     let times = (-(score_from / step_seconds) as i64..).map(|step| score_from + step as f64 * step_seconds);
     for now in times.take_while(|now| *now < score_until) {
@@ -84,7 +86,7 @@ pub fn run(scenario: &Scenario, policy: Policy) -> Outcome {
         }
         outcome.kwh += watts * seconds / 3.6e6;
         outcome.starts += starts;
-        outcome.steps.push(Step { time: now, watts, servers_on: world.servers_on() });
+        outcome.steps.push(Sample { time: now, watts, servers_on: world.servers_on() });
     }
     let shares = requests.iter().filter(|(_, offered)| *offered > 0.0).map(|(served, offered)| served / offered);
     Outcome { served_share: (shares.fold(1.0, f64::min) * 1e9).round() / 1e9, ..outcome }
@@ -176,14 +178,16 @@ impl<'a> World<'a> {
 
     /// The hosts'. One that is starting draws only this.
     fn watts_with_no_load(&self) -> f64 {
-        let (host, on) = (self.scenario.host, self.servers_on().into_iter().sum::<u32>());
+        let host = self.scenario.host;
+        let on = self.servers_on().into_iter().sum::<u32>();
         let all: u32 = self.scenario.servers.iter().map(|(_, count)| count).sum();
         f64::from(on) * host.idle_watts + f64::from(all - on) * host.off_watts
     }
 
     /// The rate that is served, whether it is more than should be, and the power of the ready replicas.
     fn serve(&self, index: usize, rate: f64) -> (f64, bool, f64) {
-        let (service, planned) = (&self.scenario.services[index], &self.fleet.services[index]);
+        let service = &self.scenario.services[index];
+        let planned = &self.fleet.services[index];
         let ready: Vec<_> = planned.offers.iter().map(|offer| offer.ready).collect();
         let allowed = planned.capacity(&ready);
         let full = allowed / Self::utilisation(self.scenario, self.policy);

@@ -7,8 +7,8 @@ use std::{
 
 use futures::StreamExt;
 use gleaner_crds::{
-    CoresStatus, Finding, GpuStatus, GpusStatus, GrantStatus, Mode, NodePlan, NodePlanSpec, PlannedBorrower, Zones,
-    conditions, names,
+    ConditionUpdate, CoresStatus, GpuStatus, GpusStatus, GrantStatus, Mode, NodePlan, NodePlanSpec, PlannedBorrower,
+    Zones, conditions, names,
 };
 use gleaner_policy::cores::reporting::Damper;
 use k8s_openapi::jiff::Timestamp;
@@ -51,7 +51,8 @@ impl Agent {
 
     /// Lives through this much noise at once. Returns the reports that it would have written.
     pub fn skip(&mut self, time: Duration) -> usize {
-        let (step, mut writes) = (WOBBLE / 2, 0);
+        let step = WOBBLE / 2;
+        let mut writes = 0;
         for _ in 0..time.as_secs() / step.as_secs() {
             self.skipped += step;
             self.shake(step);
@@ -70,7 +71,8 @@ impl Agent {
     /// True if there is something new to tell.
     fn report(&mut self) -> bool {
         let latest = self.status();
-        let next = self.damper.observe(self.start.elapsed() + self.skipped, latest, self.plan.cores.patience());
+        let next =
+            self.damper.observe(self.start.elapsed() + self.skipped, latest, self.plan.cores.longest_report_delay());
         *next != std::mem::replace(&mut self.told, next.clone())
     }
 
@@ -87,14 +89,18 @@ impl Agent {
             GrantStatus { pod: borrower.pod.clone(), cpus, dedicated_cores: dedicated as i32, ..GrantStatus::default() }
         };
         let grants = self.plan.cores.borrowers.iter().map(grant).collect();
-        let finding =
-            Finding::new("Lending", surplus > 0, if surplus > 0 { "Surplus" } else { "NoSurplus" }, "a stand-in");
+        let condition = ConditionUpdate::new(
+            "Lending",
+            surplus > 0,
+            if surplus > 0 { "Surplus" } else { "NoSurplus" },
+            "a stand-in",
+        );
         CoresStatus {
             observed_generation: self.generation,
             surplus_cores: surplus as i32,
             zones: Zones { online: cpus(0, next), offline: cpus(next, surplus), training: cpus(surplus, CORES) },
             grants,
-            conditions: conditions(vec![finding], &self.told.conditions, self.generation, Timestamp::now()),
+            conditions: conditions(vec![condition], &self.told.conditions, self.generation, Timestamp::now()),
             ..CoresStatus::default()
         }
     }
@@ -144,14 +150,16 @@ pub async fn run(shared: Arc<Shared>) {
 async fn keep_reporting(shared: Arc<Shared>, node: String, woken: Arc<Notify>) {
     let plans = api::of(&shared.client, "gleaner.dev/v1alpha1", "NodePlan", None);
     let nodes = api::of(&shared.client, "v1", "Node", None);
-    let (mut cores, mut gpus, mut last_turn) = (CoresStatus::default(), GpusStatus::default(), Instant::now());
+    let mut cores = CoresStatus::default();
+    let mut gpus = GpusStatus::default();
+    let mut last_turn = Instant::now();
     loop {
         _ = tokio::time::timeout(WOBBLE / 5, woken.notified()).await;
         tokio::time::sleep(PUBLICATION.mul_f64(fastrand::f64())).await;
         let (new_cores, new_gpus) = {
             let mut state = shared.state();
-            let (is_noisy, elapsed) =
-                (state.are_surpluses_noisy, std::mem::replace(&mut last_turn, Instant::now()).elapsed());
+            let is_noisy = state.are_surpluses_noisy;
+            let elapsed = std::mem::replace(&mut last_turn, Instant::now()).elapsed();
             let Some(agent) = state.agents.get_mut(&node) else { return };
             agent.shake(if is_noisy { elapsed } else { Duration::ZERO });
             agent.report();

@@ -29,7 +29,8 @@ pub async fn apply(client: &Client, object: Value) -> Result<()> {
 
 /// Until it is done, or the object has gone or been replaced.
 pub async fn patch_status(api: &Api<DynamicObject>, name: &str, patch: Value) {
-    let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
+    let params = PatchParams::default();
+    let patch = Patch::Merge(patch);
     loop {
         match api.patch_status(name, &params, &patch).await {
             Ok(_) => return,

@@ -43,7 +43,8 @@ impl Gateway {
     pub async fn start(client: Client, faults: Faults) -> Result<(Arc<Self>, SocketAddr, JoinHandle<()>)> {
         let gateway = Arc::new(Self { client, faults, writes: Mutex::default(), is_spent: false.into() });
         let listener = TcpListener::bind("127.0.0.1:0").await?;
-        let (address, routes) = (listener.local_addr()?, Router::new().fallback(handle).with_state(gateway.clone()));
+        let address = listener.local_addr()?;
+        let routes = Router::new().fallback(handle).with_state(gateway.clone());
         let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
         Ok((gateway, address, tokio::spawn(async { _ = axum::serve(listener, routes).await })))
     }

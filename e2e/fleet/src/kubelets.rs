@@ -43,7 +43,8 @@ enum Stage {
 pub async fn run(shared: Arc<Shared>) {
     let mut events =
         watcher(api::of(&shared.client, "v1", "Pod", None), watcher::Config::default()).default_backoff().boxed();
-    let (mut stages, turns) = (HashMap::new(), Arc::new(Semaphore::new(16)));
+    let mut stages = HashMap::new();
+    let turns = Arc::new(Semaphore::new(16));
     while let Some(event) = events.next().await {
         let pod = match event {
             Ok(Event::Apply(pod) | Event::InitApply(pod)) => pod,
@@ -64,7 +65,8 @@ pub async fn run(shared: Arc<Shared>) {
             Some(before) if before == stage => continue,
             Some(_) => {}
         }
-        let (shared, turns) = (shared.clone(), turns.clone());
+        let shared = shared.clone();
+        let turns = turns.clone();
         tokio::spawn(async move {
             let _turn = turns.acquire().await;
             match stage {

@@ -68,7 +68,8 @@ fn load(service: &str, is_noisy: bool) -> RouterLoad {
 /// A job with steps of half a second that has long been watched, so that its dose is earned at once. Offline work
 /// ran in every other window until the last few, and costs it 0.5%. With noise each window is off by up to 1%.
 fn observations(job: &PlannedJob, is_noisy: bool) -> Observations {
-    let (regime, now) = (job.regime.to_policy(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+    let regime = job.regime.to_policy();
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let windows = regime.window.into_iter().flat_map(|length| {
         let latest = (now.as_millis() / length.as_millis()) as u32;
         let runs = move |number: u32| match latest - number {

@@ -33,7 +33,8 @@ fn socket() -> Option<PathBuf> {
 fn ask<T: FromStr>(question: &str) -> Result<T, Status> {
     static SOCKET: std::sync::LazyLock<Option<PathBuf>> = std::sync::LazyLock::new(socket);
     let exchange = || {
-        let (mut stream, mut answer) = (UnixStream::connect(SOCKET.as_ref()?).ok()?, String::new());
+        let mut stream = UnixStream::connect(SOCKET.as_ref()?).ok()?;
+        let mut answer = String::new();
         stream.write_all(format!("{question}\n").as_bytes()).ok()?;
         stream.read_to_string(&mut answer).ok().map(|_| answer)
     };

@@ -16,7 +16,7 @@ RELEASE = Path(os.environ["CARGO_TARGET_DIR"]) / "release"
 PROGRAM = RELEASE / "gleaner-server"
 # What the image ships.
 SHIPPED_RUNTIME = Path(os.environ["TOOLS"]) / "lib/libonnxruntime.so"
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 
 
 def environment(**overrides: str) -> dict[str, str]:
@@ -30,7 +30,7 @@ def run(*arguments: object, **variables: str) -> subprocess.CompletedProcess[str
 
 
 def wait_until(condition: Callable[[], object], what: str) -> Any:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting until {what}")

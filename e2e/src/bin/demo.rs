@@ -89,7 +89,8 @@ fn online_inference(job: &Ranks) -> Result<()> {
     for sentence in ["The kitten naps on a couch.", "Dogs bark at night.", "Interest rates rose in March."] {
         let start = Instant::now();
         let vector = client::embed(&url, sentence)?;
-        let (similarity, millis) = (client::similarity(&asked, &vector), start.elapsed().as_millis());
+        let similarity = client::similarity(&asked, &vector);
+        let millis = start.elapsed().as_millis();
         println!(
             "  {sentence:<41} {similarity:>10.2} {millis:>6} ms   [{:.3}, {:.3}, ...] ({})",
             vector[0],
@@ -134,7 +135,8 @@ fn gpus() -> Result<()> {
         "  its profile shows {} to be the more efficient, and it runs there",
         text(&service, "/status/gpuProduct")
     );
-    let (url, agent) = (DEMO.service_url("ranker")?, cluster::component("agent-gpus")?);
+    let url = DEMO.service_url("ranker")?;
+    let agent = cluster::component("agent-gpus")?;
     let uuid = eventually("the agent governs its GPU", || node::clock_locks()?.into_keys().next().context("no lock"))?;
     let metric = |name: &str| client::metric(&agent, &format!("{name}{{gpu=\"{uuid}\""));
 
@@ -145,10 +147,11 @@ fn gpus() -> Result<()> {
                 ensure!((mhz == node::DEFAULT_MHZ) == wants_default);
                 Ok(mhz)
             })?;
-            let (start, before) = (Instant::now(), metric("gleaner_gpu_energy_joules_total")?);
+            let start = Instant::now();
+            let before = metric("gleaner_gpu_energy_joules_total")?;
             std::thread::sleep(Duration::from_secs(10));
-            let (joules, seconds) =
-                (metric("gleaner_gpu_energy_joules_total")? - before, start.elapsed().as_secs_f64());
+            let joules = metric("gleaner_gpu_energy_joules_total")? - before;
+            let seconds = start.elapsed().as_secs_f64();
             println!(
                 "  {name} load: {mhz} MHz (the default is {}), {joules:.0} J in {seconds:.0} s (simulated)",
                 node::DEFAULT_MHZ

@@ -43,7 +43,8 @@ fn a_hung_agent_leaves_borrowers_throttled_and_none_frozen() -> Result<()> {
 
 /// Each need be seen only once, since new agents soon lend and lock again.
 fn the_worker_was_stopped_and_clocks_reset(lending: &Lending) -> impl FnMut() -> Result<()> {
-    let (mut was_stopped, mut was_reset) = (false, false);
+    let mut was_stopped = false;
+    let mut was_reset = false;
     move || {
         was_stopped = was_stopped || is_held(&lending.worker, STOPPED).is_ok();
         was_reset = was_reset || no_clock_is_locked().is_ok();
@@ -58,7 +59,8 @@ fn a_crash_loop_and_a_forced_deletion_free_no_borrower() -> Result<()> {
         with_gpu_load(|| {
             let kill = || signal_both("agent", "KILL");
             recovers("both agents are killed", kill, the_worker_was_stopped_and_clocks_reset(&lending))?;
-            let (lending, agents) = (stage::in_force()?, of_both_agents("agent")?);
+            let lending = stage::in_force()?;
+            let agents = of_both_agents("agent")?;
             let grants = lending.suspend_agents(&agents)?;
             // The kubelet now waits before it starts them again.
             let kill_again = || agents.iter().try_for_each(|agent| agent.signal("KILL"));
@@ -66,7 +68,8 @@ fn a_crash_loop_and_a_forced_deletion_free_no_borrower() -> Result<()> {
                 no_clock_is_locked().and_then(|()| lending.is_throttled_on(grants))
             })?;
 
-            let (lending, watchdogs) = (stage::in_force()?, of_both_agents("watchdog")?);
+            let lending = stage::in_force()?;
+            let watchdogs = of_both_agents("watchdog")?;
             let resets = driver::calls("reset")?;
             let wipe_out = || {
                 watchdogs.iter().try_for_each(|watchdog| watchdog.signal("STOP"))?;
@@ -108,11 +111,12 @@ fn natively_the_watchdog_throttles_for_a_dead_or_a_hung_agent() -> Result<()> {
             command.args(arguments).args(["--state", &root, "--cgroup-root", &root, "--metrics-listen=127.0.0.1:0"]);
             anyhow::Ok(Process(command.stderr(Stdio::null()).spawn()?))
         };
-        let (agent, _watchdog) =
-            (start(&["cores", "--node-name=none", "--kubelet-root", &root])?, start(&["watchdog"])?);
+        let agent = start(&["cores", "--node-name=none", "--kubelet-root", &root])?;
+        let _watchdog = start(&["watchdog"])?;
         eventually("the agent runs", || Ok(fs::metadata(folder.path().join("lender.sock"))?))?;
         let pod = folder.path().join(&group);
-        let (files, frozen) = (["cgroup.freeze", "cpu.max", "cpuset.cpus"], ["1", "max 100000", "1"]);
+        let files = ["cgroup.freeze", "cpu.max", "cpuset.cpus"];
+        let frozen = ["1", "max 100000", "1"];
         fs::create_dir_all(&pod)?;
         files.iter().zip(frozen).try_for_each(|(file, value)| fs::write(pod.join(file), value))?;
         let values = || files.map(|file| fs::read_to_string(pod.join(file)).unwrap_or_default().trim().to_owned());

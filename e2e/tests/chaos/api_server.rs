@@ -17,7 +17,9 @@ fn services_answer_and_training_is_protected_while_it_is_away() -> Result<()> {
         let replicas = || {
             [CPU_REPLICA, GPU_REPLICA].map(|it| NAMESPACE.ready_pod(it).ok().map(|pod| pod["metadata"]["uid"].clone()))
         };
-        let (before, agents, url) = (replicas(), of_both_agents("agent")?, NAMESPACE.service_url("own")?);
+        let before = replicas();
+        let agents = of_both_agents("agent")?;
+        let url = NAMESPACE.service_url("own")?;
         let while_away = || {
             let end = Instant::now() + OUTAGE;
             // Their successors have only the plan on disk.

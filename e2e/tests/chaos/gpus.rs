@@ -71,7 +71,8 @@ fn bad_metrics_and_a_jump_of_the_wall_clock_release_clocks_and_move_no_replica()
                     .map(|pods| pods.iter().map(|pod| pod["metadata"]["uid"].clone()).collect::<Vec<_>>())
             })
         };
-        let (before, server) = (replicas(), NAMESPACE.ready_pod(GPU_REPLICA)?);
+        let before = replicas();
+        let server = NAMESPACE.ready_pod(GPU_REPLICA)?;
         let set_fault =
             |name| client::get(&format!("http://{}:8000/fault/{name}", text(&server, "/status/podIP"))).map(drop);
         with_load(|| {

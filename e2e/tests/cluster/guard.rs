@@ -68,7 +68,8 @@ pub fn measures_a_job_by_its_counter(
 
     let probed = start_bare_borrower(namespace, "probed", PROBED_BORROWER)?;
     eventually("a pause throttles a worker that has probes, and spares the replica", || {
-        let (worker, replica) = (probed.state()?, lending.replica.state()?);
+        let worker = probed.state()?;
+        let replica = lending.replica.state()?;
         ensure!(worker.pace == Pace::Throttled && replica.pace == Pace::Running, "they are {worker} and {replica}");
         Ok(())
     })?;

@@ -39,7 +39,8 @@ spec: {minAvailable: 1, selector: {matchLabels: {app: worker}}}
 /// The borrowers take turns, since a slow node's own daemons can use one of the two cores that the ranks leave.
 #[test]
 fn bound_ranks_lend_keep_their_masks_and_are_measured_by_their_log() -> Result<()> {
-    let (wanted, kernel) = (std::env::var("GLEANER_LAB_KERNEL").unwrap_or("6.12".into()), node::shell("uname -r")?);
+    let wanted = std::env::var("GLEANER_LAB_KERNEL").unwrap_or("6.12".into());
+    let kernel = node::shell("uname -r")?;
     assert!(kernel.starts_with(&format!("{wanted}.")), "the node runs Linux {kernel}, not {wanted}");
     node::set_cpu_policy("none")?;
     cluster::in_namespace("ranks", |namespace| {
@@ -65,7 +66,8 @@ fn an_online_replica_comes_and_goes(namespace: Namespace, job: &Ranks) -> Result
     let online_zone =
         || anyhow::Ok(text(&cluster::get(&format!("nodeplan {NODE}"))?, "/status/cores/zones/online").to_owned());
     eventually("the replica answers from a core of its own", || {
-        let (state, zone) = (replica.state()?, online_zone()?);
+        let state = replica.state()?;
+        let zone = online_zone()?;
         ensure!(state.pace == Pace::Running && is_one_whole_core(state.cpus), "it is {state}");
         ensure!(zone == state.cpus.to_string(), "it is {state}, but the online zone is [{zone}]");
         client::get(&url)

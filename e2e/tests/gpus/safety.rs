@@ -151,7 +151,8 @@ fn a_refused_lock_is_not_retried_and_saves_nothing(url: &str) -> Result<()> {
     set_silent(url, true)?;
     nothing_is_locked("before the refusals")?;
     set_faults(&[("lock 1", "err 4"), ("lock 2", "err 3")])?;
-    let (locks, saved) = (driver::calls("lock")?, account("adopted", "modelled_saving_joules")?);
+    let locks = driver::calls("lock")?;
+    let saved = account("adopted", "modelled_saving_joules")?;
     set_silent(url, false)?;
     wait_for_reasons(["NoPermission", "NotSupported", "NotOptedIn"])?;
     let answered = account("adopted", "requests")?;
@@ -199,7 +200,8 @@ fn nvml_is_let_go_for_an_upgrade_and_may_come_back_late(namespace: Namespace) ->
 /// The watchdog is stopped and the server is silent, so that only the new agent's start can be what resets them.
 fn a_new_agent_resets_what_an_earlier_one_left(url: &str) -> Result<()> {
     let pod = cluster::component("agent-gpus")?;
-    let (agent, watchdog) = (Container::named(&pod, "agent")?, Container::named(&pod, "watchdog")?);
+    let agent = Container::named(&pod, "agent")?;
+    let watchdog = Container::named(&pod, "watchdog")?;
     watchdog.signal("STOP")?;
     eventually("the agent is stopped with clocks locked", || {
         agent.signal("STOP")?;

@@ -52,7 +52,8 @@ fn the_saving_is_measured_in_stock_windows(namespace: Namespace) -> Result<()> {
     namespace.patch("onlineinference ranker", "{gpu: {stockWindows: {every: 40s, length: 15s}}}")?;
     eventually("governed windows have used less than stock ones", || {
         let [governed, stock] = ["governed_window_joules", "stock_window_joules"].map(|what| account("ranker", what));
-        let (governed, stock) = (governed?, stock?);
+        let governed = governed?;
+        let stock = stock?;
         ensure!(governed < stock * 0.95, "{governed} J and {stock} J");
         Ok(())
     })?;

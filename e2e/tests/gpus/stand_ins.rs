@@ -34,7 +34,8 @@ fn uuid(index: usize) -> String {
 
 impl StandIns {
     pub fn start() -> Result<Self> {
-        let (folder, programs) = (tempfile::tempdir()?, std::env::var("GLEANER_CACHE")? + "/python-redfish/bin");
+        let folder = tempfile::tempdir()?;
+        let programs = std::env::var("GLEANER_CACHE")? + "/python-redfish/bin";
         let system =
             |index: usize| json!({"uuid": uuid(index), "name": NODES[index].0, "power_state": "On", "nics": []});
         // The settings are Python.

@@ -50,10 +50,8 @@ pub fn an_agent_writes_only_its_own_nodes_status() -> Result<()> {
     let write = |plan: &str, token: &str| {
         let patch = r#"{"status":{"cores":{"surplusCores":99}}}"#;
         // kubectl's own patch would first read the object, which an agent may not.
-        let (url, header) = (
-            format!("https://10.77.0.1:6443/apis/gleaner.dev/v1alpha1/nodeplans/{plan}"),
-            format!("Authorization: Bearer {token}"),
-        );
+        let url = format!("https://10.77.0.1:6443/apis/gleaner.dev/v1alpha1/nodeplans/{plan}");
+        let header = format!("Authorization: Bearer {token}");
         let flags = ["-skX", "PATCH", "-H", "Content-Type: application/merge-patch+json", "-H", &header, "-d", patch];
         run("curl", &[&flags[..], &[&format!("{url}?dryRun=All")]].concat(), "")
     };

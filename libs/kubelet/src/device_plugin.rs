@@ -71,7 +71,7 @@ async fn serve_one_registration(
     let _end_on_return = ended.clone().drop_guard();
 
     // The kubelet calls back before it answers Register.
-    let service = DevicePluginServer::new(Service { resource: resource.clone(), ended: ended.clone() });
+    let service = DevicePluginServer::new(Plugin { resource: resource.clone(), ended: ended.clone() });
     tokio::spawn(Server::builder().serve_with_incoming_shutdown(
         service,
         socket::listen(&path.0)?,
@@ -103,13 +103,13 @@ impl Drop for RemoveOnDrop {
     }
 }
 
-struct Service<R> {
+struct Plugin<R> {
     resource: Arc<R>,
     ended: CancellationToken,
 }
 
 #[tonic::async_trait]
-impl<R: Resource> DevicePlugin for Service<R> {
+impl<R: Resource> DevicePlugin for Plugin<R> {
     type ListAndWatchStream = Pin<Box<dyn Stream<Item = Result<ListAndWatchResponse, Status>> + Send>>;
 
     async fn get_device_plugin_options(&self, _: Request<Empty>) -> Result<Response<DevicePluginOptions>, Status> {

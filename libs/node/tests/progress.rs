@@ -65,7 +65,9 @@ fn record(second: u64, stream_and_tag: &str, text: impl AsRef<[u8]>) -> Vec<u8> 
 }
 
 fn redraw(label: &str, step: u64, length: u64) -> String {
-    let (percent, minutes, seconds) = (100 * step / length, step / 60, step % 60);
+    let percent = 100 * step / length;
+    let minutes = step / 60;
+    let seconds = step % 60;
     format!("\r{label}{percent:3}%|███▏      | {step}/{length} [{minutes:02}:{seconds:02}<01:00,  1.00it/s]")
 }
 

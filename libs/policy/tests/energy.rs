@@ -46,7 +46,8 @@ fn the_better_gpu_goes_to_the_service_that_gains_more_from_it() {
 
 #[test]
 fn hosts_that_are_on_anyway_are_used_first() {
-    let (shared, empty) = (Pool { spare_devices: 2, ..Pool::default() }, Pool { devices_per_node: 8, ..servers(1) });
+    let shared = Pool { spare_devices: 2, ..Pool::default() };
+    let empty = Pool { devices_per_node: 8, ..servers(1) };
     assert_eq!(plan(&fleet(vec![empty, shared], vec![service(150.0, &[100.0, 90.0])])), [[0, 2]]);
 }
 

@@ -66,7 +66,8 @@ impl Component {
             .with_label_values(&[env!("CARGO_PKG_VERSION")])
             .set(1.0);
         for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-            let (mut signal, shutdown) = (signal(kind)?, component.shutdown.clone());
+            let mut signal = signal(kind)?;
+            let shutdown = component.shutdown.clone();
             tokio::spawn(async move {
                 signal.recv().await;
                 tracing::info!("shutting down");

@@ -62,7 +62,9 @@ impl Scraper {
             if !response.status().is_success() {
                 return Err(Error::Status(response.status()));
             }
-            let (mut body, mut kept, mut rest) = (Limited::new(response.into_body(), MAX_PAGE_BYTES), vec![], vec![]);
+            let mut body = Limited::new(response.into_body(), MAX_PAGE_BYTES);
+            let mut kept = vec![];
+            let mut rest = vec![];
             while let Some(frame) = body.frame().await {
                 let data = frame.map_err(Error::Transport)?.into_data().unwrap_or_default();
                 let whole = data.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| rest.len() + end + 1);

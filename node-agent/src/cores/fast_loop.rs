@@ -29,7 +29,7 @@ use crate::{
 
 /// How often the state is published and the lease renewed, and the period on a node that does not train.
 const SLOW_PERIOD: Duration = Duration::from_millis(200);
-const OPERATOR_PATIENCE: Duration = Duration::from_secs(30);
+const OPERATOR_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) struct FastLoop {
     pub engine: Result<Engine, Obstacle>,
@@ -93,7 +93,7 @@ impl FastLoop {
         }
         inputs.progress.now = unix_time();
         inputs.progress.has_clock_jumped = inputs.wall_clock.has_just_jumped(now, inputs.progress.now);
-        inputs.progress.is_operator_watching = self.polls.borrow().is_some_and(|at| at.elapsed() < OPERATOR_PATIENCE);
+        inputs.progress.is_operator_watching = self.polls.borrow().is_some_and(|at| at.elapsed() < OPERATOR_TIMEOUT);
     }
 
     fn turn(&mut self, now: Duration, inputs: &Inputs) -> Report {

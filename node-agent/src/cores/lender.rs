@@ -15,33 +15,34 @@ use gleaner_kubelet::{
 use gleaner_policy::cores::offer::Supply;
 use tokio::sync::watch;
 
-use super::{State, reporting::Told};
+use super::{State, reporting::LastStatus};
 
-pub(super) fn serve(path: &Path, state: watch::Receiver<State>, told: Told) -> anyhow::Result<()> {
+pub(super) fn serve(path: &Path, state: watch::Receiver<State>, last_status: LastStatus) -> anyhow::Result<()> {
     let incoming = socket::listen(path).with_context(|| format!("cannot listen on {}", path.display()))?;
-    tokio::spawn(Server::builder().serve_with_incoming(LenderServer::new(Service { state, told }), incoming));
+    tokio::spawn(Server::builder().serve_with_incoming(LenderServer::new(Lending { state, last_status }), incoming));
     Ok(())
 }
 
-struct Service {
+struct Lending {
     state: watch::Receiver<State>,
-    told: Told,
+    last_status: LastStatus,
 }
 
 #[tonic::async_trait]
-impl Lender for Service {
+impl Lender for Lending {
     async fn get_offer(&self, _: Request<OfferRequest>) -> Result<Response<Offer>, Status> {
         let state = self.state.borrow();
         let plan = &state.planned.spec.cores;
         if plan.mode != Mode::Enforce || state.report.obstacle.is_some() {
             return Ok(Response::new(Offer::default()));
         }
-        let admitted = || plan.borrowers.iter().zip(&state.report.borrowers).filter(|(_, it)| it.holdup.is_none());
+        let admitted =
+            || plan.borrowers.iter().zip(&state.report.borrowers).filter(|(_, it)| it.blocked_reason.is_none());
         // The damped counts, since the kubelet writes each change of them to the Node.
-        let told = &self.told.borrow().1;
+        let last_status = &self.last_status.borrow().1;
         let supply = Supply {
-            surplus_cores: told.surplus_cores as usize,
-            online_limit: told.cores_for_replicas() as usize,
+            surplus_cores: last_status.surplus_cores as usize,
+            online_limit: last_status.cores_for_replicas() as usize,
             level: state.report.restraint.level,
             free_memory: state.report.free_memory,
             promised_cores: admitted().map(|(borrower, _)| borrower.min_cores as usize).sum(),

@@ -60,7 +60,8 @@ impl Metrics {
     }
 
     pub fn update(&mut self, state: &State, topology: &Topology) {
-        let (partition, now) = (&state.report.partition, Instant::now());
+        let partition = &state.report.partition;
+        let now = Instant::now();
         let seconds = (now - std::mem::replace(&mut self.updated_at, now)).as_secs_f64();
         for (zone, cpus) in
             [("training", partition.training), ("online", partition.online), ("offline", partition.offline)]
@@ -101,7 +102,8 @@ impl Metrics {
 
 /// Each borrower's cores, by namespace and zone. A core that several share is split between them.
 fn lent_cores(state: &State, topology: &Topology) -> Vec<([String; 2], f64)> {
-    let (report, partition) = (&state.report, &state.report.partition);
+    let report = &state.report;
+    let partition = &state.report.partition;
     let in_force = |borrower: &BorrowerReport| borrower.grant.within(report.restraint.reach);
     let holders = |core: CpuSet| report.borrowers.iter().filter(|it| in_force(it).overlaps(&core)).count();
     let borrowers = state.planned.spec.cores.borrowers.iter().zip(&report.borrowers);

@@ -102,10 +102,10 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
 
     let api = Api::all(Client::try_default().await?);
     let writer = StatusWriter::new(api.clone(), &node.node_name, "gleaner-agent-cores");
-    let told = reporting::start(state.clone(), topology.clone(), writer, &component);
-    lender::serve(&node.state.join("lender.sock"), state.clone(), told)?;
-    let (plans, allocations) =
-        (feeds::plans(api, &node.node_name, &node.state), feeds::allocations(&node.kubelet_root)?);
+    let last_status = reporting::start(state.clone(), topology.clone(), writer, &component);
+    lender::serve(&node.state.join("lender.sock"), state.clone(), last_status)?;
+    let plans = feeds::plans(api, &node.node_name, &node.state);
+    let allocations = feeds::allocations(&node.kubelet_root)?;
     let sources = Sources {
         plans: plans.clone(),
         allocations: allocations.clone(),
@@ -114,7 +114,8 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
         pod_logs: options.pod_logs,
         period: options.progress_period,
     };
-    let (readings, sampling) = (sources.follow(), Sampling::new(&node.node_name, &component));
+    let readings = sources.follow();
+    let sampling = Sampling::new(&node.node_name, &component);
     let fast_loop = FastLoop { engine, topology, lease, plans, allocations, readings, polls, sampling, states };
     component.set_ready(true);
     tokio::task::spawn_blocking(move || fast_loop.run(*options.period, &component)).await?

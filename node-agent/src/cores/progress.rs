@@ -51,7 +51,8 @@ impl Sources {
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             loop {
                 ticks.tick().await;
-                let (planned, sources) = (self.plans.borrow().clone(), self.clone());
+                let planned = self.plans.borrow().clone();
+                let sources = self.clone();
                 // Nothing of a job is read until something could be lent at its cost.
                 if planned.spec.cores.mode != Mode::Enforce {
                     logs.clear();

@@ -5,7 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use gleaner_crds::{CoresStatus, Finding, GrantStatus, Mode, NodePlanStatus, TopologySummary, Zones, conditions};
+use gleaner_crds::{
+    ConditionUpdate, CoresStatus, GrantStatus, Mode, NodePlanStatus, TopologySummary, Zones, conditions,
+};
 use gleaner_policy::cores::{memory::DEFAULT_CAP, reporting::Damper, topology::Topology};
 use gleaner_telemetry::Component;
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Condition, jiff::Timestamp};
@@ -18,7 +20,7 @@ const METRICS_PERIOD: Duration = Duration::from_secs(1);
 const RETRY_PERIOD: Duration = Duration::from_secs(1);
 
 /// The status that should stand, and the plan that it answers.
-pub(super) type Told = watch::Receiver<(Arc<Planned>, CoresStatus)>;
+pub(super) type LastStatus = watch::Receiver<(Arc<Planned>, CoresStatus)>;
 
 /// Tasks of their own, so that only the last waits while the API server is away.
 pub(super) fn start(
@@ -26,12 +28,12 @@ pub(super) fn start(
     topology: Topology,
     writer: StatusWriter,
     component: &Component,
-) -> Told {
-    let (teller, told) = watch::channel(Default::default());
+) -> LastStatus {
+    let (teller, last_status) = watch::channel(Default::default());
     tokio::spawn(measure(state.clone(), topology.clone(), Metrics::new(component)));
     tokio::spawn(damp(state, topology, teller));
-    tokio::spawn(write(told.clone(), writer));
-    told
+    tokio::spawn(write(last_status.clone(), writer));
+    last_status
 }
 
 async fn measure(state: watch::Receiver<State>, topology: Topology, mut metrics: Metrics) {
@@ -46,36 +48,38 @@ async fn damp(
     topology: Topology,
     teller: watch::Sender<(Arc<Planned>, CoresStatus)>,
 ) {
-    let (start, mut damper) = (Instant::now(), Damper::default());
+    let start = Instant::now();
+    let mut damper = Damper::default();
     while states.changed().await.is_ok() {
         let state = states.borrow_and_update();
-        teller.send_if_modified(|(planned, told)| {
-            let latest = status(&state, &topology, &told.conditions);
-            let next = damper.observe(start.elapsed(), latest, state.planned.spec.cores.patience());
+        teller.send_if_modified(|(planned, last_status)| {
+            let latest = status(&state, &topology, &last_status.conditions);
+            let next = damper.observe(start.elapsed(), latest, state.planned.spec.cores.longest_report_delay());
             *planned = state.planned.clone();
-            let is_new = next != told;
-            told.clone_from(next);
+            let is_new = next != last_status;
+            last_status.clone_from(next);
             is_new
         });
     }
 }
 
-async fn write(mut told: Told, mut writer: StatusWriter) {
+async fn write(mut last_status: LastStatus, mut writer: StatusWriter) {
     loop {
-        let (planned, status) = told.borrow_and_update().clone();
+        let (planned, status) = last_status.borrow_and_update().clone();
         writer.write(&planned, NodePlanStatus { cores: Some(status), gpus: None }).await;
-        if let Ok(Err(_)) = tokio::time::timeout(RETRY_PERIOD, told.changed()).await {
+        if let Ok(Err(_)) = tokio::time::timeout(RETRY_PERIOD, last_status.changed()).await {
             return;
         }
     }
 }
 
 fn status(state: &State, topology: &Topology, previous: &[Condition]) -> CoresStatus {
-    let (plan, partition) = (&state.planned.spec.cores, &state.report.partition);
+    let plan = &state.planned.spec.cores;
+    let partition = &state.report.partition;
     let obstacle = state.report.obstacle.as_ref();
     let surplus_cores = state.surplus_cores(topology);
-    let lending = |holds, reason, message: &str| Finding::new("Lending", holds, reason, message);
-    let finding = match (obstacle, plan.mode) {
+    let lending = |holds, reason, message: &str| ConditionUpdate::new("Lending", holds, reason, message);
+    let condition = match (obstacle, plan.mode) {
         (Some(obstacle), _) => lending(false, obstacle.reason(), &obstacle.to_string()),
         (None, Mode::Disabled) => {
             lending(false, "NoLender", "no training pod on this node has opted in, or Gleaner is disabled")
@@ -101,7 +105,7 @@ fn status(state: &State, topology: &Topology, previous: &[Condition]) -> CoresSt
         cpus: report.grant.cpus().to_string(),
         dedicated_cores: topology.count_cores(report.grant.dedicated()) as i32,
         starved: report.starved,
-        holdup: report.holdup.clone(),
+        blocked_reason: report.blocked_reason.clone(),
     });
     CoresStatus {
         observed_generation: state.planned.generation,
@@ -120,6 +124,6 @@ fn status(state: &State, topology: &Topology, previous: &[Condition]) -> CoresSt
         },
         guard_level: (plan.mode == Mode::Enforce).then_some(state.report.restraint.level.into()),
         grants: grants.collect(),
-        conditions: conditions(vec![finding], previous, state.planned.generation, Timestamp::now()),
+        conditions: conditions(vec![condition], previous, state.planned.generation, Timestamp::now()),
     }
 }

@@ -27,7 +27,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const RELEARNING: (Duration, f64) = (Duration::from_secs(600), 0.1);
 
 #[derive(Clone)]
-pub struct Surroundings {
+pub struct Dependencies {
     pub hardware: Hardware,
     pub accounts: Accounts,
     scraper: Scraper,
@@ -38,7 +38,7 @@ pub struct Surroundings {
 
 /// How things stand with one server.
 #[derive(Clone, Debug)]
-pub struct Standing {
+pub struct ServerState {
     pub uuids: Vec<String>,
     pub reason: &'static str,
     pub message: String,
@@ -48,11 +48,11 @@ pub struct Standing {
 }
 
 pub struct Follower {
-    around: Surroundings,
+    dependencies: Dependencies,
     server: PlannedGpuServer,
     targets: Vec<Target>,
-    standing: Standing,
-    published: watch::Sender<Standing>,
+    state: ServerState,
+    published: watch::Sender<ServerState>,
     start: Instant,
     governor: Option<Governor>,
     recorder: Option<Recorder>,
@@ -71,14 +71,14 @@ struct Decision {
     message: String,
 }
 
-impl Surroundings {
+impl Dependencies {
     pub fn new(hardware: Hardware, accounts: Accounts, shortest_period: Duration, lower_after: Duration) -> Self {
         let timeout = SHORTEST_TIMEOUT.max(shortest_period * 4);
         Self { hardware, accounts, scraper: Scraper::new(timeout), timeout, shortest_period, lower_after }
     }
 }
 
-impl Standing {
+impl ServerState {
     pub fn new(pod: &PodRef, uuids: Vec<String>, reason: &'static str, message: &str) -> Self {
         let measured = MeasuredProfiles { pod: pod.clone(), ..MeasuredProfiles::default() };
         Self { uuids, reason, message: message.into(), wanted_mhz: None, measured }
@@ -87,19 +87,20 @@ impl Standing {
 
 impl Follower {
     pub fn new(
-        around: Surroundings,
+        dependencies: Dependencies,
         server: PlannedGpuServer,
         uuids: Vec<String>,
-    ) -> (Self, watch::Receiver<Standing>) {
-        let standing = Standing::new(&server.pod, uuids, "Pending", "the server has not been read yet");
-        let (published, receiver) = watch::channel(standing.clone());
-        let (targets, account) = (gleaner_crds::targets(&server.slo), around.accounts.open(&server));
+    ) -> (Self, watch::Receiver<ServerState>) {
+        let state = ServerState::new(&server.pod, uuids, "Pending", "the server has not been read yet");
+        let (published, receiver) = watch::channel(state.clone());
+        let targets = gleaner_crds::targets(&server.slo);
+        let account = dependencies.accounts.open(&server);
         let follower = Self {
-            around,
+            dependencies,
             server,
             stillness: Stillness::new(&targets),
             targets,
-            standing,
+            state,
             published,
             start: Instant::now(),
             governor: None,
@@ -113,27 +114,30 @@ impl Follower {
     }
 
     pub async fn run(mut self) {
-        let period = clocks::period_for(&self.targets, self.around.shortest_period);
+        let period = clocks::period_for(&self.targets, self.dependencies.shortest_period);
         loop {
             let began = Instant::now();
-            let reading = load::read(&self.around.scraper, &self.server, &self.targets).await;
+            let reading = load::read(&self.dependencies.scraper, &self.server, &self.targets).await;
             // A page that is slow to make must not take more than a fifth of its server's time.
             let pause = period.max((began.elapsed() * 5).min(LONGEST_PAUSE));
             self.turn(reading);
-            let Standing { uuids, wanted_mhz, .. } = &self.standing;
+            let ServerState { uuids, wanted_mhz, .. } = &self.state;
             let mhz = wanted_mhz.filter(|_| self.server.mode == Mode::Enforce);
-            let expires = Instant::now() + pause + self.around.timeout;
+            let expires = Instant::now() + pause + self.dependencies.timeout;
             for uuid in uuids {
-                self.around.hardware.order(uuid, Order { pod_uid: self.server.pod.uid.clone(), mhz, period, expires });
+                self.dependencies
+                    .hardware
+                    .order(uuid, Order { pod_uid: self.server.pod.uid.clone(), mhz, period, expires });
             }
-            self.published.send_replace(self.standing.clone());
+            self.published.send_replace(self.state.clone());
             tokio::time::sleep_until((began + pause).into()).await;
         }
     }
 
     fn turn(&mut self, reading: Result<Reading, Fault>) {
-        let gpus: Option<Vec<_>> = self.standing.uuids.iter().map(|uuid| self.around.hardware.gpu(uuid)).collect();
-        let (gpus, requests) = (gpus.unwrap_or_default(), reading.as_ref().ok().map(|reading| reading.requests));
+        let gpus: Option<Vec<_>> = self.state.uuids.iter().map(|uuid| self.dependencies.hardware.gpu(uuid)).collect();
+        let gpus = gpus.unwrap_or_default();
+        let requests = reading.as_ref().ok().map(|reading| reading.requests);
         let joules: Option<f64> = gpus.iter().map(|gpu| gpu.readings.joules).sum();
         let outcome =
             reading.and_then(|reading| self.decide(reading, &gpus, joules.map(|all| all / gpus.len() as f64)));
@@ -150,7 +154,7 @@ impl Follower {
             possible_saving: if reason == "Observing" { saved.forgone * gpus.len() as f64 } else { 0.0 },
             windows: self.stock_windows().filter(|_| reason == "Governed"),
         });
-        (self.standing.wanted_mhz, self.standing.reason, self.standing.message) = (mhz, reason, message);
+        (self.state.wanted_mhz, self.state.reason, self.state.message) = (mhz, reason, message);
         self.report_profiles(gpus.first().map_or("unknown", |gpu| &gpu.product));
     }
 
@@ -180,7 +184,7 @@ impl Follower {
                 [&self.server.profile, &self.server.learned].map(|it| it.as_ref().map(GpuProfile::to_policy));
             let prior =
                 given.as_ref().map(Prior::Given).or(learned.as_ref().map(Prior::Learned)).unwrap_or(Prior::None);
-            Governor::new(supported.clone(), prior, &self.targets, self.around.lower_after)
+            Governor::new(supported.clone(), prior, &self.targets, self.dependencies.lower_after)
         });
         let gpu = GpuReading {
             clock_mhz: gpus
@@ -192,7 +196,7 @@ impl Follower {
             joules,
         };
         let mhz = governor.decide(self.start.elapsed(), reading, gpu).locked_mhz();
-        if governor.is_baffled() {
+        if governor.has_invalid_metrics() {
             return decided(None, "BadMetrics", "the server's counters go backwards, or its figures are out of range");
         }
         let is_stock = self.stock_windows().is_some_and(|windows| windows.is_stock(unix_time()));
@@ -213,12 +217,12 @@ impl Follower {
     }
 
     fn report_profiles(&mut self, product: &str) {
-        let measured = &mut self.standing.measured;
+        let measured = &mut self.state.measured;
         let has_ended = self.server.sweep.and_then(|it| it.to_policy()).is_some_and(|sweep| unix_time() >= sweep.end());
         if let Some(sweep) =
             self.server.sweep.filter(|_| (has_ended || self.is_sweep_abandoned) && measured.swept.is_none())
         {
-            let outcome = self.recorder.as_ref().ok_or_else(|| self.standing.message.clone());
+            let outcome = self.recorder.as_ref().ok_or_else(|| self.state.message.clone());
             let outcome = outcome.and_then(|recorder| recorder.profile().map_err(|failure| failure.to_string()));
             let profile = outcome.as_ref().ok().map(|profile| GpuProfile::from_policy(product, profile));
             measured.swept = Some(Swept { start: sweep.start, profile, failure: outcome.err() });

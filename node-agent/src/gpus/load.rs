@@ -42,8 +42,8 @@ fn reading(
             no_metrics(format!("the metrics page has no {name}{suffix}; gpu.metrics.{field} can name another"))
         })
     };
-    let (requests, latency_seconds) =
-        (sum("requests", &metrics.requests, "")?, sum("latencySum", &metrics.latency_sum, "")? * unit);
+    let requests = sum("requests", &metrics.requests, "")?;
+    let latency_seconds = sum("latencySum", &metrics.latency_sum, "")? * unit;
     let timing = |target: &Target| {
         let (field, name) = match target.metric {
             Metric::Latency => ("latency", &metrics.latency),

@@ -15,7 +15,7 @@ use gleaner_telemetry::Component;
 use kube::{Api, Client};
 use tokio::time::MissedTickBehavior;
 
-use self::{accounts::Accounts, follower::Surroundings, reporting::Reporter, servers::Servers};
+use self::{accounts::Accounts, follower::Dependencies, reporting::Reporter, servers::Servers};
 use crate::{NodeOptions, feeds, status::StatusWriter, unix_time};
 
 /// The time between looks at the plan, and between reports.
@@ -50,21 +50,23 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
         Hardware::start(options.driver_root, &node.state, *options.period, plans.borrow().spec.releases_driver);
 
     let mut reporter = Reporter::start(StatusWriter::new(api, &node.node_name, "gleaner-agent-gpus"), &component);
-    let (period, lower_after) = (Duration::from_millis(1).max(*options.period), *options.lower_after);
-    let mut servers = Servers::new(Surroundings::new(hardware.clone(), Accounts::new(&component), period, lower_after));
+    let period = Duration::from_millis(1).max(*options.period);
+    let lower_after = *options.lower_after;
+    let mut servers = Servers::new(Dependencies::new(hardware.clone(), Accounts::new(&component), period, lower_after));
     let mut totals = GpuTotals::default();
     component.set_ready(true);
 
     let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     while component.shutdown.run_until_cancelled(ticks.tick()).await.is_some() && !component.shutdown.is_cancelled() {
-        let (planned, held) = (plans.borrow().clone(), allocations.borrow().clone().unwrap_or_default());
+        let planned = plans.borrow().clone();
+        let held = allocations.borrow().clone().unwrap_or_default();
         hardware.set_released(planned.spec.releases_driver);
-        let standings = servers.follow(&planned.spec.gpu_servers, &held.pods);
+        let states = servers.follow(&planned.spec.gpu_servers, &held.pods);
         let gpus = hardware.gpus();
         totals.advance(unix_time(), gpus.as_deref().unwrap_or_default());
         _ = totals.write(&node.state).inspect_err(|error| tracing::debug!(%error, "cannot share the GPUs' totals"));
-        reporter.report(Arc::clone(&planned), gpus, &standings);
+        reporter.report(Arc::clone(&planned), gpus, &states);
         lease.beat()?;
     }
     let locked = hardware.restore(RESTORE_WITHIN);

@@ -2,14 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use gleaner_crds::{Finding, GpuStatus, GpusStatus, NodePlanStatus, PlannedGpuServer, conditions};
+use gleaner_crds::{ConditionUpdate, GpuStatus, GpusStatus, NodePlanStatus, PlannedGpuServer, conditions};
 use gleaner_node::gpus::{Fault, Gpu};
 use gleaner_telemetry::Component;
 use k8s_openapi::jiff::Timestamp;
 use prometheus::{CounterVec, GaugeVec};
 use tokio::sync::watch;
 
-use super::follower::Standing;
+use super::follower::ServerState;
 use crate::{feeds::Planned, status::StatusWriter};
 
 const STATUS_PERIOD: Duration = Duration::from_secs(2);
@@ -52,30 +52,31 @@ impl Reporter {
         }
     }
 
-    pub fn report(&mut self, planned: Arc<Planned>, gpus: Result<Vec<Gpu>, Fault>, standings: &[Standing]) {
-        let finding = match &gpus {
-            Ok(_) => Finding::new("NvmlAvailable", true, "Loaded", "NVML answers"),
-            Err(fault) => Finding::new("NvmlAvailable", false, fault.reason, &fault.message),
+    pub fn report(&mut self, planned: Arc<Planned>, gpus: Result<Vec<Gpu>, Fault>, states: &[ServerState]) {
+        let condition = match &gpus {
+            Ok(_) => ConditionUpdate::new("NvmlAvailable", true, "Loaded", "NVML answers"),
+            Err(fault) => ConditionUpdate::new("NvmlAvailable", false, fault.reason, &fault.message),
         };
-        let holder = |gpu: &Gpu| standings.iter().find(|standing| standing.uuids.contains(&gpu.uuid));
+        let holder = |gpu: &Gpu| states.iter().find(|state| state.uuids.contains(&gpu.uuid));
         let gpus: Vec<_> = gpus.unwrap_or_default().into_iter().map(|gpu| (holder(&gpu), gpu)).collect();
         self.update_metrics(&planned, &gpus);
-        let profiles = standings.iter().map(|standing| &standing.measured);
+        let profiles = states.iter().map(|state| &state.measured);
         let previous = self.status.borrow().1.conditions.clone();
         let status = GpusStatus {
             observed_generation: planned.generation,
             devices: gpus.into_iter().map(device_status).collect(),
             profiles: profiles.filter(|it| it.learned.is_some() || it.swept.is_some()).cloned().collect(),
-            conditions: conditions(vec![finding], &previous, planned.generation, Timestamp::now()),
+            conditions: conditions(vec![condition], &previous, planned.generation, Timestamp::now()),
         };
         self.status.send_replace((planned, status));
     }
 
-    fn update_metrics(&self, planned: &Planned, gpus: &[(Option<&Standing>, Gpu)]) {
+    fn update_metrics(&self, planned: &Planned, gpus: &[(Option<&ServerState>, Gpu)]) {
         [&self.clock, &self.wanted_clock, &self.power, &self.holder].into_iter().for_each(GaugeVec::reset);
         self.energy.reset();
         for (holder, Gpu { uuid, product, readings, .. }) in gpus {
-            let (labels, wanted) = ([uuid, product], holder.and_then(|standing| standing.wanted_mhz));
+            let labels = [uuid, product];
+            let wanted = holder.and_then(|state| state.wanted_mhz);
             let hertz = |mhz: Option<u32>| mhz.map(|mhz| f64::from(mhz) * 1e6);
             let values = [hertz(readings.clock_mhz), hertz(wanted), readings.watts];
             for (gauge, value) in [&self.clock, &self.wanted_clock, &self.power].into_iter().zip(values) {
@@ -90,12 +91,14 @@ impl Reporter {
     }
 }
 
-fn device_status((holder, gpu): (Option<&Standing>, Gpu)) -> GpuStatus {
+fn device_status((holder, gpu): (Option<&ServerState>, Gpu)) -> GpuStatus {
     let (reason, message) = match (&gpu.fault, holder) {
         (Some(fault), _) => (fault.reason, fault.message.as_str()),
-        (None, Some(standing)) => (standing.reason, standing.message.as_str()),
+        (None, Some(state)) => (state.reason, state.message.as_str()),
         (None, None) => ("NotOptedIn", "no planned server holds this GPU"),
     };
-    let (pod, reason, message) = (holder.map(|standing| standing.measured.pod.clone()), reason.into(), message.into());
+    let pod = holder.map(|state| state.measured.pod.clone());
+    let reason = reason.into();
+    let message = message.into();
     GpuStatus { uuid: gpu.uuid, product: gpu.product, pod, reason, message }
 }

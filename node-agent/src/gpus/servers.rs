@@ -6,53 +6,55 @@ use gleaner_crds::{PlannedGpuServer, PodRef, names};
 use gleaner_kubelet::pod_resources::PodResources;
 use tokio::{sync::watch, task::JoinHandle};
 
-use super::follower::{Follower, Standing, Surroundings};
+use super::follower::{Dependencies, Follower, ServerState};
 
 pub struct Servers {
-    surroundings: Surroundings,
+    dependencies: Dependencies,
     /// By pod UID, so a GPU's new owner starts from the default clock.
     followed: HashMap<String, Followed>,
 }
 
 struct Followed {
     server: PlannedGpuServer,
-    standing: watch::Receiver<Standing>,
+    state: watch::Receiver<ServerState>,
     task: JoinHandle<()>,
 }
 
 impl Servers {
-    pub fn new(surroundings: Surroundings) -> Self {
-        Self { surroundings, followed: HashMap::new() }
+    pub fn new(dependencies: Dependencies) -> Self {
+        Self { dependencies, followed: HashMap::new() }
     }
 
-    pub fn follow(&mut self, servers: &[PlannedGpuServer], allocations: &[PodResources]) -> Vec<Standing> {
+    pub fn follow(&mut self, servers: &[PlannedGpuServer], allocations: &[PodResources]) -> Vec<ServerState> {
         let held: Vec<_> = servers.iter().map(|server| (server, gpus_of(&server.pod, allocations))).collect();
         let is_planned = |followed: &Followed| {
             // A learned profile is reason to start again only for one that has none, such as a standby.
-            let knows = followed.server.learned.is_some() || followed.standing.borrow().measured.learned.is_some();
+            let knows = followed.server.learned.is_some() || followed.state.borrow().measured.learned.is_some();
             let is_same = |server: &PlannedGpuServer| {
                 let learned = if knows || server.sweep.is_some() { &followed.server.learned } else { &server.learned };
                 PlannedGpuServer { learned: learned.clone(), ..server.clone() } == followed.server
             };
-            held.iter().any(|(server, gpus)| is_same(server) && gpus.as_ref() == Ok(&followed.standing.borrow().uuids))
+            held.iter().any(|(server, gpus)| is_same(server) && gpus.as_ref() == Ok(&followed.state.borrow().uuids))
         };
         for (_, ended) in self.followed.extract_if(|_, followed| !is_planned(followed)) {
             ended.task.abort();
-            ended.standing.borrow().uuids.iter().for_each(|uuid| self.surroundings.hardware.withdraw(uuid));
+            ended.state.borrow().uuids.iter().for_each(|uuid| self.dependencies.hardware.withdraw(uuid));
         }
-        self.surroundings.accounts.keep_only(servers);
+        self.dependencies.accounts.keep_only(servers);
 
-        let standing = |(server, gpus): (&PlannedGpuServer, Result<Vec<String>, Vec<String>>)| match gpus {
-            Err(uuids) => Standing::new(&server.pod, uuids, "Shared", "pods that did not opt in may also use its GPUs"),
+        let state = |(server, gpus): (&PlannedGpuServer, Result<Vec<String>, Vec<String>>)| match gpus {
+            Err(uuids) => {
+                ServerState::new(&server.pod, uuids, "Shared", "pods that did not opt in may also use its GPUs")
+            }
             Ok(uuids) => {
                 let followed = self.followed.entry(server.pod.uid.clone()).or_insert_with(|| {
-                    let (follower, standing) = Follower::new(self.surroundings.clone(), server.clone(), uuids);
-                    Followed { server: server.clone(), standing, task: tokio::spawn(follower.run()) }
+                    let (follower, state) = Follower::new(self.dependencies.clone(), server.clone(), uuids);
+                    Followed { server: server.clone(), state, task: tokio::spawn(follower.run()) }
                 });
-                followed.standing.borrow().clone()
+                followed.state.borrow().clone()
             }
         };
-        held.into_iter().filter(|(_, gpus)| !gpus.as_ref().is_ok_and(Vec::is_empty)).map(standing).collect()
+        held.into_iter().filter(|(_, gpus)| !gpus.as_ref().is_ok_and(Vec::is_empty)).map(state).collect()
     }
 }
 
@@ -66,7 +68,8 @@ fn gpus_of(pod: &PodRef, allocations: &[PodResources]) -> Result<Vec<String>, Ve
             .flatten()
             .collect()
     };
-    let (own, others) = (ids(true), ids(false));
+    let own = ids(true);
+    let others = ids(false);
     let uuids: BTreeSet<_> =
         own.iter().filter_map(|id| id.split("::").next()).filter(|id| id.starts_with("GPU-")).collect();
     let is_shared = own.iter().any(|id| !uuids.contains(id) || others.contains(id));

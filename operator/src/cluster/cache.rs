@@ -66,8 +66,9 @@ impl<T: Clone + Send + 'static> Cache<T> {
         is_relevant: impl Fn(&T, &T) -> bool + Send + 'static,
     ) -> Self {
         let cache = Self(Arc::default());
-        let (own, mut listed, mut position) =
-            (cache.clone(), BTreeMap::new(), Position { version: 0, at: Instant::now() });
+        let own = cache.clone();
+        let mut listed = BTreeMap::new();
+        let mut position = Position { version: 0, at: Instant::now() };
         let mut apply = move |event| {
             use watcher::Event::*;
             if let Ok(Apply(object) | Delete(object) | InitApply(object)) = &event {
@@ -81,7 +82,8 @@ impl<T: Clone + Send + 'static> Cache<T> {
                 Ok(InitApply(object)) => _ = listed.insert(key(&object), keep(object)),
                 Ok(InitDone) => *own.objects() = std::mem::take(&mut listed),
                 Ok(Apply(object)) => {
-                    let (key, after) = (key(&object), keep(object));
+                    let key = key(&object);
+                    let after = keep(object);
                     let before = own.objects().insert(key, after.clone());
                     triggers = before.is_none_or(|before| is_relevant(&before, &after));
                 }

@@ -72,7 +72,8 @@ impl LatestIndex {
 
 #[test]
 fn an_index_is_shared_until_a_pod_changes() {
-    let (mut latest, pods) = (LatestIndex::default(), [Arc::default(), Arc::default()]);
+    let mut latest = LatestIndex::default();
+    let pods = [Arc::default(), Arc::default()];
     let first = latest.of(&pods);
     assert!(Rc::ptr_eq(&first, &latest.of(&pods)));
     assert!(!Rc::ptr_eq(&first, &latest.of(&[pods[0].clone(), Arc::default()])));

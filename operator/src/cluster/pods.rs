@@ -190,7 +190,8 @@ fn memory_limit(pod: &Pod) -> Option<f64> {
     let of_containers = || {
         let side_by_side: f64 = long_running(spec).map(|container| limit(&container.resources)).sum::<Option<_>>()?;
         // An init container runs beside the sidecars that were started before it.
-        let (mut sidecars, mut most) = (0.0, side_by_side);
+        let mut sidecars = 0.0;
+        let mut most = side_by_side;
         for container in spec.init_containers.iter().flatten() {
             let own = limit(&container.resources).unwrap_or(0.0);
             most = most.max(sidecars + own);

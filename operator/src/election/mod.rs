@@ -98,7 +98,8 @@ impl<'a> Election<'a> {
     async fn try_to_write(&mut self) -> kube::Result<bool> {
         let Options { identity, lease_duration } = self.options;
         let mut lease = self.leases.get_opt(names::OPERATOR).await?.unwrap_or_default();
-        let (version, spec) = (lease.metadata.resource_version.as_deref(), lease.spec.get_or_insert_default());
+        let version = lease.metadata.resource_version.as_deref();
+        let spec = lease.spec.get_or_insert_default();
         let sighting = Sighting {
             holder: spec.holder_identity.as_deref(),
             version: version.unwrap_or_default(),

@@ -14,7 +14,7 @@ use crate::{
         Defaults, METRICS_PORT, Template,
         jobs::completion_index,
         port, quota,
-        resources::{Wish, fit},
+        resources::{ResourceRequest, fit},
         server::{self, Purpose},
         variable,
     },
@@ -76,13 +76,13 @@ pub(super) fn template(context: &Context, stage: Stage) -> Template {
     let Context { snapshot, defaults, batch, .. } = *context;
     let mut template = worker(defaults, batch, stage);
     let largest_node = snapshot.all.nodes.iter().map(|node| nodes::allocatable(node, "cpu")).fold(1.0, f64::max);
-    let wish = Wish {
+    let request = ResourceRequest {
         request_millicpus: None,
         peak_millicpus: (largest_node * 1e3) as u64,
         memory_bytes: quantity_value(&batch.spec.memory).unwrap_or_default() as u64,
         pods: if stage == Stage::Plan { 1 } else { batch.spec.max_workers as u64 },
     };
-    template.default_resources(fit(wish, &quota::rules(snapshot, batch)));
+    template.default_resources(fit(request, &quota::rules(snapshot, batch)));
     template
 }
 

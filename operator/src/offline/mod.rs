@@ -24,7 +24,7 @@ use crate::{
     polls::Answers,
     workload::{
         Defaults,
-        jobs::{self, Progress},
+        jobs::{self, JobState},
     },
     writer::{self, Writer},
 };
@@ -40,7 +40,7 @@ struct Context<'a> {
 /// What to write.
 struct Decision<'a> {
     status: OfflineInferenceStatus,
-    progress: Progress,
+    progress: JobState,
     /// The present stage's Job, and whether it should run.
     job: Option<&'a Job>,
     stage: Stage,
@@ -65,10 +65,10 @@ async fn reconcile_one(writer: &Writer, context: Context<'_>) -> writer::Result 
     let mut decision = decide(&context);
     let outcome = act(writer, &context, &decision).await;
     if let (Err(error), false) = (&outcome, decision.progress.has_ended()) {
-        decision.progress = Progress::Blocked("CannotCreate", error.to_string());
+        decision.progress = JobState::Blocked("CannotCreate", error.to_string());
     }
     let Decision { mut status, progress, .. } = decision;
-    status.conditions = conditions(progress.findings(), &status.conditions, status.observed_generation, snapshot.now);
+    status.conditions = conditions(progress.updates(), &status.conditions, status.observed_generation, snapshot.now);
     writer.write_status(batch, batch.status.as_ref(), &status).await.and(outcome)
 }
 
@@ -86,19 +86,19 @@ fn decide<'a>(context: &Context<'a>) -> Decision<'a> {
     status.start_time = status.start_time.or(Some(Time(snapshot.now))).filter(|_| !batch.spec.suspend);
 
     let ran_for = status.start_time.as_ref().map(|start| snapshot.age(start).as_secs() as i64);
-    let planning = || Progress::Blocked("Planning", "listing the input".into());
+    let planning = || JobState::Blocked("Planning", "listing the input".into());
     let progress = match (jobs::progress(job, &status.conditions), suspension(snapshot, batch)) {
-        (Progress::Complete, _) if stage == Stage::Plan => planning(),
+        (JobState::Complete, _) if stage == Stage::Plan => planning(),
         (ended, _) if ended.has_ended() => ended,
         // Backups may have finished the shards whose first workers still run.
-        _ if stage != Stage::Plan && status.completed_shards == status.shards => Progress::Complete,
-        _ if let Some(why) = workers.failure(context, stage) => Progress::Failed("WorkerFailed", why),
+        _ if stage != Stage::Plan && status.completed_shards == status.shards => JobState::Complete,
+        _ if let Some(why) = workers.failure(context, stage) => JobState::Failed("WorkerFailed", why),
         _ if ran_for.zip(batch.spec.active_deadline_seconds).is_some_and(|(ran, limit)| ran >= limit) => {
-            Progress::Failed("DeadlineExceeded", "it ran for longer than activeDeadlineSeconds".into())
+            JobState::Failed("DeadlineExceeded", "it ran for longer than activeDeadlineSeconds".into())
         }
-        (_, Some(why)) => Progress::Blocked("Suspended", why.into()),
-        (Progress::Running, _) if workers.running() == 0 => workers.why_idle(),
-        (Progress::Running, _) if stage == Stage::Plan => planning(),
+        (_, Some(why)) => JobState::Blocked("Suspended", why.into()),
+        (JobState::Running, _) if workers.running() == 0 => workers.why_idle(),
+        (JobState::Running, _) if stage == Stage::Plan => planning(),
         (progress, _) => progress,
     };
     let runs = !progress.has_ended() && suspension(snapshot, batch).is_none();
@@ -151,7 +151,8 @@ fn suspension(snapshot: &Snapshot, batch: &OfflineInference) -> Option<&'static 
 }
 
 async fn act(writer: &Writer, context: &Context<'_>, decision: &Decision<'_>) -> writer::Result {
-    let (parallelism, suspend) = (decision.stage.parallelism(context), !decision.runs);
+    let parallelism = decision.stage.parallelism(context);
+    let suspend = !decision.runs;
     match decision.job {
         None if decision.runs => writer.create(&job::job(context, decision.stage)).await?,
         Some(job) if needs_patch(job, parallelism, suspend, decision.status.shards) => {

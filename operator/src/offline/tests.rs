@@ -47,7 +47,8 @@ fn running(minutes: u32) -> String {
 fn check(documents: &[String], check: impl FnOnce(Decision)) {
     let snapshot = Snapshot::from_yaml(&documents.join("\n---\n"));
     let half = ShardProgress { rows: 500, rejected: 1, rows_per_second: 10.0, share: 0.5, is_whole: false };
-    let (reports, defaults) = (Answers::new([("live", half)]), Defaults::example());
+    let reports = Answers::new([("live", half)]);
+    let defaults = Defaults::example();
     check(decide(&Context {
         snapshot: &snapshot,
         defaults: &defaults,
@@ -62,7 +63,7 @@ fn the_planner_decides_the_shards_or_fails_the_job_at_once() {
     check(&[batch(OURS, "")], |it| assert_eq!((it.stage, it.runs), (Stage::Plan, true)));
     check(&planned(exited(0, r#"{"chunks": 900}"#)), |it| assert_eq!(it.stage, Stage::Work { shards: 16 }));
     check(&planned(exited(1, "error: no such field")), |it| {
-        assert_eq!((it.progress, it.runs), (Progress::Failed("WorkerFailed", "p: error: no such field".into()), false));
+        assert_eq!((it.progress, it.runs), (JobState::Failed("WorkerFailed", "p: error: no such field".into()), false));
     });
     check(&[batch("template: {}, shards: 5", "")], |it| assert_eq!(it.stage, Stage::Work { shards: 5 }));
 }
@@ -77,7 +78,7 @@ fn a_missing_claim_fails_the_job_and_a_missing_slot_does_not() {
     };
     check(&refused("persistentvolumeclaim \"typo\" not found"), |it| assert!(it.progress.has_ended()));
     check(&refused("no slot"), |it| {
-        assert_eq!(it.progress, Progress::Blocked("Waiting", "no worker is running yet: no slot".into()));
+        assert_eq!(it.progress, JobState::Blocked("Waiting", "no worker is running yet: no slot".into()));
     });
 }
 
@@ -92,7 +93,7 @@ fn only_real_crashes_of_one_shard_fail_a_job() {
         check(&job_with(status, |_| 0), |it| assert_eq!((it.runs, it.spent.len()), (true, 9)));
     }
     check(&job_with(&exited(1, "broken"), |index| index / 2), |it| assert_eq!((it.runs, it.spent.len()), (true, 0)));
-    check(&job_with(&exited(137, "killed"), |_| 0), |it| assert!(matches!(it.progress, Progress::Failed(..))));
+    check(&job_with(&exited(137, "killed"), |_| 0), |it| assert!(matches!(it.progress, JobState::Failed(..))));
 }
 
 #[test]
@@ -110,17 +111,18 @@ fn the_deadline_does_not_run_while_the_job_is_suspended() {
     let job = |fields: &str| [batch(&format!("{OURS}, {fields}"), "startTime: '2030-01-01T00:00:00Z'")];
     check(&job("activeDeadlineSeconds: 601"), |it| assert!(it.runs));
     check(&job("activeDeadlineSeconds: 600"), |it| {
-        assert!(matches!(it.progress, Progress::Failed("DeadlineExceeded", _)));
+        assert!(matches!(it.progress, JobState::Failed("DeadlineExceeded", _)));
     });
     check(&job("activeDeadlineSeconds: 600, suspend: true"), |it| {
-        assert!(matches!(it.progress, Progress::Blocked("Suspended", _)) && !it.runs && it.status.start_time.is_none());
+        assert!(matches!(it.progress, JobState::Blocked("Suspended", _)) && !it.runs && it.status.start_time.is_none());
     });
 }
 
 #[test]
 fn the_last_slow_shard_is_raced_on_another_node_and_either_may_win() {
     let cluster = |fields: &str, shards, minutes, backup: Option<String>| {
-        let (done, slow) = (pod("done", "b-batch", 0, &exited(0, "")), pod("slow", "b-batch", 1, &running(minutes)));
+        let done = pod("done", "b-batch", 0, &exited(0, ""));
+        let slow = pod("slow", "b-batch", 1, &running(minutes));
         let backup = backup.map(|status| pod("backup", "b", 1, &status));
         [batch(fields, ""), job("b-batch", shards), SLOTS.into(), done, slow]
             .into_iter()
@@ -138,7 +140,7 @@ fn the_last_slow_shard_is_raced_on_another_node_and_either_may_win() {
         check(&documents, |it| assert!(it.backup.is_none() && it.runs));
     }
     check(&cluster(OURS, 2, 3, Some(exited(0, ""))), |it| {
-        assert_eq!((it.progress, it.runs), (Progress::Complete, false));
+        assert_eq!((it.progress, it.runs), (JobState::Complete, false));
     });
 }
 

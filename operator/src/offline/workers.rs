@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 use super::{Context, job::Stage};
 use crate::{
     cluster::pods,
-    workload::jobs::{INDEX_ANNOTATION, Progress},
+    workload::jobs::{INDEX_ANNOTATION, JobState},
 };
 
 pub(super) struct Workers<'a> {
@@ -73,7 +73,8 @@ impl<'a> Workers<'a> {
         status.workers = self.running() as i32;
         status.completed_shards = status.completed_shards.max(self.finished.len() as i32);
         // A worker's count goes with it, and its successor's starts from the last part.
-        let (rows, rejected) = (sum(|it| it.rows), sum(|it| it.rejected));
+        let rows = sum(|it| it.rows);
+        let rejected = sum(|it| it.rejected);
         status.rows_done = status.rows_done.max(rows.saturating_sub(rejected) as i64);
         status.rows_rejected = status.rows_rejected.max(rejected as i64);
         status.rows_per_second = (rate > 0.0).then(|| (rate * 10.0).round() / 10.0);
@@ -104,13 +105,13 @@ impl<'a> Workers<'a> {
         pods::trouble(last)
     }
 
-    pub fn why_idle(&self) -> Progress {
+    pub fn why_idle(&self) -> JobState {
         let newest = self.regular.iter().max_by_key(|pod| pod.creation_timestamp());
         if let Some(why) = newest.and_then(|pod| pods::trouble(pod)) {
-            return Progress::Blocked("Retrying", why);
+            return JobState::Blocked("Retrying", why);
         }
         let refusal = newest.and_then(|pod| pods::unschedulable(pod)).map(|(_, why)| format!(": {why}"));
-        Progress::Blocked("Waiting", format!("no worker is running yet{}", refusal.unwrap_or_default()))
+        JobState::Blocked("Waiting", format!("no worker is running yet{}", refusal.unwrap_or_default()))
     }
 
     /// Pods that crashed or succeeded are kept, since they are the count.
@@ -133,6 +134,7 @@ fn last_report<T: DeserializeOwned>(pod: &Pod) -> Option<T> {
 }
 
 fn coarse(time: Duration) -> Duration {
-    let (seconds, unit) = (time.as_secs().min(1 << 28), if time.as_secs() < 120 { 10 } else { 60 });
+    let seconds = time.as_secs().min(1 << 28);
+    let unit = if time.as_secs() < 120 { 10 } else { 60 };
     Duration::from_secs(seconds.next_multiple_of(unit))
 }

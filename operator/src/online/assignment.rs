@@ -5,7 +5,7 @@ use std::{
     rc::Rc,
 };
 
-use gleaner_crds::Finding;
+use gleaner_crds::ConditionUpdate;
 
 /// One service's next step.
 #[derive(Clone, Debug)]
@@ -19,5 +19,5 @@ pub(super) struct Assignment {
     /// `None` while it is not known whether they are any use.
     pub cores: Option<u32>,
     pub rate: Option<f64>,
-    pub finding: Finding,
+    pub condition: ConditionUpdate,
 }

@@ -1,6 +1,6 @@
 //! What a service's status says of its GPUs' clocks.
 
-use gleaner_crds::{Finding, Mode, names};
+use gleaner_crds::{ConditionUpdate, Mode, names};
 use k8s_openapi::api::{
     autoscaling::v2::{HorizontalPodAutoscaler, MetricSpec},
     core::v1::Pod,
@@ -13,9 +13,9 @@ use crate::cluster::{beside, pods};
 /// Parts of the names that DCGM, Triton and the clouds give to the share of time in which a GPU is busy.
 const UTILISATION_NAMES: [&str; 5] = ["gpu_util", "gr_engine_active", "sm_active", "duty_cycle", "gpu_usage"];
 
-pub(super) fn governed(context: &Context, on_gpus: &[&Pod]) -> Finding {
+pub(super) fn governed(context: &Context, on_gpus: &[&Pod]) -> ConditionUpdate {
     let Context { snapshot, service, .. } = *context;
-    let not = |reason: &str, message: &str| Finding::new("ClocksGoverned", false, reason, message);
+    let not = |reason: &str, message: &str| ConditionUpdate::new("ClocksGoverned", false, reason, message);
     if context.mode() == Mode::Disabled {
         return not("Disabled", "the mode is Disabled, here or in GleanerConfig");
     }
@@ -39,18 +39,18 @@ pub(super) fn governed(context: &Context, on_gpus: &[&Pod]) -> Finding {
         let devices =
             report.devices.iter().filter(|gpu| gpu.pod.as_ref().map(|held| &held.uid) == pod.metadata.uid.as_ref());
         match devices.min_by_key(|gpu| gpu.reason == "Governed") {
-            Some(gpu) => Finding::new("ClocksGoverned", gpu.reason == "Governed", &gpu.reason, &gpu.message),
+            Some(gpu) => ConditionUpdate::new("ClocksGoverned", gpu.reason == "Governed", &gpu.reason, &gpu.message),
             None => not(
                 "Pending",
                 &format!("the agent has no whole GPU of {} that only this service claims", pod.name_any()),
             ),
         }
     };
-    let findings = on_gpus.iter().filter(|pod| pods::is_ready(pod)).map(of_pod);
-    findings.min_by_key(|finding| finding.holds).unwrap_or_else(|| not("NoReplica", "no GPU replica is ready"))
+    let updates = on_gpus.iter().filter(|pod| pods::is_ready(pod)).map(of_pod);
+    updates.min_by_key(|condition| condition.holds).unwrap_or_else(|| not("NoReplica", "no GPU replica is ready"))
 }
 
-pub(super) fn autoscaler_conflict(context: &Context, on_gpus: &[&Pod]) -> Option<Finding> {
+pub(super) fn autoscaler_conflict(context: &Context, on_gpus: &[&Pod]) -> Option<ConditionUpdate> {
     let utilisation = |autoscaler: &HorizontalPodAutoscaler| {
         let spec = autoscaler
             .spec
@@ -64,7 +64,7 @@ pub(super) fn autoscaler_conflict(context: &Context, on_gpus: &[&Pod]) -> Option
     let what = beside(&context.snapshot.all.autoscalers, context.service).filter_map(utilisation).min()?;
     let message =
         format!("the autoscaler {what}, which lower clocks raise; scale on the queue or the request rate instead");
-    Some(Finding::new("AutoscalerConflict", true, "ScalesOnGpuUtilisation", message))
+    Some(ConditionUpdate::new("AutoscalerConflict", true, "ScalesOnGpuUtilisation", message))
 }
 
 /// A Deployment's ReplicaSet has its name, and the hash that its pods carry.
@@ -74,6 +74,7 @@ fn is_run_by(pod: &Pod, workload: &str) -> bool {
 }
 
 fn metric_name(spec: &MetricSpec) -> Option<&str> {
-    let (pods, object) = (spec.pods.as_ref().map(|it| &it.metric), spec.object.as_ref().map(|it| &it.metric));
+    let pods = spec.pods.as_ref().map(|it| &it.metric);
+    let object = spec.object.as_ref().map(|it| &it.metric);
     pods.or(object).or(spec.external.as_ref().map(|it| &it.metric)).map(|metric| metric.name.as_str())
 }

@@ -119,7 +119,7 @@ async fn reconcile_one(
         pools::actions(context, size.replicas as usize, assignment, &mut placer.borrow_mut(), failures);
     let standbys = standbys::choose(context, &delete, active);
     let status =
-        |shortfall| status::status(context, size, &standbys, assignment.map(|it| it.finding.clone()), shortfall);
+        |shortfall| status::status(context, size, &standbys, assignment.map(|it| it.condition.clone()), shortfall);
     // The next leader starts from the size in the status, and would remove a replica that was made ahead of it.
     let resized = (sizing::stored(service) != Some(size)).then(|| status(shortfall.clone()));
     if let Some(resized) = &resized {
@@ -151,12 +151,17 @@ async fn reconcile_one(
     routed
 }
 
-async fn announce_if_new(writer: &Writer, service: &OnlineInference, Assignment { finding, rate, .. }: &Assignment) {
-    let mut told = service.status.iter().flat_map(|status| &status.conditions);
-    if told.all(|condition| condition.message != finding.message) {
+async fn announce_if_new(writer: &Writer, service: &OnlineInference, Assignment { condition, rate, .. }: &Assignment) {
+    let mut stored = service.status.iter().flat_map(|status| &status.conditions);
+    if stored.all(|stored| stored.message != condition.message) {
         let load = rate.map(|rate| format!("For {rate:.1} requests a second: ")).unwrap_or_default();
         writer
-            .announce(&service.object_ref(&()), finding.holds == Some(false), &finding.reason, load + &finding.message)
+            .announce(
+                &service.object_ref(&()),
+                condition.holds == Some(false),
+                &condition.reason,
+                load + &condition.message,
+            )
             .await;
     }
 }

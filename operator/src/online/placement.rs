@@ -54,7 +54,8 @@ impl Placer {
     }
 
     pub fn fits_in_place_of(&mut self, context: &Context, revision: &Revision, old: &Pod) -> bool {
-        let ((resource, amount), snapshot) = (need(revision), context.snapshot);
+        let (resource, amount) = need(revision);
+        let snapshot = context.snapshot;
         let free = pods::node(old).and_then(|node| self.candidate(snapshot, resource, node)).map(|it| it.free);
         snapshot.node_of(old).zip(free).is_some_and(|(node, free)| {
             nodes::admits(node, &revision.template.spec) && free + pods::requested(old, resource) as u64 >= amount

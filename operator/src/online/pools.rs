@@ -103,7 +103,8 @@ impl<'a> Pools<'a, '_> {
     }
 
     fn fill_gpus(&mut self, assignment: Option<&Assignment>) {
-        let (snapshot, mut rest) = (self.context.snapshot, self.group(Role::Gpu, 0).members);
+        let snapshot = self.context.snapshot;
+        let mut rest = self.group(Role::Gpu, 0).members;
         let neighbours = |pod: &Pod| {
             snapshot.node_of(pod).map(|node| {
                 snapshot.pods_for(node).map(|pod| pods::requested(pod, names::NVIDIA_GPU) as u32).sum::<u32>()
@@ -121,8 +122,8 @@ impl<'a> Pools<'a, '_> {
         }
         let needs_scale_up = assignment.is_some_and(|it| it.needs_scale_up);
         self.fill(Group { members: rest, is_open: None, ..self.group(Role::Gpu, needs_scale_up.into()) });
-        if let Some(short) = assignment.filter(|it| it.finding.holds == Some(false)) {
-            self.actions.shortfall.get_or_insert(("NoGpu", short.finding.message.clone()));
+        if let Some(short) = assignment.filter(|it| it.condition.holds == Some(false)) {
+            self.actions.shortfall.get_or_insert(("NoGpu", short.condition.message.clone()));
         }
     }
 
@@ -171,7 +172,8 @@ impl<'a> Pools<'a, '_> {
     }
 
     fn create(&mut self, revision: &Revision, count: usize, is_open: Option<&dyn Fn(&str) -> bool>) {
-        let (context, role) = (self.context, revision.role);
+        let context = self.context;
+        let role = revision.role;
         let failures = || self.failures.iter().filter(|failure| failure.role == role);
         if count > 0 && !backoff::may_retry(context.now(), failures().map(|failure| failure.at)) {
             self.actions.shortfall = failures().next_back().map(|failure| ("ReplicaFailed", failure.message.clone()));

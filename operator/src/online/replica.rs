@@ -12,7 +12,7 @@ use crate::{
     cluster::{PowerRecord, Role, pods},
     workload::{
         Template, port, quota,
-        resources::{Wish, fit},
+        resources::{ResourceRequest, fit},
         server,
     },
     writer::{child_metadata, digest},
@@ -74,13 +74,13 @@ impl Revision {
             let millicpus =
                 |cores: i32| 1000 * cores as u64 * node_cpus.checked_div(node_cores).unwrap_or(THREADS_PER_CORE);
             let range = &cpu.cores_per_replica;
-            let wish = Wish {
+            let request = ResourceRequest {
                 request_millicpus: (self.role == Role::Reserved).then(|| millicpus(range.min)),
                 peak_millicpus: millicpus(if self.role == Role::Reserved { range.min } else { range.max }),
                 memory_bytes: quantity_value(&cpu.memory).unwrap_or_default() as u64,
                 pods: siblings as u64,
             };
-            template.default_resources(fit(wish, &quota::rules(context.snapshot, context.service)));
+            template.default_resources(fit(request, &quota::rules(context.snapshot, context.service)));
         }
         match node {
             Some(node) => template.pin_to(node),

@@ -21,7 +21,7 @@ use crate::{
     cluster::{self, pods},
     workload::{
         METRICS_PORT, Template, port, quota,
-        resources::{Rules, Wish, fit},
+        resources::{ResourceRequest, Rules, fit},
     },
     writer::{self, Desired, Namespaced, Writer, child_metadata},
 };
@@ -149,8 +149,9 @@ fn deployment(context: &Context, metadata: &ObjectMeta, rules: &Rules) -> Deploy
     container.ports = Some(vec![port("http", DEFAULT_PORT), port("metrics", METRICS_PORT)]);
     container.readiness_probe = Some(http_probe("/readyz", "metrics"));
 
-    let wish = Wish { request_millicpus: Some(50), peak_millicpus: 1000, memory_bytes: 256 << 20, pods: 1 };
-    template.default_resources(fit(wish, rules));
+    let request =
+        ResourceRequest { request_millicpus: Some(50), peak_millicpus: 1000, memory_bytes: 256 << 20, pods: 1 };
+    template.default_resources(fit(request, rules));
 
     let spec = DeploymentSpec {
         replicas: Some(context.defaults.router_replicas),

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use gleaner_crds::{CpuServing, OnlineInference};
 use gleaner_policy::fleet::{
     scaling::{Goal, Load},
-    sizing::{Service, Size, Sizer},
+    sizing::{Size, Sizer, SizingInput},
 };
 
 use super::{Context, Role, assignment::Assignment, replica::Revision};
@@ -22,7 +22,7 @@ pub(super) fn size(sizer: &mut Sizer, context: &Context, assignment: Option<&Ass
     let awake = || Size { cores: 1, replicas: (context.fewest_gpu_replicas() == 0).into() };
     // While GPUs have all the load, one core is needed to learn what a request would cost there.
     let planned = |it: &Assignment| it.cores.unwrap_or(it.rate.is_some_and(|rate| rate > 0.0).into());
-    let service = Service {
+    let service = SizingInput {
         generation: metadata.generation.unwrap_or(0),
         goals: goals(context),
         replicas: cpu.min_replicas as u32..=cpu.max_replicas as u32,
@@ -38,7 +38,8 @@ pub(super) fn size(sizer: &mut Sizer, context: &Context, assignment: Option<&Ass
 pub(super) fn load(context: &Context) -> Option<Load> {
     let reports = context.router_loads()?;
     let costs = || reports.iter().filter_map(|it| Some((it.core_seconds?, it.requests_per_second)));
-    let (busy, rate) = (costs().map(|(cost, rate)| cost * rate).sum::<f64>(), costs().map(|it| it.1).sum::<f64>());
+    let busy = costs().map(|(cost, rate)| cost * rate).sum::<f64>();
+    let rate = costs().map(|it| it.1).sum::<f64>();
     Some(Load {
         requests_per_second: reports.iter().map(|it| it.requests_per_second).sum(),
         core_seconds: (rate > 0.0).then(|| busy / rate),
@@ -53,7 +54,8 @@ pub(super) fn goals(context: &Context) -> Vec<Goal> {
 /// The surplus that others do not hold on each node that has room for a replica: first the nodes of ours, and then
 /// the roomiest. It stops at the number of nodes that so many cores could be spread over.
 pub(super) fn rooms(context: &Context, cpu: &CpuServing, cores: u32) -> Vec<u32> {
-    let (Context { snapshot, service, .. }, floor) = (*context, cpu.cores_per_replica.min as u32);
+    let Context { snapshot, service, .. } = *context;
+    let floor = cpu.cores_per_replica.min as u32;
     let Some(revision) = Revision::new(context, Role::Surplus) else { return Vec::new() };
     let mut replicas: Vec<_> = context.replicas().filter(|pod| Role::of(pod) == Some(Role::Surplus)).collect();
     replicas.sort_by_key(|pod| revision.slot_of(pod).unwrap_or(usize::MAX));

@@ -1,6 +1,6 @@
 use std::{collections::BTreeSet, time::Duration};
 
-use gleaner_crds::{Finding, OnlineInferenceStatus, conditions};
+use gleaner_crds::{ConditionUpdate, OnlineInferenceStatus, conditions};
 use gleaner_policy::fleet::sizing::Size;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -14,7 +14,7 @@ pub(super) fn status(
     context: &Context,
     size: Size,
     standbys: &[&Pod],
-    planned: Option<Finding>,
+    planned: Option<ConditionUpdate>,
     shortfall: Option<Shortfall>,
 ) -> OnlineInferenceStatus {
     let Context { snapshot, service, .. } = *context;
@@ -25,11 +25,11 @@ pub(super) fn status(
 
     let is_asleep =
         service.spec.cpu.is_some() && size.replicas == 0 && context.fewest_gpu_replicas() == 0 && on_gpus.is_empty();
-    let mut findings = vec![readiness(context, &replicas, ready, is_asleep, shortfall)];
-    findings.extend(service.spec.gpu.as_ref().map(|_| clocks::governed(context, &on_gpus)));
-    findings.extend(planned);
-    findings.extend(clocks::autoscaler_conflict(context, &on_gpus));
-    findings.extend(held(context));
+    let mut updates = vec![readiness(context, &replicas, ready, is_asleep, shortfall)];
+    updates.extend(service.spec.gpu.as_ref().map(|_| clocks::governed(context, &on_gpus)));
+    updates.extend(planned);
+    updates.extend(clocks::autoscaler_conflict(context, &on_gpus));
+    updates.extend(held(context));
     let ready_on_gpus = on_gpus.iter().filter(|pod| pods::is_ready(pod)).count();
     let generation = service.metadata.generation.unwrap_or(0);
     let previous = service.status.as_ref().map_or(&[][..], |status| &status.conditions);
@@ -42,7 +42,7 @@ pub(super) fn status(
         wanted_cores: size.cores as i32,
         gpu_product: (!products.is_empty()).then(|| Vec::from_iter(products).join(",")),
         active_gpu_replicas: service.spec.gpu.as_ref().map(|_| ready_on_gpus.saturating_sub(standbys.len()) as i32),
-        conditions: conditions(findings, previous, generation, snapshot.now),
+        conditions: conditions(updates, previous, generation, snapshot.now),
     }
 }
 
@@ -53,7 +53,7 @@ fn readiness(
     ready: usize,
     is_asleep: bool,
     shortfall: Option<Shortfall>,
-) -> Finding {
+) -> ConditionUpdate {
     let has_router = context.only_governs_clocks() || context.routers().any(pods::is_ready);
     let trouble =
         replicas.iter().filter(|pod| !pods::is_terminating(pod)).find_map(|pod| trouble(context, pod)).or(shortfall);
@@ -66,11 +66,11 @@ fn readiness(
         (_, false) => ("NoRouter", "no router is ready yet".into()),
         _ => ("Serving", "requests are being answered".into()),
     });
-    Finding::new("Ready", (ready > 0 || is_asleep) && has_router, reason, message)
+    ConditionUpdate::new("Ready", (ready > 0 || is_asleep) && has_router, reason, message)
 }
 
 /// While a router's load is not known, the service neither grows nor shrinks.
-fn held(context: &Context) -> Option<Finding> {
+fn held(context: &Context) -> Option<ConditionUpdate> {
     let has_been_asked = |router: &&Pod| {
         let ready_since = pods::condition(router, "Ready").and_then(|it| it.last_transition_time.as_ref());
         pods::is_ready(router) && ready_since.is_some_and(|since| context.snapshot.age(since) > FIRST_REPORT_WITHIN)
@@ -78,7 +78,7 @@ fn held(context: &Context) -> Option<Finding> {
     let silent =
         context.loads.and(context.routers().filter(has_been_asked).find(|it| context.load_of(it).is_none()))?;
     let message = format!("{} gives no sound report of its load, so the replicas stay as they are", silent.name_any());
-    Some(Finding::new("Held", true, "LoadUnknown", message))
+    Some(ConditionUpdate::new("Held", true, "LoadUnknown", message))
 }
 
 fn trouble(context: &Context, pod: &Pod) -> Option<Shortfall> {

@@ -158,7 +158,8 @@ fn cores_that_an_edit_called_for_go_when_it_is_undone() {
             let mut snapshot =
                 Snapshot::from_yaml(&[service, lender("n", 8, 8), ready("r1", "router")].join("\n---\n"));
             snapshot.advance(Duration::from_mins(3 * step));
-            let (service, defaults) = (&snapshot.all.services[0], &Defaults::example());
+            let service = &snapshot.all.services[0];
+            let defaults = &Defaults::example();
             sizing::size(&mut sizer, &Context { snapshot: &snapshot, defaults, service, loads: Some(&loads) }, None)
                 .cores
         });
@@ -278,14 +279,16 @@ fn an_autoscaler_on_gpu_utilisation_is_warned_of() {
 #[test]
 fn a_tenants_pod_cannot_pass_for_an_agent() {
     let reason = |namespace: &str| {
-        let (key, value) = (names::COMPONENT_LABEL, names::GPUS_AGENT);
+        let key = names::COMPONENT_LABEL;
+        let value = names::GPUS_AGENT;
         let agent = format!(
             "{{kind: Pod, metadata: {{name: agent, namespace: {namespace}, labels: {{{key}: {value}}}}},
               spec: {{nodeName: n, containers: []}}, status: {{conditions: [{{type: Ready, status: 'True'}}]}}}}"
         );
         let node = "{kind: Node, metadata: {name: n}}\n---\n{kind: NodePlan, metadata: {name: n}, spec: {}, status: {gpus: {}}}";
         let snapshot = Snapshot::from_yaml(&[&service(ON_GPUS), &ready("one", "gpu"), &agent, node].join("\n---\n"));
-        let (service, defaults) = (&snapshot.all.services[0], &Defaults::example());
+        let service = &snapshot.all.services[0];
+        let defaults = &Defaults::example();
         let context = Context { snapshot: &snapshot, defaults, service, loads: None };
         clocks::governed(&context, &Vec::from_iter(context.replicas())).reason
     };

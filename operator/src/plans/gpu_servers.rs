@@ -35,7 +35,8 @@ fn planned(snapshot: &Snapshot, service: &OnlineInference, pod: &Pod) -> Option<
     if mode == Mode::Disabled || !pods::is_ready(pod) {
         return None;
     }
-    let (gpu, profile) = (service.spec.gpu.as_ref()?, snapshot.given_profile(service, node));
+    let gpu = service.spec.gpu.as_ref()?;
+    let profile = snapshot.given_profile(service, node);
     let metrics = metrics_mapping(gpu);
     Some(PlannedGpuServer {
         pod: pods::reference(pod),

@@ -10,7 +10,7 @@ mod trainers;
 use std::{collections::HashMap, sync::Arc};
 
 use gleaner_crds::{CorePlan, Mode, NodePlan, NodePlanSpec, PlannedTrainer};
-use gleaner_policy::{cores::reporting::patience_for, fleet::eviction};
+use gleaner_policy::{cores::reporting::longest_delay_for, fleet::eviction};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
@@ -54,14 +54,14 @@ fn specs(snapshot: &Snapshot) -> HashMap<String, NodePlanSpec> {
         let mode = trainers.iter().map(|trainer| trainer.mode).max().unwrap_or(Mode::Disabled);
         let jobs = jobs.remove(&name).unwrap_or_default();
         let borrowers = borrowers.remove(&name).filter(|_| mode == Mode::Enforce).unwrap_or_default();
-        let patience = snapshot.plan(&name).map_or(0, |plan| plan.spec.cores.patience_seconds.unsigned_abs());
+        let delay = snapshot.plan(&name).map_or(0, |plan| plan.spec.cores.patience_seconds.unsigned_abs());
         let cores = match mode {
             Mode::Disabled => CorePlan::default(),
             _ => CorePlan {
                 mode,
                 neighbour_millicpus: (of_neighbours(snapshot, node, &trainers, "cpu", 1.0) * 1e3).round() as i64,
                 neighbour_memory_bytes: of_neighbours(snapshot, node, &trainers, "memory", GIBIBYTE) as i64,
-                patience_seconds: patience_for(snapshot.all.nodes.len(), patience) as i32,
+                patience_seconds: longest_delay_for(snapshot.all.nodes.len(), delay) as i32,
                 trainers,
                 jobs,
                 borrowers,

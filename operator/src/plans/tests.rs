@@ -67,7 +67,8 @@ fn a_node_is_told_its_jobs_regime_and_where_to_read_progress() {
 
 #[test]
 fn borrowers_are_drained_from_a_node_that_does_not_lend() {
-    let (training, borrower) = (trainer("t", "a", 0), pod("b", "a", "", BORROWS, 0));
+    let training = trainer("t", "a", 0);
+    let borrower = pod("b", "a", "", BORROWS, 0);
     assert_eq!(plan(&[JOB, &training, &borrower]).1, [""; 0]);
     assert_eq!(plan(&[JOB, &borrower]), (NodePlanSpec::default(), vec!["b".into()]));
     for spec in ["{mode: Disabled}", "{nodeSelector: {matchLabels: {pool: other}}}"] {
@@ -156,7 +157,8 @@ fn a_namespaces_limits_cover_its_offline_work_and_its_memory() {
     let limited = |rule: &str| {
         let [first, second] =
             [("first", 1), ("second", 2)].map(|(name, at)| pod(name, "a", "", "gleaner.dev/offline-slots: 1", at));
-        let (config, replica) = (config(&format!("{{borrowers: [{{{rule}}}]}}")), pod("replica", "a", "", BORROWS, 3));
+        let config = config(&format!("{{borrowers: [{{{rule}}}]}}"));
+        let replica = pod("replica", "a", "", BORROWS, 3);
         let (spec, evicted) = plan(&[JOB, &trainer("t", "a", 0), &config, &first, &second, &replica]);
         (spec.cores.borrowers.iter().map(|it| (it.min_cores, it.max_cores)).collect::<Vec<_>>(), evicted.join(","))
     };

@@ -15,7 +15,7 @@ use std::{
 
 use gleaner_crds::{Mode, NodePower, PoweredNode, names};
 use gleaner_policy::fleet::{
-    power::{Facts, Phase, Step, next_step},
+    power::{Facts, Phase, PowerStep, next_step},
     power_eligibility::{self, Limits, Verdict},
 };
 use k8s_openapi::api::core::v1::{Node, Secret};
@@ -89,7 +89,7 @@ impl Power {
         let next_look = self.next_look.clone();
         pass.start(VERB, case.node.clone(), async move |writer, snapshot, node| {
             let Some(settings) = &snapshot.config.node_power else { return Ok(()) };
-            let outcome = take_turn(writer, &secrets, snapshot, settings, &case).await.map_err(failure);
+            let outcome = reconcile_node(writer, &secrets, snapshot, settings, &case).await.map_err(failure);
             let pause = *outcome.as_ref().unwrap_or(&RETRY_PAUSE);
             next_look.borrow_mut().insert(case.listed.name, snapshot.uptime + pause);
             if let Err(error) = &outcome {
@@ -112,7 +112,8 @@ fn cases<'a>(
     planned: &HashSet<String>,
     unneeded_since: &mut HashMap<String, Duration>,
 ) -> Vec<Case> {
-    let (now, before) = (snapshot.unix_time(), std::mem::take(unneeded_since));
+    let now = snapshot.unix_time();
+    let before = std::mem::take(unneeded_since);
     let mut listed: Vec<_> = settings.nodes.iter().filter_map(|it| Some((snapshot.node(&it.name)?, it))).collect();
     listed.sort_by_cached_key(|(node, _)| readiness(PowerRecord::of(node).phase));
     let awaited = work::wanted_by_pending_pods(snapshot, &listed.iter().map(|(node, _)| *node).collect::<Vec<_>>());
@@ -161,38 +162,39 @@ fn cases<'a>(
 }
 
 /// Returns the time until the node's next turn.
-async fn take_turn(
+async fn reconcile_node(
     writer: &Writer,
     secrets: &Api<Secret>,
     snapshot: &Snapshot,
     settings: &NodePower,
     Case { node, listed, record, facts }: &Case,
 ) -> anyhow::Result<Duration> {
-    let (system, now) = (System::read(secrets, settings, listed).await, snapshot.unix_time());
+    let system = System::read(secrets, settings, listed).await;
+    let now = snapshot.unix_time();
     let is_powered = system.as_ref().ok().map(System::is_powered);
     let step = next_step(record.phase, Facts { is_powered, ..*facts }, settings.boot_timeout.0);
     match step {
-        Step::Enter(phase, why) => enter(writer, node, phase, why, now).await?,
-        Step::Evict => {
+        PowerStep::Enter(phase, why) => enter(writer, node, phase, why, now).await?,
+        PowerStep::Evict => {
             let evictable = snapshot.pods_for(node).filter(|pod| drain_class(snapshot, pod) == DrainClass::Evictable);
             // A disruption budget's refusal is no failure. The drain just waits.
             for pod in evictable.filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
                 _ = writer.evict(pod, "its node is to be powered off").await;
             }
         }
-        Step::ShutDown => system?.reset("GracefulShutdown").await?,
-        Step::PowerOn => system?.reset("On").await?,
+        PowerStep::ShutDown => system?.reset("GracefulShutdown").await?,
+        PowerStep::PowerOn => system?.reset("On").await?,
         // An uninstall cannot wait for a boot, and must not leave the cordon behind.
-        Step::Wait
+        PowerStep::Wait
             if snapshot.mode_on(node) != Mode::Enforce
                 && record.phase != Phase::Stopping
                 && is_powered == Some(true) =>
         {
             enter(writer, node, Phase::On, "the mode is not Enforce", now).await?;
         }
-        Step::Wait => _ = system?,
+        PowerStep::Wait => _ = system?,
     }
-    Ok(if record.phase == Phase::Failed || matches!(step, Step::ShutDown | Step::PowerOn) {
+    Ok(if record.phase == Phase::Failed || matches!(step, PowerStep::ShutDown | PowerStep::PowerOn) {
         RETRY_PAUSE
     } else {
         LOOK_PAUSE

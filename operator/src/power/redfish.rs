@@ -34,7 +34,8 @@ impl System {
             builder = builder.tls_certs_only(Certificate::from_pem_bundle(&bundle.0)?);
         }
         let client = builder.tls_danger_accept_invalid_certs(settings.insecure_skip_tls_verify).build()?;
-        let (username, password) = (text("username")?, text("password")?);
+        let username = text("username")?;
+        let password = text("password")?;
         let mut system = Self { client, url: node.redfish.parse()?, username, password, description: Value::Null };
         system.description = serde_json::from_slice(&system.call(Method::GET, system.url.clone(), None).await?)?;
         system.description["PowerState"].as_str().with_context(|| format!("{} has no PowerState", system.url))?;
@@ -60,7 +61,8 @@ impl System {
         if let Some(body) = body {
             request = request.header("content-type", "application/json").body(body.to_string());
         }
-        let (mut response, mut reply) = (request.send().await?, Vec::new());
+        let mut response = request.send().await?;
+        let mut reply = Vec::new();
         anyhow::ensure!(response.status().is_success(), "{} answered {}", response.url(), response.status());
         while let Some(chunk) = response.chunk().await? {
             reply.extend_from_slice(&chunk);

@@ -32,7 +32,8 @@ const OFF: &str = r#"{"phase": "Off", "gpus": 2}"#;
 
 #[test]
 fn idle_nodes_go_off_within_the_limits() {
-    let (a, b) = (node("a", ""), node("b", ""));
+    let a = node("a", "");
+    let b = node("b", "");
     assert_eq!([EAGER, "idleFor: 0s", "minNodesOn: 0"].map(|power| moves("", power, &[&a, &b])), ["-a-b", "-a", ""]);
     assert_eq!(moves("mode: Observe", EAGER, &[&a, &b]), "");
     let cycled = |at: u64| node("a", &format!(r#"{{"cycles": [{at}, {at}, {at}, {at}]}}"#));
@@ -67,7 +68,8 @@ fn a_services_last_router_is_never_evicted() {
 
 #[test]
 fn nodes_come_on_for_a_pending_gpu_pod_the_minimum_and_the_mode() {
-    let (a, b) = (node("a", OFF), node("b", OFF));
+    let a = node("a", OFF);
+    let b = node("b", OFF);
     let pending = |gpus: u32, selector: &str| {
         let spec = format!(
             "nodeSelector: {{{selector}}}, containers: [{{name: c, resources: {{limits: {{nvidia.com/gpu: {gpus}}}}}}}]"

@@ -65,17 +65,24 @@ fn of_guard(old: &TrainingJobStatus, new: &TrainingJobStatus) -> Option<Announce
 
 #[cfg(test)]
 mod tests {
-    use gleaner_crds::{Finding, GuardStatus, ProgressSignal, conditions};
+    use gleaner_crds::{ConditionUpdate, GuardStatus, ProgressSignal, conditions};
     use k8s_openapi::jiff::Timestamp;
 
     use super::*;
 
     fn status((is_lending, duty): (bool, f64)) -> TrainingJobStatus {
         let regime = Regime { is_measured: true, dose: Dose { duty, soak: 0.0 }, ..Regime::default() }.into();
-        let (signal, slowdown_percent, margin_percent) = (ProgressSignal::Log, None, None);
+        let signal = ProgressSignal::Log;
+        let slowdown_percent = None;
+        let margin_percent = None;
         TrainingJobStatus {
             guard: Some(GuardStatus { signal, regime, trials: 0, slowdown_percent, margin_percent, evidence: None }),
-            conditions: conditions(vec![Finding::new("Lending", is_lending, "", "")], &[], 1, Timestamp::UNIX_EPOCH),
+            conditions: conditions(
+                vec![ConditionUpdate::new("Lending", is_lending, "", "")],
+                &[],
+                1,
+                Timestamp::UNIX_EPOCH,
+            ),
             ..TrainingJobStatus::default()
         }
     }

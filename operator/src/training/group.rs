@@ -11,12 +11,12 @@ use kube::ResourceExt;
 use super::{job, selected_pods};
 use crate::{
     cluster::{Snapshot, pods},
-    workload::jobs::{self, Progress},
+    workload::jobs::{self, JobState},
     writer::{self, Desired, Writer},
 };
 
 #[derive(Debug, PartialEq)]
-enum Step<'a> {
+enum Action<'a> {
     Wait,
     Create,
     Delete(&'a Job),
@@ -29,43 +29,43 @@ pub(super) async fn reconcile(
     owner: &TrainingJob,
     template: &PodTemplateSpec,
     status: &mut TrainingJobStatus,
-) -> writer::Result<Progress> {
+) -> writer::Result<JobState> {
     let (progress, step) = decide(snapshot, owner, status);
     if !progress.has_ended() {
         writer.ensure(&Desired::new(job::service(owner))).await?;
     }
     match step {
-        Step::Wait => {}
-        Step::Create => writer.create(&job::job(snapshot, owner, template, status.restarts)).await?,
-        Step::Delete(job) => writer.delete(job).await?,
+        Action::Wait => {}
+        Action::Create => writer.create(&job::job(snapshot, owner, template, status.restarts)).await?,
+        Action::Delete(job) => writer.delete(job).await?,
     }
     Ok(progress)
 }
 
 /// A restart is counted in the status before its Job is deleted, so an operator that dies between counts it once.
-fn decide<'a>(snapshot: &'a Snapshot, owner: &TrainingJob, status: &mut TrainingJobStatus) -> (Progress, Step<'a>) {
+fn decide<'a>(snapshot: &'a Snapshot, owner: &TrainingJob, status: &mut TrainingJobStatus) -> (JobState, Action<'a>) {
     let job = snapshot.job_of(owner, &job::name(owner));
-    let restarting = |why: String| Progress::Blocked("Restarting", why);
+    let restarting = |why: String| JobState::Blocked("Restarting", why);
     match (jobs::progress(None, &status.conditions), jobs::progress(job, &[]), job) {
-        (ended, ..) if ended.has_ended() => (ended, Step::Wait),
+        (ended, ..) if ended.has_ended() => (ended, Action::Wait),
         (.., None) if selected_pods(snapshot, owner).any(|pod| !snapshot.is_stranded(pod)) => {
-            (restarting("the last workers are stopping".into()), Step::Wait)
+            (restarting("the last workers are stopping".into()), Action::Wait)
         }
-        (_, absent, None) => (absent, Step::Create),
+        (_, absent, None) => (absent, Action::Create),
         (.., Some(job)) if job::restarts_before(job) < status.restarts => {
-            (restarting("every worker is being replaced".into()), Step::Delete(job))
+            (restarting("every worker is being replaced".into()), Action::Delete(job))
         }
         (_, progress, Some(job))
-            if progress != Progress::Complete
+            if progress != JobState::Complete
                 && let Some((why, is_own_fault)) = stop(snapshot, job) =>
         {
             if is_own_fault && status.failures >= owner.spec.max_restarts {
-                return (Progress::Failed("WorkerFailed", why), Step::Wait);
+                return (JobState::Failed("WorkerFailed", why), Action::Wait);
             }
             (status.restarts, status.failures) = (status.restarts + 1, status.failures + i32::from(is_own_fault));
-            (restarting(why), Step::Wait)
+            (restarting(why), Action::Wait)
         }
-        (_, progress, _) => (progress, Step::Wait),
+        (_, progress, _) => (progress, Action::Wait),
     }
 }
 
@@ -103,11 +103,11 @@ mod tests {
         let mut status = TrainingJobStatus { restarts, failures, ..TrainingJobStatus::default() };
         let (progress, step) = decide(&snapshot, &snapshot.all.training_jobs[0], &mut status);
         let step = match step {
-            Step::Wait => "wait",
-            Step::Create => "create",
-            Step::Delete(_) => "delete",
+            Action::Wait => "wait",
+            Action::Create => "create",
+            Action::Delete(_) => "delete",
         };
-        (progress.findings().remove(0).reason, step, status.restarts, status.failures)
+        (progress.updates().remove(0).reason, step, status.restarts, status.failures)
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gleaner_crds::{Finding, GuardStatus, Mode, TrainingJob};
+use gleaner_crds::{ConditionUpdate, GuardStatus, Mode, TrainingJob};
 use gleaner_policy::cores::guard::{Dose, Observations, Phase, Regime};
 
 use crate::cluster::Snapshot;
@@ -62,11 +62,11 @@ pub(super) fn is_worth_writing(job: &TrainingJob, old: Option<&GuardStatus>, new
         || regime.window.is_some_and(|window| unwritten >= window * WINDOWS_BETWEEN_WRITES)
 }
 
-fn within_budget(holds: impl Into<Option<bool>>, reason: &str, message: impl ToString) -> Finding {
-    Finding::new("WithinBudget", holds, reason, message)
+fn within_budget(holds: impl Into<Option<bool>>, reason: &str, message: impl ToString) -> ConditionUpdate {
+    ConditionUpdate::new("WithinBudget", holds, reason, message)
 }
 
-pub(super) fn finding(snapshot: &Snapshot, job: &TrainingJob, status: Option<&GuardStatus>) -> Finding {
+pub(super) fn condition(snapshot: &Snapshot, job: &TrainingJob, status: Option<&GuardStatus>) -> ConditionUpdate {
     let progress = job.spec.progress.as_ref();
     if let Some(Err(why)) = progress.and_then(|progress| Some(progress.log.as_ref()?.compile())) {
         return within_budget(None, "InvalidPattern", format!("spec.progress.log.pattern is not used: {why}"));
@@ -90,8 +90,9 @@ pub(super) fn finding(snapshot: &Snapshot, job: &TrainingJob, status: Option<&Gu
     }
 }
 
-fn judge(job: &TrainingJob, status: &GuardStatus) -> Finding {
-    let (regime, signal) = (status.regime.to_policy(), status.signal.in_words());
+fn judge(job: &TrainingJob, status: &GuardStatus) -> ConditionUpdate {
+    let regime = status.regime.to_policy();
+    let signal = status.signal.in_words();
     let covers_online = Regime::covers_online(&status.evidence());
     let Some((slowdown, margin)) = status.slowdown_percent.zip(status.margin_percent) else {
         return match regime.is_measured {
@@ -143,11 +144,11 @@ mod tests {
         }
 
         /// One pass of the operator, through the stored form of the status. Returns the condition.
-        fn pass(&mut self, nodes: &[Observations]) -> Finding {
+        fn pass(&mut self, nodes: &[Observations]) -> ConditionUpdate {
             let guard = next(&self.0, &self.1, nodes);
             let status = serde_json::to_string(&TrainingJobStatus { guard, ..TrainingJobStatus::default() }).unwrap();
             self.1.status = serde_json::from_str(&status).unwrap();
-            finding(&self.0, &self.1, stored(&self.1))
+            condition(&self.0, &self.1, stored(&self.1))
         }
 
         /// A node on which offline work ran in every other one of the last windows, at this cost.
@@ -163,21 +164,21 @@ mod tests {
             Observations { signal: Some((Signal::Log, WINDOW / 32)), windows: (0..trials * 2).map(window).collect() }
         }
 
-        fn after(trials: u32, cost: f64, nodes: usize) -> (Self, Finding) {
+        fn after(trials: u32, cost: f64, nodes: usize) -> (Self, ConditionUpdate) {
             let mut job = Self::new("");
             job.pass(&[job.node(0, cost)]);
-            let finding = job.pass(&vec![job.node(trials, cost); nodes]);
-            (job, finding)
+            let condition = job.pass(&vec![job.node(trials, cost); nodes]);
+            (job, condition)
         }
     }
 
     #[test]
     fn with_no_signal_the_status_says_what_is_lent_and_what_to_add() {
-        let finding = Job::new("").pass(&[Observations::default()]);
+        let condition = Job::new("").pass(&[Observations::default()]);
         assert!(
-            finding.reason == "NoSignal"
-                && finding.message.contains("a quarter")
-                && finding.message.contains("spec.progress")
+            condition.reason == "NoSignal"
+                && condition.message.contains("a quarter")
+                && condition.message.contains("spec.progress")
         );
         assert_eq!(Job::new("progress: {log: {pattern: 'step (.*)'}}").pass(&[]).reason, "NoProgress");
     }
@@ -186,23 +187,23 @@ mod tests {
     fn a_pattern_that_cannot_be_used_is_named_with_the_cause() {
         for (pattern, cause) in [("step (", "unclosed group"), ("step", "no group"), ("(\\w{999}){999}", "size limit")]
         {
-            let finding = Job::new(&format!("progress: {{log: {{pattern: '{pattern}'}}}}")).pass(&[]);
-            assert!(finding.reason == "InvalidPattern" && finding.message.contains(cause), "{finding:?}");
+            let condition = Job::new(&format!("progress: {{log: {{pattern: '{pattern}'}}}}")).pass(&[]);
+            assert!(condition.reason == "InvalidPattern" && condition.message.contains(cause), "{condition:?}");
         }
     }
 
     #[test]
     fn many_nodes_that_saw_the_same_two_pauses_are_too_little_evidence() {
-        let (job, finding) = Job::after(2, 0.0, 16);
-        assert_eq!((stored(&job.1).unwrap().trials, finding.reason.as_str()), (2, "TooFewTrials"));
+        let (job, condition) = Job::after(2, 0.0, 16);
+        assert_eq!((stored(&job.1).unwrap().trials, condition.reason.as_str()), (2, "TooFewTrials"));
     }
 
     #[test]
     fn evidence_sets_the_dose_and_is_counted_once() {
-        let (mut job, finding) = Job::after(30, 0.005, 1);
+        let (mut job, condition) = Job::after(30, 0.005, 1);
         let status = stored(&job.1).unwrap().clone();
         assert_eq!(
-            (status.signal, status.slowdown_percent, finding.reason.as_str()),
+            (status.signal, status.slowdown_percent, condition.reason.as_str()),
             (ProgressSignal::Log, Some(0.5), "Measured")
         );
         assert_eq!(status.regime.duty_percent, Some(97.5));
@@ -210,9 +211,9 @@ mod tests {
         assert!(stored(&job.1).unwrap().trials == 30 && !is_worth_writing(&job.1, Some(&status), stored(&job.1)));
 
         assert!((0.17..0.2).contains(&regime(&Job::after(30, 0.1, 1).0.1).dose.duty));
-        let (job, finding) = Job::after(3, 0.7, 1);
+        let (job, condition) = Job::after(3, 0.7, 1);
         assert_eq!(
-            (stored(&job.1).unwrap().regime.level, finding.reason.as_str()),
+            (stored(&job.1).unwrap().regime.level, condition.reason.as_str()),
             (GuardLevel::NoOffline, "OfflineStopped")
         );
     }

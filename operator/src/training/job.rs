@@ -60,7 +60,8 @@ fn fail_on_disruption() -> PodFailurePolicy {
 
 /// It fails with its first pod, which stops the rest.
 pub(super) fn job(snapshot: &Snapshot, job: &TrainingJob, template: &PodTemplateSpec, restarts: i32) -> Job {
-    let (name, workers) = (name(job), job.spec.workers);
+    let name = name(job);
+    let workers = job.spec.workers;
     let mut template = Template::from(template);
     template.label(names::TRAINING_JOB_LABEL, job.name_any());
     template.tolerate_gpu_nodes();

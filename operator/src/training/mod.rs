@@ -8,7 +8,9 @@ mod lenders;
 mod overlaps;
 mod ranks;
 
-use gleaner_crds::{Finding, GuardSamples, JobSamples, Mode, TrainingJob, TrainingJobStatus, conditions, names};
+use gleaner_crds::{
+    ConditionUpdate, GuardSamples, JobSamples, Mode, TrainingJob, TrainingJobStatus, conditions, names,
+};
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::LabelSelector};
 use kube::{Resource, ResourceExt, core::Selector};
 
@@ -17,7 +19,7 @@ use crate::{
     cluster::{Snapshot, live_shared, pods},
     pass::Pass,
     polls::Answers,
-    workload::jobs::Progress,
+    workload::jobs::JobState,
     writer::{self, Writer},
 };
 
@@ -33,7 +35,7 @@ pub async fn reconcile(pass: &mut Pass<'_>, samples: Option<&Answers<GuardSample
             let uid = job.metadata.uid.as_deref().unwrap_or_default();
             weigh_samples(&snapshot, job, samples.get(uid).map_or(&[], Vec::as_slice), &mut status);
         }
-        let overlap = overlaps.finding(job);
+        let overlap = overlaps.condition(job);
         pass.start("reconcile", job.clone(), async |writer, snapshot, job| {
             reconcile_one(writer, snapshot, job, status, overlap).await
         })
@@ -78,22 +80,22 @@ async fn reconcile_one(
     snapshot: &Snapshot,
     job: &TrainingJob,
     mut status: TrainingJobStatus,
-    overlap: Option<Finding>,
+    overlap: Option<ConditionUpdate>,
 ) -> writer::Result {
-    let mut findings = vec![lending(snapshot, job), guard::finding(snapshot, job, status.guard.as_ref())];
+    let mut updates = vec![lending(snapshot, job), guard::condition(snapshot, job, status.guard.as_ref())];
     let mut outcome = Ok(());
     if let Some(template) = &job.spec.template {
         let progress = group::reconcile(writer, snapshot, job, template, &mut status).await.unwrap_or_else(|error| {
-            let blocked = Progress::Blocked("CannotCreate", error.to_string());
+            let blocked = JobState::Blocked("CannotCreate", error.to_string());
             outcome = Err(error);
             blocked
         });
-        findings.extend(progress.findings());
+        updates.extend(progress.updates());
     }
-    findings.extend(overlap);
+    updates.extend(overlap);
     status.observed_generation = job.metadata.generation.unwrap_or(0);
     status.pods = selected_pods(snapshot, job).count() as i32;
-    status.conditions = conditions(findings, &status.conditions, status.observed_generation, snapshot.now);
+    status.conditions = conditions(updates, &status.conditions, status.observed_generation, snapshot.now);
     writer.write_status(job, job.status.as_ref(), &status).await?;
     for event in events::between(job.status.as_ref().unwrap_or(&Default::default()), &status) {
         writer.announce(&job.object_ref(&()), false, event.reason, event.message).await;
@@ -101,8 +103,8 @@ async fn reconcile_one(
     outcome
 }
 
-fn lending(snapshot: &Snapshot, job: &TrainingJob) -> Finding {
-    let not = |reason, message: &str| Finding::new("Lending", false, reason, message);
+fn lending(snapshot: &Snapshot, job: &TrainingJob) -> ConditionUpdate {
+    let not = |reason, message: &str| ConditionUpdate::new("Lending", false, reason, message);
     let lending: Vec<_> = lending_pods(snapshot, job).collect();
     let warm: Vec<_> = lending.iter().filter(|pod| !is_warming_up(snapshot, job, pod)).collect();
     let reports = warm.iter().filter_map(|pod| snapshot.plan(pods::node(pod)?)?.cores_status()?.conditions.first());
@@ -114,6 +116,6 @@ fn lending(snapshot: &Snapshot, job: &TrainingJob) -> Finding {
         _ if warm.is_empty() => not("WarmingUp", &format!("no pod has run for {}", job.spec.warmup)),
         (_, Mode::Observe, _) => not("Observing", "each NodePlan shows what would be lent"),
         (.., None) => not("NoAgent", "no cores agent reports from this job's nodes"),
-        (.., Some(report)) => Finding::new("Lending", report.status == "True", &report.reason, &report.message),
+        (.., Some(report)) => ConditionUpdate::new("Lending", report.status == "True", &report.reason, &report.message),
     }
 }

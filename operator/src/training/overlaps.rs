@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use gleaner_crds::{Finding, TrainingJob};
+use gleaner_crds::{ConditionUpdate, TrainingJob};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
@@ -27,10 +27,10 @@ impl<'a> Overlaps<'a> {
         Self(overlaps)
     }
 
-    pub fn finding(&self, job: &TrainingJob) -> Option<Finding> {
+    pub fn condition(&self, job: &TrainingJob) -> Option<ConditionUpdate> {
         let (pod, other) = self.0.get(&job.metadata.uid)?;
         let message =
             format!("{} also selects {}; the stricter of each setting holds", other.name_any(), pod.name_any());
-        Some(Finding::new("Overlapping", true, "SharedPod", message))
+        Some(ConditionUpdate::new("Overlapping", true, "SharedPod", message))
     }
 }

@@ -1,6 +1,6 @@
 //! What the two kinds that run as a Kubernetes Job share.
 
-use gleaner_crds::Finding;
+use gleaner_crds::ConditionUpdate;
 use k8s_openapi::{
     api::{
         batch::v1::Job,
@@ -12,7 +12,7 @@ use k8s_openapi::{
 pub const INDEX_ANNOTATION: &str = "batch.kubernetes.io/job-completion-index";
 
 #[derive(Debug, PartialEq)]
-pub enum Progress {
+pub enum JobState {
     Absent,
     /// A reason and a message.
     Blocked(&'static str, String),
@@ -22,7 +22,7 @@ pub enum Progress {
 }
 
 /// An end is remembered in the owner's conditions, so that work is not run again when its Job is deleted.
-pub fn progress(job: Option<&Job>, owner_conditions: &[Condition]) -> Progress {
+pub fn progress(job: Option<&Job>, owner_conditions: &[Condition]) -> JobState {
     let of_job = job.iter().flat_map(|job| &job.status).flat_map(|status| status.conditions.iter().flatten());
     let of_job =
         of_job.map(|it| (it.type_.as_str(), it.status.as_str(), "", it.message.as_deref().unwrap_or_default()));
@@ -30,30 +30,30 @@ pub fn progress(job: Option<&Job>, owner_conditions: &[Condition]) -> Progress {
         .iter()
         .map(|it| (it.type_.as_str(), it.status.as_str(), it.reason.as_str(), it.message.as_str()));
     let end = of_owner.chain(of_job).find_map(|condition| match condition {
-        ("Complete", "True", ..) => Some(Progress::Complete),
+        ("Complete", "True", ..) => Some(JobState::Complete),
         ("Failed", "True", reason, message) => {
             let known = ["WorkerFailed", "DeadlineExceeded"].into_iter().find(|known| *known == reason);
-            Some(Progress::Failed(known.unwrap_or("JobFailed"), message.into()))
+            Some(JobState::Failed(known.unwrap_or("JobFailed"), message.into()))
         }
         _ => None,
     });
-    end.unwrap_or(if job.is_some() { Progress::Running } else { Progress::Absent })
+    end.unwrap_or(if job.is_some() { JobState::Running } else { JobState::Absent })
 }
 
-impl Progress {
+impl JobState {
     pub fn has_ended(&self) -> bool {
         matches!(self, Self::Complete | Self::Failed(..))
     }
 
-    pub fn findings(&self) -> Vec<Finding> {
-        let incomplete = |reason, message: &str| Finding::new("Complete", false, reason, message);
+    pub fn updates(&self) -> Vec<ConditionUpdate> {
+        let incomplete = |reason, message: &str| ConditionUpdate::new("Complete", false, reason, message);
         match self {
             Self::Absent => vec![incomplete("Starting", "the Job is being created")],
             Self::Blocked(reason, message) => vec![incomplete(reason, message)],
             Self::Running => vec![incomplete("Running", "the Job has not finished")],
-            Self::Complete => vec![Finding::new("Complete", true, "Succeeded", "every worker succeeded")],
+            Self::Complete => vec![ConditionUpdate::new("Complete", true, "Succeeded", "every worker succeeded")],
             Self::Failed(reason, message) => {
-                vec![incomplete("Failed", message), Finding::new("Failed", true, reason, message)]
+                vec![incomplete("Failed", message), ConditionUpdate::new("Failed", true, reason, message)]
             }
         }
     }

@@ -24,7 +24,7 @@ pub struct Rules {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Wish {
+pub struct ResourceRequest {
     /// `None` for a borrower, which reserves nothing if it can help it.
     pub request_millicpus: Option<u64>,
     /// The most that it could use.
@@ -43,13 +43,13 @@ pub struct Resources {
 }
 
 /// `None` means BestEffort: no values at all.
-pub fn fit(wish: Wish, rules: &Rules) -> Option<Resources> {
-    let request = wish.request_millicpus.or(rules.forbid_best_effort.then_some(TOKEN_MILLICPUS))?;
+pub fn fit(wanted: ResourceRequest, rules: &Rules) -> Option<Resources> {
+    let request = wanted.request_millicpus.or(rules.forbid_best_effort.then_some(TOKEN_MILLICPUS))?;
     let request = rules.millicpus.clamp(request);
     let limit = rules.need_cpu_limit.then(|| {
         // One share of the quota is left over, for the namespace's other pods.
-        let share = rules.spare_limit_millicpus.map_or(u64::MAX, |spare| spare / (wish.pods + 1));
-        rules.millicpus.clamp(wish.peak_millicpus.min(share)).max(request)
+        let share = rules.spare_limit_millicpus.map_or(u64::MAX, |spare| spare / (wanted.pods + 1));
+        rules.millicpus.clamp(wanted.peak_millicpus.min(share)).max(request)
     });
     let least_request =
         limit.zip(rules.millicpus.max_ratio).map_or(0, |(limit, ratio)| (limit as f64 / ratio).ceil() as u64);
@@ -57,7 +57,7 @@ pub fn fit(wish: Wish, rules: &Rules) -> Option<Resources> {
         request_millicpus: request.max(least_request),
         limit_millicpus: limit,
         // Less memory than was asked for would only crash later, so a maximum is left to refuse it.
-        memory_bytes: wish.memory_bytes.max(rules.memory_bytes.min.unwrap_or(0)),
+        memory_bytes: wanted.memory_bytes.max(rules.memory_bytes.min.unwrap_or(0)),
     })
 }
 
@@ -71,7 +71,8 @@ impl Bounds {
 mod tests {
     use super::*;
 
-    const BORROWER: Wish = Wish { request_millicpus: None, peak_millicpus: 8000, memory_bytes: 1 << 30, pods: 1 };
+    const BORROWER: ResourceRequest =
+        ResourceRequest { request_millicpus: None, peak_millicpus: 8000, memory_bytes: 1 << 30, pods: 1 };
 
     fn cpu(rules: Rules) -> (u64, Option<u64>) {
         let resources = fit(BORROWER, &Rules { forbid_best_effort: true, ..rules }).unwrap();

@@ -154,7 +154,8 @@ impl Template {
         let millicpus = |count: u64| Quantity(format!("{count}m"));
         let bytes = Quantity(values.memory_bytes.to_string());
         let resources = self.main().resources.get_or_insert_default();
-        let (requests, limits) = (resources.requests.get_or_insert_default(), resources.limits.get_or_insert_default());
+        let requests = resources.requests.get_or_insert_default();
+        let limits = resources.limits.get_or_insert_default();
         let wanted = [
             ("cpu", millicpus(values.request_millicpus), values.limit_millicpus.map(millicpus)),
             ("memory", bytes.clone(), Some(bytes)),

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use super::{
     Options,
     input::Input,
-    output::{Answered, ChunkId, Gain, Output, Rejection, Tally},
+    output::{Answered, ChunkId, Output, Prediction, Rejection, Tally},
     progress::Progress,
     row::{Row, Rows},
 };
@@ -37,7 +37,7 @@ pub struct Pipeline<'a> {
     pub output: &'a Output<'a>,
 }
 
-enum Step {
+enum Message {
     /// A chunk that needs no work, and its bytes.
     Skip(Tally, f64),
     /// Some rows of a chunk, and the bytes of each.
@@ -73,15 +73,15 @@ impl Pipeline<'_> {
         table: usize,
         is_ours: impl Fn(ChunkId) -> bool,
         is_first: &mut bool,
-        steps: &SyncSender<Step>,
+        steps: &SyncSender<Message>,
     ) -> Result<()> {
         let send = |step| steps.send(step).map_err(|_| anyhow!("the collector has stopped"));
         let mut consumed = self.input.consumed();
         let mut rows = self.input.rows(table)?;
         for id in (0..).map(|index| ChunkId { table, index }) {
             let chunk = next_chunk(&mut rows, self.options)?;
-            let (count, bytes) =
-                (chunk.len(), (self.input.consumed() - std::mem::replace(&mut consumed, self.input.consumed())) as f64);
+            let count = chunk.len();
+            let bytes = (self.input.consumed() - std::mem::replace(&mut consumed, self.input.consumed())) as f64;
             if count == 0 {
                 break;
             }
@@ -89,20 +89,20 @@ impl Pipeline<'_> {
                 self.input.check_columns(table, &chunk)?;
             }
             if !is_ours(id) {
-                send(Step::Skip(Tally::default(), bytes))?;
+                send(Message::Skip(Tally::default(), bytes))?;
             } else if let Some(rejected) = self.output.done_before(id, count)? {
-                send(Step::Skip(Tally { rows: count as u64, rejected }, bytes))?;
+                send(Message::Skip(Tally { rows: count as u64, rejected }, bytes))?;
             } else {
-                let (mut chunk, most) =
-                    (chunk.into_iter(), if self.input.is_images() { IMAGES_PER_GROUP } else { TEXTS_PER_GROUP });
+                let mut chunk = chunk.into_iter();
+                let most = if self.input.is_images() { IMAGES_PER_GROUP } else { TEXTS_PER_GROUP };
                 while chunk.len() > 0 {
-                    send(Step::Group(
+                    send(Message::Group(
                         id,
                         self.queue(table, take(&mut chunk, most, GROUP_BYTES, |row| row.size))?,
                         bytes / count as f64,
                     ))?;
                 }
-                send(Step::EndOfChunk(id))?;
+                send(Message::EndOfChunk(id))?;
             }
         }
         Ok(())
@@ -137,7 +137,8 @@ impl Pipeline<'_> {
     }
 
     fn item(&self, row: &mut Row) -> failure::Result<Item> {
-        let (model, fields) = (&self.engine.model, row.fields.as_ref().map_err(Failure::bad_input)?);
+        let model = &self.engine.model;
+        let fields = row.fields.as_ref().map_err(Failure::bad_input)?;
         if self.input.is_images() {
             return model.image(
                 row.image
@@ -152,19 +153,20 @@ impl Pipeline<'_> {
         )
     }
 
-    fn collect(&self, steps: Receiver<Step>, mut progress: Progress) -> Result<Tally> {
-        let (mut answered, mut rejections) = (Vec::new(), Vec::new());
+    fn collect(&self, steps: Receiver<Message>, mut progress: Progress) -> Result<Tally> {
+        let mut answered = Vec::new();
+        let mut rejections = Vec::new();
         for step in steps {
             match step {
-                Step::Skip(tally, bytes) => progress.skip(tally, bytes),
-                Step::Group(id, rows, bytes) => {
+                Message::Skip(tally, bytes) => progress.skip(tally, bytes),
+                Message::Group(id, rows, bytes) => {
                     for (row, pending) in rows {
                         let outcome = self.settle(id.table, row, pending.and_then(Pending::wait_blocking))?;
                         progress.count_row(outcome.is_err(), bytes);
                         outcome.map(|row| answered.push(row)).unwrap_or_else(|rejection| rejections.push(rejection));
                     }
                 }
-                Step::EndOfChunk(id) => {
+                Message::EndOfChunk(id) => {
                     self.output.write_chunk(id, &std::mem::take(&mut answered), &std::mem::take(&mut rejections))?;
                 }
             }
@@ -187,15 +189,15 @@ impl Pipeline<'_> {
                 return Err(failure).with_context(|| format!("the model failed on row {} of {}", row.line, file()));
             }
         };
-        let gain = match self.engine.model.task {
-            Task::Embedding => Gain::Embedding(values),
-            Task::Reranking => Gain::Score(values[0]),
+        let prediction = match self.engine.model.task {
+            Task::Embedding => Prediction::Embedding(values),
+            Task::Reranking => Prediction::Score(values[0]),
             _ => {
                 let (label, score) = self.engine.model.top_label(&values);
-                Gain::Label(label, score)
+                Prediction::Label(label, score)
             }
         };
-        Ok(Ok(Answered { fields: row.fields.unwrap_or_default(), typed: row.typed, gain }))
+        Ok(Ok(Answered { fields: row.fields.unwrap_or_default(), typed: row.typed, prediction }))
     }
 }
 
@@ -207,7 +209,8 @@ pub fn next_chunk(rows: &mut Rows, options: &Options) -> Result<Vec<Row>> {
 
 /// Up to `most` things, ending early with the one that brings their size to `bytes`.
 fn take<T>(things: &mut impl Iterator<Item = T>, most: usize, bytes: usize, size: impl Fn(&T) -> usize) -> Vec<T> {
-    let (mut taken, mut total) = (Vec::new(), 0usize);
+    let mut taken = Vec::new();
+    let mut total = 0usize;
     while taken.len() < most
         && total < bytes
         && let Some(thing) = things.next()

@@ -39,7 +39,8 @@ impl Progress {
         let bar = ProgressBar::new(BAR_STEPS).with_style(ProgressStyle::with_template("{wide_bar} {msg}")?);
         let rows =
             component.counter("gleaner_server_batch_rows_total", "Rows that this run has worked on.", &["outcome"]);
-        let (start, total_bytes) = (Instant::now(), total_bytes.max(1) as f64);
+        let start = Instant::now();
+        let total_bytes = total_bytes.max(1) as f64;
         Ok(Self {
             tally: Tally::default(),
             bar,
@@ -68,8 +69,10 @@ impl Progress {
     }
 
     fn show(&mut self) {
-        let (seconds, share) = (self.start.elapsed().as_secs_f64(), (self.passed_bytes / self.total_bytes).min(1.0));
-        let (Tally { rows, rejected }, rows_per_second) = (self.tally, self.worked.0 as f64 / seconds.max(1e-3));
+        let seconds = self.start.elapsed().as_secs_f64();
+        let share = (self.passed_bytes / self.total_bytes).min(1.0);
+        let Tally { rows, rejected } = self.tally;
+        let rows_per_second = self.worked.0 as f64 / seconds.max(1e-3);
         self.reports.send_replace(ShardProgress { rows, rejected, rows_per_second, share, is_whole: false });
         if self.shown.elapsed() < if self.bar.is_hidden() { LOG_PERIOD } else { DRAW_PERIOD } {
             return;

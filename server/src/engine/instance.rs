@@ -46,7 +46,8 @@ fn take_batch(engine: &Engine, id: usize) -> (Vec<Entry<Job>>, Arc<Session>) {
         if engine.target.is_some() {
             state.queue.retain(|job| !job.reply.is_closed());
         }
-        let (outlook, session) = (state.outlook(engine.now()), state.session.clone());
+        let outlook = state.outlook(engine.now());
+        let session = state.session.clone();
         let State { queue, costs, running, .. } = &mut *state;
         let batch = queue.next_batch(&outlook, |length| {
             within_limits(engine, costs.entry(session.threads).or_default().advise(length))
@@ -84,6 +85,7 @@ fn finish(engine: &Engine, id: usize, session: &Session, batch: &[Entry<Job>], t
     state.running.remove(&id);
     state.costs.entry(session.threads).or_default().record(longest, batch.len(), took);
     state.note_pace(took, estimate(batch));
-    let (cores, instances) = (state.cores, state.instances);
+    let cores = state.cores;
+    let instances = state.instances;
     state.capacity.record(cores, instances, batch.len(), took);
 }

@@ -3,7 +3,7 @@ use std::time::Duration;
 use gleaner_telemetry::Component;
 use prometheus::{Counter, Gauge, GaugeVec};
 
-use super::Report;
+use super::EngineReport;
 
 pub(super) struct Metrics {
     items: Counter,
@@ -45,7 +45,7 @@ impl Metrics {
         self.busy.inc_by(took.as_secs_f64());
     }
 
-    pub fn show(&self, report: &Report, queued: usize) {
+    pub fn show(&self, report: &EngineReport, queued: usize) {
         let gauges = [
             (&self.cores, report.cores),
             (&self.instances, report.instances),

@@ -75,7 +75,7 @@ pub struct Engine {
 }
 
 /// The present setting, and what the model can do with each count of cores.
-pub struct Report {
+pub struct EngineReport {
     pub cores: usize,
     pub instances: usize,
     pub threads: usize,
@@ -100,7 +100,8 @@ impl Engine {
         if target.is_some() {
             state.adopt_costs(tuner::profile(&model, &state.session));
         }
-        let (state, metrics) = (Mutex::new(state), Metrics::new(component));
+        let state = Mutex::new(state);
+        let metrics = Metrics::new(component);
         let engine =
             Arc::new(Self { model, target, overrides, state, wake: Condvar::new(), epoch: Instant::now(), metrics });
         tuner::start(&engine)?;
@@ -127,13 +128,13 @@ impl Engine {
         Ok(items.into_iter().zip(costs).map(enqueue).collect())
     }
 
-    pub fn report(&self) -> Report {
+    pub fn report(&self) -> EngineReport {
         let state = self.state();
         let mut counts: Vec<_> = (0..7).map(|doublings| 1 << doublings).chain([state.cores]).collect();
         counts.sort_unstable();
         counts.dedup();
         let capacity = counts.into_iter().filter_map(|cores| Some((cores, state.capacity.at(cores)?))).collect();
-        Report { cores: state.cores, instances: state.instances, threads: state.session.threads, capacity }
+        EngineReport { cores: state.cores, instances: state.instances, threads: state.session.threads, capacity }
     }
 
     fn deadline(&self, state: &State, arrived: Instant, costs: &[Duration]) -> Result<Option<Duration>> {

@@ -29,7 +29,8 @@ const PROFILE_BUDGET: Duration = Duration::from_millis(500);
 
 /// Times a few made-up items, so that the first real ones can be admitted or refused.
 pub(super) fn profile(model: &Model, session: &Session) -> Costs {
-    let (mut costs, start) = (Costs::default(), Instant::now());
+    let mut costs = Costs::default();
+    let start = Instant::now();
     for item in [8, 32, 128].into_iter().filter_map(|words| model.sample(words)) {
         for _ in 0..2 {
             let run = Instant::now();
@@ -64,7 +65,8 @@ struct Tuner {
 
 impl Tuner {
     fn tick(&mut self) -> std::io::Result<()> {
-        let (engine, cores) = (self.engine.clone(), cores());
+        let engine = self.engine.clone();
+        let cores = cores();
         let built = self.finished_session();
         let mut state = engine.state();
         // Dropped after the lock is, since freeing the weights takes a while.
@@ -81,7 +83,8 @@ impl Tuner {
         drop(retired);
 
         while self.spawned < instances {
-            let (engine, id) = (engine.clone(), self.spawned);
+            let engine = engine.clone();
+            let id = self.spawned;
             thread::Builder::new().name(format!("instance-{id}")).spawn(move || instance::run(&engine, id))?;
             self.spawned += 1;
         }

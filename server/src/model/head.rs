@@ -125,7 +125,8 @@ impl Head {
 /// sentence-transformers' `modules.json` lists what follows the transformer.
 fn embedding(source: &mut Source, output: &Signature) -> anyhow::Result<Kind> {
     let modules = source.json("modules.json")?;
-    let (mut pooling_folder, mut normalize) = ("1_Pooling", modules.is_null());
+    let mut pooling_folder = "1_Pooling";
+    let mut normalize = modules.is_null();
     for module in modules.as_array().into_iter().flatten() {
         match module["type"].as_str().and_then(|name| name.rsplit('.').next()).unwrap_or_default() {
             "Transformer" => {}

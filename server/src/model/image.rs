@@ -63,7 +63,8 @@ impl ImageEncoder {
     }
 
     pub fn batch(&self, items: &[&Item]) -> Result<Vec<(&str, DynValue)>> {
-        let (width, height) = (self.steps.crop.0 as usize, self.steps.crop.1 as usize);
+        let width = self.steps.crop.0 as usize;
+        let height = self.steps.crop.1 as usize;
         let mut values = vec![0.0; items.len() * 3 * height * width];
         for (planes, item) in values.chunks_mut(3 * height * width).zip(items) {
             let Item::Image(encoded) = item else { continue };
@@ -176,7 +177,8 @@ fn decoder(encoded: &[u8]) -> Result<impl ImageDecoder> {
             "the image is {width} x {height}, and the limit is {MAX_PIXELS} pixels"
         )));
     }
-    let (short, long) = (width.min(height), width.max(height));
+    let short = width.min(height);
+    let long = width.max(height);
     require!(
         short > 0 && long / short <= MAX_ASPECT,
         "the image is {width} x {height}, and no side may be over {MAX_ASPECT} times the other"

@@ -128,7 +128,9 @@ impl Model {
         let access = Access { purpose: "MODEL", endpoint: options.model_endpoint.as_deref() };
         let mut source = Source::open(&options.model, options.file.as_deref(), access, &options.cache())?;
         let session = open(&runtime, &source, threads)?;
-        let (task, inputs, outputs) = (options.task, session.inputs()?, session.outputs());
+        let task = options.task;
+        let inputs = session.inputs()?;
+        let outputs = session.outputs();
         ensure!(!outputs.is_empty(), "{} has no output that is a tensor", source.describe_model());
 
         let unfit = format!("{} cannot be used with --task {task}", source.describe_model());

@@ -60,7 +60,8 @@ fn taps(filter: Filter, old_size: u32, new_size: u32, wanted: Range<u32>) -> Vec
     // When shrinking, the filter widens, so that every source pixel counts.
     let stretch = if filter == Filter::Nearest { 1.0 } else { scale.max(1.0) };
     let taps_of = |position: u32| {
-        let (centre, reach) = ((f64::from(position) + 0.5) * scale, filter.radius() * stretch);
+        let centre = (f64::from(position) + 0.5) * scale;
+        let reach = filter.radius() * stretch;
         let sources = (centre - reach + 0.5) as usize..((centre + reach + 0.5) as usize).min(old_size as usize);
         let weights: Vec<_> =
             sources.clone().map(|source| filter.weight((source as f64 - centre + 0.5) / stretch)).collect();

@@ -121,7 +121,8 @@ impl Source {
 
     /// The cache is used if it is up to date, or if the source cannot be reached.
     fn fetch_remote(&mut self, file: &str, is_required: bool) -> Result<Option<PathBuf>> {
-        let (path, version_path) = (self.cache.join("files").join(file), self.cache.join("versions").join(file));
+        let path = self.cache.join("files").join(file);
+        let version_path = self.cache.join("versions").join(file);
         let cached = std::fs::read_to_string(&version_path).ok().filter(|version| version == MISSING || path.exists());
         let from_cache = cached.as_ref().map(|version| (version != MISSING).then(|| path.clone()));
         if let Some(found) = from_cache.clone().filter(|_| self.is_offline) {

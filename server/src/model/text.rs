@@ -57,7 +57,8 @@ impl TextEncoder {
         let mut tokenizer =
             Tokenizer::from_file(path).map_err(|error| anyhow!("{name} is not a tokenizer: {error}"))?;
         let sentence = source.json("sentence_bert_config.json")?;
-        let (settings, config) = (source.json("tokenizer_config.json")?, source.json("config.json")?);
+        let settings = source.json("tokenizer_config.json")?;
+        let config = source.json("config.json")?;
 
         // As sentence-transformers and Transformers do. What tokenizer.json says is only how it
         // was last called.

@@ -16,7 +16,7 @@ use self::api::{
     Verdict,
     grpc_inference_service_server::{GrpcInferenceService, GrpcInferenceServiceServer},
 };
-use super::{MAX_BODY_BYTES, Service, http::read_body, inference, wire::write_integer};
+use super::{App, MAX_BODY_BYTES, http::read_body, inference, wire::write_integer};
 use crate::{
     failure::{Failure, Result, require},
     tensor::{DataType, Element, Signature, Tensor, write_string},
@@ -28,7 +28,7 @@ pub mod api {
 
 type Reply<T> = std::result::Result<Response<T>, Status>;
 
-pub(super) fn routes(service: Arc<Service>) -> Router {
+pub(super) fn routes(service: Arc<App>) -> Router {
     let server = GrpcInferenceServiceServer::new(Grpc(service.clone())).max_decoding_message_size(MAX_BODY_BYTES);
     Router::new()
         .route_service("/inference.GRPCInferenceService/{method}", server)
@@ -37,7 +37,7 @@ pub(super) fn routes(service: Arc<Service>) -> Router {
 
 /// Every method is unary, so its message can be read as any other body is.
 async fn within_limits(
-    State(service): State<Arc<Service>>,
+    State(service): State<Arc<App>>,
     request: axum::extract::Request,
     next: Next,
 ) -> axum::response::Response {
@@ -48,7 +48,7 @@ async fn within_limits(
     }
 }
 
-struct Grpc(Arc<Service>);
+struct Grpc(Arc<App>);
 
 #[tonic::async_trait]
 impl GrpcInferenceService for Grpc {
@@ -66,7 +66,8 @@ impl GrpcInferenceService for Grpc {
     }
 
     async fn server_metadata(&self, _: Request<Empty>) -> Reply<ServerMetadataResponse> {
-        let (name, version) = (inference::SERVER_NAME.into(), env!("CARGO_PKG_VERSION").into());
+        let name = inference::SERVER_NAME.into();
+        let version = env!("CARGO_PKG_VERSION").into();
         Ok(Response::new(ServerMetadataResponse {
             name,
             version,
@@ -80,7 +81,8 @@ impl GrpcInferenceService for Grpc {
         let model = &self.0.engine()?.model;
         let describe =
             |signatures: Vec<Signature>| signatures.iter().map(|it| header(&it.name, it.datatype, &it.shape)).collect();
-        let (inputs, outputs) = (describe(inference::inputs(model)), describe(inference::outputs(model)));
+        let inputs = describe(inference::inputs(model));
+        let outputs = describe(inference::outputs(model));
         Ok(Response::new(ModelMetadataResponse {
             name,
             versions: vec!["1".into()],
@@ -91,7 +93,9 @@ impl GrpcInferenceService for Grpc {
     }
 
     async fn model_infer(&self, request: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
-        let (arrived, service, request) = (Instant::now(), &self.0, request.into_inner());
+        let arrived = Instant::now();
+        let service = &self.0;
+        let request = request.into_inner();
         let size = request.encoded_len();
         let ModelInferRequest { model_name, model_version, id, inputs, outputs, raw_input_contents } = request;
         service.check_name(&model_name, &model_version)?;
@@ -126,7 +130,8 @@ pub fn tensors(inputs: Vec<api::Tensor>, raw: Vec<Bytes>) -> Result<Vec<Tensor>>
     );
     let mut raw = raw.into_iter();
     let tensor = |api::Tensor { name, datatype, shape, contents }| {
-        let (datatype, contents) = (datatype.parse()?, contents.unwrap_or_default());
+        let datatype = datatype.parse()?;
+        let contents = contents.unwrap_or_default();
         let data = match raw.next() {
             Some(data) => {
                 require!(contents == Contents::default(), "input {name:.64?} has both contents and raw_input_contents");

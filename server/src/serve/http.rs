@@ -12,14 +12,14 @@ use http_body_util::BodyExt;
 use serde_json::{Value, json};
 use tokio::sync::SemaphorePermit;
 
-use super::{MAX_BODY_BYTES, Service};
+use super::{App, MAX_BODY_BYTES};
 use crate::failure::{Failure, Result};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The body, and its room in the buffer, which is to be held until the request is answered. Room
 /// is taken as bytes arrive, so a client that only promises them holds none.
-pub(super) async fn read_body(service: &Service, mut body: Body) -> Result<(Bytes, SemaphorePermit<'_>)> {
+pub(super) async fn read_body(service: &App, mut body: Body) -> Result<(Bytes, SemaphorePermit<'_>)> {
     let too_large = || Failure::TooLarge(format!("the request's body is over the limit of {MAX_BODY_BYTES} bytes"));
     let reserve = |bytes: usize| {
         service.buffer.try_acquire_many(bytes as u32).map_err(|_| Failure::Overloaded { retry_after: Duration::ZERO })
@@ -28,7 +28,8 @@ pub(super) async fn read_body(service: &Service, mut body: Body) -> Result<(Byte
         return Err(too_large());
     }
     let read = async {
-        let (mut content, mut room) = (Vec::new(), reserve(0)?);
+        let mut content = Vec::new();
+        let mut room = reserve(0)?;
         while let Some(frame) = body.frame().await {
             let data = frame
                 .map_err(|_| Failure::bad_input("the request's body was cut short"))?

@@ -42,7 +42,8 @@ pub fn outputs(model: &Model) -> Vec<Signature> {
 
 /// The items to run, and the outputs to give. Asking for none is asking for all.
 pub fn prepare(model: &Model, tensors: Vec<Tensor>, requested: &[&str]) -> Result<(Vec<Item>, Vec<Signature>)> {
-    let (signatures, offered) = (inputs(model), outputs(model));
+    let signatures = inputs(model);
+    let offered = outputs(model);
     let tensors = match_up(tensors, &signatures)?;
     let mut wanted = Vec::<Signature>::new();
     for name in requested {

@@ -62,7 +62,7 @@ fn positive_duration(text: &str) -> anyhow::Result<Duration> {
     Ok(duration)
 }
 
-struct Service {
+struct App {
     name: String,
     /// Empty while the model loads.
     engine: OnceLock<Arc<Engine>>,
@@ -74,7 +74,7 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
     let listener = listen(options.listen).with_context(|| format!("cannot listen on {}", options.listen))?;
     let address = listener.local_addr()?;
     let name = options.name.unwrap_or_else(|| default_name(&options.model.model));
-    let service = Arc::new(Service {
+    let service = Arc::new(App {
         name,
         engine: OnceLock::new(),
         buffer: Semaphore::new(BUFFER_BYTES),
@@ -115,7 +115,7 @@ fn default_name(uri: &str) -> String {
     last.map_or("model", |name| name.trim_end_matches(".onnx")).into()
 }
 
-impl Service {
+impl App {
     fn engine(&self) -> Result<&Arc<Engine>> {
         self.engine.get().ok_or(Failure::Loading)
     }
@@ -139,9 +139,10 @@ impl Service {
         self: &Arc<Self>,
         arrived: Instant,
         size: usize,
-        prepare: impl FnOnce(&Service, &Model) -> Result<(Vec<Item>, T)> + Send + 'static,
+        prepare: impl FnOnce(&App, &Model) -> Result<(Vec<Item>, T)> + Send + 'static,
     ) -> Result<(Vec<Answer>, T)> {
-        let (service, engine) = (self.clone(), self.engine()?.clone());
+        let service = self.clone();
+        let engine = self.engine()?.clone();
         let is_heavy = size > INLINE_BYTES || engine.model.task == Task::Reranking;
         if is_heavy {
             engine.check_room()?;

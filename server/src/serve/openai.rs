@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{Value, json, value::RawValue};
 
 use super::{
-    Service, check_count,
+    App, check_count,
     http::{parse_json, read_body, refusal},
     inference,
 };
@@ -23,7 +23,7 @@ use crate::{
     model::{Item, Model, Task},
 };
 
-pub(super) fn routes() -> Router<Arc<Service>> {
+pub(super) fn routes() -> Router<Arc<App>> {
     Router::new()
         .route("/v1/embeddings", post(embeddings))
         .route("/v1/rerank", post(rerank))
@@ -47,7 +47,7 @@ impl IntoResponse for ApiError {
     }
 }
 
-async fn models(State(service): State<Arc<Service>>) -> Json<Value> {
+async fn models(State(service): State<Arc<App>>) -> Json<Value> {
     Json(
         json!({"object": "list", "data": [{"id": service.name, "object": "model", "created": 0, "owned_by": "gleaner"}]}),
     )
@@ -91,7 +91,7 @@ enum Vector {
     Base64(String),
 }
 
-async fn embeddings(State(service): State<Arc<Service>>, body: Body) -> std::result::Result<Response, ApiError> {
+async fn embeddings(State(service): State<Arc<App>>, body: Body) -> std::result::Result<Response, ApiError> {
     let (body, _room) = read_body(&service, body).await?;
     let (answers, (format, dimensions, tokens)) =
         (service.answer(Instant::now(), body.len(), move |service, model| {
@@ -133,7 +133,7 @@ struct RerankRequest<'a> {
     top_n: Option<usize>,
 }
 
-async fn rerank(State(service): State<Arc<Service>>, body: Body) -> std::result::Result<Json<Value>, ApiError> {
+async fn rerank(State(service): State<Arc<App>>, body: Body) -> std::result::Result<Json<Value>, ApiError> {
     let (body, _room) = read_body(&service, body).await?;
     let (answers, top_n) = (service.answer(Instant::now(), body.len(), move |service, model| {
         let request: RerankRequest = parse_json(&body)?;
@@ -155,7 +155,7 @@ async fn rerank(State(service): State<Arc<Service>>, body: Body) -> std::result:
 }
 
 /// A request may leave the model unnamed, since there is only one.
-fn check_model(service: &Service, model: &Model, name: Option<&str>, task: Task) -> Result<()> {
+fn check_model(service: &App, model: &Model, name: Option<&str>, task: Task) -> Result<()> {
     name.map_or(Ok(()), |name| service.check_name(name, ""))?;
     require!(model.task == task, "this route needs --task {task}, and the model's task is {}", model.task);
     Ok(())

@@ -13,7 +13,7 @@ use axum::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Service, http::read_body, inference, wire};
+use super::{App, http::read_body, inference, wire};
 use crate::{
     failure::{Failure, Result, require},
     tensor::Signature,
@@ -28,7 +28,7 @@ struct ModelPath {
     version: String,
 }
 
-pub(super) fn routes() -> Router<Arc<Service>> {
+pub(super) fn routes() -> Router<Arc<App>> {
     let server = get(async || {
         let version = env!("CARGO_PKG_VERSION");
         Json(json!({"name": inference::SERVER_NAME, "version": version, "extensions": inference::EXTENSIONS}))
@@ -37,7 +37,7 @@ pub(super) fn routes() -> Router<Arc<Service>> {
         .route("/v2", server.clone())
         .route("/v2/", server)
         .route("/v2/health/live", get(async || Json(json!({"live": true}))))
-        .route("/v2/health/ready", get(async |State(service): State<Arc<Service>>| readiness(&service)));
+        .route("/v2/health/ready", get(async |State(service): State<Arc<App>>| readiness(&service)));
     for model in ["/v2/models/{name}", "/v2/models/{name}/versions/{version}"] {
         routes = routes
             .route(model, get(metadata))
@@ -47,7 +47,7 @@ pub(super) fn routes() -> Router<Arc<Service>> {
     routes
 }
 
-fn readiness(service: &Service) -> Response {
+fn readiness(service: &App) -> Response {
     let ready = service.component.is_ready();
     (
         if ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
@@ -56,11 +56,11 @@ fn readiness(service: &Service) -> Response {
         .into_response()
 }
 
-async fn model_ready(State(service): State<Arc<Service>>, Path(path): Path<ModelPath>) -> Result<Response> {
+async fn model_ready(State(service): State<Arc<App>>, Path(path): Path<ModelPath>) -> Result<Response> {
     service.check_name(&path.name, &path.version).map(|()| readiness(&service))
 }
 
-async fn metadata(State(service): State<Arc<Service>>, Path(path): Path<ModelPath>) -> Result<Json<Value>> {
+async fn metadata(State(service): State<Arc<App>>, Path(path): Path<ModelPath>) -> Result<Json<Value>> {
     service.check_name(&path.name, &path.version)?;
     let model = &service.engine()?.model;
     let describe = |signatures: Vec<Signature>| -> Vec<_> {
@@ -69,13 +69,15 @@ async fn metadata(State(service): State<Arc<Service>>, Path(path): Path<ModelPat
             .map(|it| json!({"name": it.name, "datatype": it.datatype.to_string(), "shape": it.shape}))
             .collect()
     };
-    let (inputs, outputs) = (describe(inference::inputs(model)), describe(inference::outputs(model)));
-    let (name, platform) = (&service.name, inference::PLATFORM);
+    let inputs = describe(inference::inputs(model));
+    let outputs = describe(inference::outputs(model));
+    let name = &service.name;
+    let platform = inference::PLATFORM;
     Ok(Json(json!({"name": name, "versions": ["1"], "platform": platform, "inputs": inputs, "outputs": outputs})))
 }
 
 async fn infer(
-    State(service): State<Arc<Service>>,
+    State(service): State<Arc<App>>,
     Path(path): Path<ModelPath>,
     headers: HeaderMap,
     body: Body,

@@ -13,10 +13,10 @@ use axum::{
 use prometheus::HistogramVec;
 use serde_json::{Value, json};
 
-use super::{Service, grpc, openai, rest};
+use super::{App, grpc, openai, rest};
 use crate::failure::{Failure, Result};
 
-pub(super) fn routes(service: &Arc<Service>) -> Router {
+pub(super) fn routes(service: &Arc<App>) -> Router {
     let help = "The time from a request's arrival to its answer.";
     let durations =
         service.component.latency_histogram("gleaner_server_request_duration_seconds", help, &["route", "code"]);
@@ -46,7 +46,7 @@ async fn time(State(durations): State<HistogramVec>, request: Request, next: Nex
     response
 }
 
-async fn capacity(State(service): State<Arc<Service>>) -> Result<Json<Value>> {
+async fn capacity(State(service): State<Arc<App>>) -> Result<Json<Value>> {
     let report = service.engine()?.report();
     let capacity = report.capacity.iter().map(|(cpus, estimate)| {
         json!({"cpus": cpus, "items_per_second": estimate.items_per_second, "measured": estimate.measured})

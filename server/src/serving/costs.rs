@@ -100,7 +100,8 @@ impl Costs {
         let class = length_class(length);
         let cells = &self.cells[class];
         let fitting = |units: usize| ((units / length.max(1)).max(1).ilog2() as usize).min(ROW_CLASSES - 1);
-        let (first, largest) = (fitting(FIRST_BATCH_UNITS), fitting(MAX_BATCH_UNITS));
+        let first = fitting(FIRST_BATCH_UNITS);
+        let largest = fitting(MAX_BATCH_UNITS);
         let cost = |index: usize| (cells[index].samples >= TRUSTED).then_some(cells[index].seconds_per_unit);
         let cheaper = |best: (usize, f64), next: (usize, f64)| if next.1 < best.1 * WORTHWHILE { next } else { best };
         // Under a light load only small batches are seen, and they must not win unopposed.

@@ -106,7 +106,9 @@ impl<T> Queue<T> {
         let rows = advice.rows.min(self.len().div_ceil(outlook.instances.max(1)));
         let mut chosen = vec![0];
         if rows > 1 {
-            let (mut slack, mut longest, mut total) = (self.slack(outlook), head.length, head.length);
+            let mut slack = self.slack(outlook);
+            let mut longest = head.length;
+            let mut total = head.length;
             for index in self.nearest_to_head(rows - 1) {
                 let mate = &self.0[index];
                 let padded = longest.max(mate.length) * (chosen.len() + 1);

@@ -82,7 +82,10 @@ impl Bucket {
 
     /// Fails if the object is no longer the one that was listed.
     pub fn open_entry(&self, entry: &Entry) -> anyhow::Result<impl Read + Send + use<>> {
-        let (bucket, path, size, version) = (self.clone(), self.path(&entry.name)?, entry.size, entry.version.clone());
+        let bucket = self.clone();
+        let path = self.path(&entry.name)?;
+        let size = entry.size;
+        let version = entry.version.clone();
         let mut starts = (0..size).step_by(RANGE_BYTES as usize);
         let next_chunk = move || {
             let Some(start) = starts.next() else { return Ok(None) };

@@ -56,7 +56,8 @@ impl Site {
     pub fn open(&self, file: &str) -> Result<(impl Read + use<>, Option<u64>)> {
         let mut response = self.request(Method::GET, file)?;
         anyhow::ensure!(response.status().is_success(), "the server answered {}", response.status());
-        let (size, runtime) = (response.content_length(), self.runtime.clone());
+        let size = response.content_length();
+        let runtime = self.runtime.clone();
         let next_chunk =
             move || runtime.block_on(response.chunk()).map_err(|error| std::io::Error::other(error.without_url()));
         Ok((ChunkReader { next_chunk, chunk: Bytes::new() }, size))

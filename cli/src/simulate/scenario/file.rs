@@ -21,7 +21,7 @@ pub struct File {
     pub noise: Option<Number<false, 1>>,
     pub host: Host,
     pub servers: Vec<Servers>,
-    pub services: Vec<Service>,
+    pub services: Vec<ServiceEntry>,
     pub surplus: Option<Surplus>,
 }
 
@@ -47,7 +47,7 @@ pub struct Servers {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct Service {
+pub struct ServiceEntry {
     pub name: String,
     pub model: Option<String>,
     pub trace: Option<String>,

@@ -94,8 +94,8 @@ impl Scenario {
 
     pub fn example() -> Result<Self> {
         Self::parse("the built-in example", include_str!("../../../example/scenario.yaml"), |name| {
-            let (curves, trace) =
-                (include_str!("../../../example/curves.csv"), include_str!("../../../example/rates.csv"));
+            let curves = include_str!("../../../example/curves.csv");
+            let trace = include_str!("../../../example/rates.csv");
             Ok((name.into(), if name == "curves.csv" { curves } else { trace }.into()))
         })
     }
@@ -116,7 +116,8 @@ impl Scenario {
         );
         let (curves_name, curves) = open(&file.curves).with_context(|| at(&["curves"]))?;
         let (trace_name, trace) = open(&file.trace).with_context(|| at(&["trace"]))?;
-        let (curves, traces) = (parse_curves(&curves_name, &curves)?, traces::parse(&trace_name, &trace)?);
+        let curves = parse_curves(&curves_name, &curves)?;
+        let traces = traces::parse(&trace_name, &trace)?;
 
         let mut services: Vec<Service> = Vec::new();
         for written in &file.services {
@@ -141,7 +142,8 @@ impl Scenario {
         }
         let end = services.iter().filter_map(|it| it.trace.last()).map(|(time, _)| *time).reduce(f64::max);
         let end = end.with_context(|| format!("{}: there are no services", at(&["services"])))?;
-        let (from, until) = (file.score_from_seconds.0, file.score_until_seconds.map_or(end, |it| it.0.min(end)));
+        let from = file.score_from_seconds.0;
+        let until = file.score_until_seconds.map_or(end, |it| it.0.min(end));
         ensure!(from < until, "{}: nothing is left to score, since that ends at {until} s", at(&["scoreFromSeconds"]));
         let step_seconds = file.step_seconds.map_or(60.0, |it| it.0);
         let work = until / step_seconds * (services.len() * file.servers.len()) as f64;
@@ -174,9 +176,9 @@ impl Scenario {
     }
 }
 
-fn service(file: &File, written: &file::Service, curves: &Curves, traces: &Traces) -> Result<Service> {
-    let (model, trace_name) =
-        (written.model.as_ref().unwrap_or(&written.name), written.trace.as_ref().unwrap_or(&written.name));
+fn service(file: &File, written: &file::ServiceEntry, curves: &Curves, traces: &Traces) -> Result<Service> {
+    let model = written.model.as_ref().unwrap_or(&written.name);
+    let trace_name = written.trace.as_ref().unwrap_or(&written.name);
     let alike = || traces.iter().find(|(name, _)| name.eq_ignore_ascii_case(trace_name)).map(|(_, trace)| trace);
     let trace = traces.get(trace_name).or_else(alike).with_context(|| {
         let names: Vec<_> = traces.keys().take(20).map(String::as_str).collect();
@@ -221,8 +223,11 @@ fn service(file: &File, written: &file::Service, curves: &Curves, traces: &Trace
 
 fn parse_curves(name: &str, text: &str) -> Result<Curves> {
     let table = Table::parse(name, text, &["policy"])?;
-    let (policy, model, gpu) = (table.column(&["policy"])?, table.column(&["model"])?, table.column(&["gpu"])?);
-    let (rate, watts) = (table.column(&["requests_per_s", "rate"])?, table.column(&["server_gpu_watts", "watts"])?);
+    let policy = table.column(&["policy"])?;
+    let model = table.column(&["model"])?;
+    let gpu = table.column(&["gpu"])?;
+    let rate = table.column(&["requests_per_s", "rate"])?;
+    let watts = table.column(&["server_gpu_watts", "watts"])?;
     let mut curves = Curves::new();
     for row in &table.rows {
         let key = [table.text(row, policy)?, table.text(row, model)?, table.text(row, gpu)?].map(str::to_lowercase);

@@ -79,7 +79,8 @@ async fn follow_faults(driver: Arc<Mutex<Driver>>) {
 }
 
 async fn converse(stream: UnixStream, driver: Arc<Mutex<Driver>>) -> std::io::Result<()> {
-    let (mut stream, mut question) = (BufReader::new(stream), String::new());
+    let mut stream = BufReader::new(stream);
+    let mut question = String::new();
     stream.read_line(&mut question).await?;
     let words: Vec<_> = question.split_whitespace().take(2).collect();
     while driver.lock().await.faults.get(&words.join(" ")).is_some_and(|reply| reply == "hang") {

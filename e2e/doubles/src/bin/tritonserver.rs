@@ -79,7 +79,8 @@ impl Server {
         let _turn = self.turn.lock().await;
         self.pending.fetch_sub(1, Relaxed);
 
-        let (mut driver, mut reply) = (UnixStream::connect(format!("{DRIVER_ROOT}/gpu.sock")).await?, String::new());
+        let mut driver = UnixStream::connect(format!("{DRIVER_ROOT}/gpu.sock")).await?;
+        let mut reply = String::new();
         driver.write_all(format!("work {}\n", self.gpu).as_bytes()).await?;
         driver.read_to_string(&mut reply).await?;
         tokio::time::sleep(Duration::from_micros(reply.trim_start_matches("ok ").parse()?)).await;

@@ -146,7 +146,8 @@ fn each_edit_takes_effect_or_is_refused_and_undoing_it_equals_a_fresh_install() 
             .apply("{apiVersion: gleaner.dev/v1alpha1, kind: GleanerConfig, metadata: {name: default}, spec: {}}")?;
         World::at_rest(namespace)?;
         FLEET.apply(workloads(namespace))?;
-        let (fresh, mut slowest) = (World::at_rest(namespace)?, Duration::ZERO);
+        let fresh = World::at_rest(namespace)?;
+        let mut slowest = Duration::ZERO;
         for (kind, name, edits) in EDITS {
             for edit in edits {
                 let undoing = change_and_change_back(namespace, &format!("{kind} {name}"), edit, &fresh);
@@ -177,7 +178,8 @@ fn change_and_change_back(
         ensure!(World::of(namespace)? != *fresh || outcome == Waits, "nothing shows it");
         Ok(())
     })?;
-    let (start, back) = (Instant::now(), json!([{"op": "replace", "path": "/spec", "value": original}]));
+    let start = Instant::now();
+    let back = json!([{"op": "replace", "path": "/spec", "value": original}]);
     namespace.kubectl(&format!("patch {object} --type json --patch {back}"))?;
     fresh.wait_for(namespace, "all is as it was").map(|()| start.elapsed())
 }

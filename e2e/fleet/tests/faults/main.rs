@@ -42,7 +42,8 @@ fn in_namespace<T>(name: &'static str, test: impl FnOnce(Namespace) -> Result<T>
 /// One of each thing that the operator runs.
 fn workloads(Namespace(name): Namespace) -> [Value; 4] {
     let template = json!({"spec": {"containers": [{"name": "main", "image": "main"}]}});
-    let (mut on_cores, mut on_gpus) = (manifests::cpu_service(name, "cpu"), manifests::gpu_service(name, "gpu"));
+    let mut on_cores = manifests::cpu_service(name, "cpu");
+    let mut on_gpus = manifests::gpu_service(name, "gpu");
     on_cores["spec"]["cpu"]["minReplicas"] = 2.into();
     on_cores["spec"]["scaling"] = json!({"downAfter": "1s"});
     (on_gpus["spec"]["gpu"]["minReplicas"], on_gpus["spec"]["gpu"]["maxReplicas"]) = (2.into(), 2.into());

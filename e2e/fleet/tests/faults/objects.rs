@@ -46,7 +46,8 @@ fn an_object_that_cannot_be_decoded_holds_up_no_other() -> Result<()> {
         // Once it is met in a list, and once, for GleanerConfig, in a watch.
         drop(first);
         set_mode_to_one_unknown(namespace, "onlineinferences", "odd")?;
-        let (_second, start) = (operator(Faults::default())?, Instant::now());
+        let _second = operator(Faults::default())?;
+        let start = Instant::now();
         FLEET.apply([manifests::cpu_service(namespace.0, "sound")])?;
         namespace.wait_for("onlineinference sound", "Ready=True/Serving")?;
         let odd = namespace.wait_for("onlineinference odd", "Readable=False/Undecodable")?;

@@ -83,7 +83,8 @@ fn an_operator_killed_after_every_write_ends_as_an_undisturbed_one() -> Result<(
     LazyLock::force(&UNDISTURBED);
     let deaths = AtomicUsize::new(0);
     let one_life = || {
-        let (operator, born) = (operator(Faults { allows_one_write: true, ..Faults::default() })?, Instant::now());
+        let operator = operator(Faults { allows_one_write: true, ..Faults::default() })?;
+        let born = Instant::now();
         while !operator.has_made_its_one_write() && born.elapsed() < Duration::from_secs(10) {
             std::thread::sleep(Duration::from_millis(10));
         }

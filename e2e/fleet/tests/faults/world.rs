@@ -107,7 +107,8 @@ impl World {
 }
 
 fn planned(namespace: Namespace) -> Vec<Value> {
-    let (state, mut things) = (FLEET.state(), Vec::new());
+    let state = FLEET.state();
+    let mut things = Vec::new();
     for plan in state.agents.values().map(|agent| &agent.plan) {
         things.extend(plan.cores.trainers.iter().map(|it| json!(["trains", it])));
         things.extend(plan.cores.borrowers.iter().map(|it| json!(["borrows", it])));

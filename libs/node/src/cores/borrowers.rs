@@ -122,7 +122,8 @@ impl Borrowers {
     }
 
     fn enforce_one(&mut self, host: &Host, orders: &Orders, borrower: &BorrowerPlan, pod: &PodGroup, state: State) {
-        let (now, uid) = (orders.now, &borrower.uid);
+        let now = orders.now;
+        let uid = &borrower.uid;
         if orders.pressure == Pressure::Critical {
             caps::kill(&host.cgroups, pod);
         }

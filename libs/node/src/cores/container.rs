@@ -169,7 +169,8 @@ impl Container {
             if self.groups.len() >= MOST_MASKS && !self.groups.contains_key(&followed.thread.mask) {
                 followed.thread.mask = cpuset;
             }
-            let (mask, tuning) = (followed.thread.mask, self.tuning);
+            let mask = followed.thread.mask;
+            let tuning = self.tuning;
             let group = self.groups.entry(mask).or_insert_with(|| Metered::new(tuning));
             let tally = swept.entry(mask).or_default();
             *tally.by_numa_node.entry(followed.thread.numa_node).or_default() += growth.used.as_secs_f64();

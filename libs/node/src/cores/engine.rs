@@ -57,7 +57,7 @@ pub struct Engine {
     next_survey: Duration,
     next_turn: Duration,
     /// By each borrower's UID.
-    standings: HashMap<String, Standing>,
+    states: HashMap<String, BorrowerState>,
     partition: Partition,
     /// What has been in force since the last turn.
     borrowing: Borrowing,
@@ -66,7 +66,7 @@ pub struct Engine {
 }
 
 #[derive(Clone, Copy)]
-struct Standing {
+struct BorrowerState {
     grant: Grant,
     last_had_cores: Duration,
     has_had_cores: bool,
@@ -88,7 +88,7 @@ impl Engine {
             pods: HashMap::new(),
             next_survey: Duration::ZERO,
             next_turn: Duration::ZERO,
-            standings: HashMap::new(),
+            states: HashMap::new(),
             partition: Partition::default(),
             borrowing: Borrowing::default(),
             missing: None,
@@ -123,7 +123,8 @@ impl Engine {
         let restraint = if plan.enforce { restraint } else { Restraint::default() };
         let trainers = self.trainers(now, plan);
         let groups = || trainers.iter().flat_map(|trainer| &trainer.groups);
-        let (demand_cpus, used_cpus) = (groups().map(|it| it.demand_cpus).sum(), groups().map(|it| it.used_cpus).sum());
+        let demand_cpus = groups().map(|it| it.demand_cpus).sum();
+        let used_cpus = groups().map(|it| it.used_cpus).sum();
         let lent_before: CpuSet = self.partition.grants.iter().map(undisputed).collect();
         self.partition = self.decide(now, plan, trainers, restraint);
         let orders = Orders {
@@ -235,7 +236,7 @@ impl Engine {
                 max_cores: Some(planned.max_cores).filter(|most| *most > 0),
                 priority: planned.priority,
                 may_soak: self.pods.get(&planned.uid).is_some_and(PodGroup::is_best_effort),
-                current: self.standings.get(&planned.uid).map_or(Grant::Nothing, |standing| standing.grant),
+                current: self.states.get(&planned.uid).map_or(Grant::Nothing, |state| state.grant),
             }
         };
         let if_admitted =
@@ -266,7 +267,7 @@ impl Engine {
     /// What was in force since the last turn, with the CPU time that borrowers used under it.
     fn with_use(&self, plan: &Plan) -> Borrowing {
         let is_dedicated = |borrower: &BorrowerPlan| {
-            self.standings.get(&borrower.uid).is_some_and(|standing| !standing.grant.dedicated().is_empty())
+            self.states.get(&borrower.uid).is_some_and(|state| !state.grant.dedicated().is_empty())
         };
         let used = |is_online: bool| {
             let borrowers = plan.borrowers.iter().filter(|borrower| is_dedicated(borrower) == is_online);
@@ -276,7 +277,7 @@ impl Engine {
     }
 
     fn report_borrowers(&mut self, now: Duration, plan: &Plan) -> Vec<BorrowerReport> {
-        let before = std::mem::take(&mut self.standings);
+        let before = std::mem::take(&mut self.states);
         let is_lending = plan.enforce && self.obstacle(now).is_none();
         let report = |(BorrowerPlan { uid, .. }, &grant): (&BorrowerPlan, &Grant)| {
             let lacks_memory = !self.memory.admitted.contains(uid) || self.memory.pressure != Pressure::None;
@@ -285,13 +286,13 @@ impl Engine {
             let earlier = before.get(uid).filter(|_| !has_cores);
             let last_had_cores = earlier.map_or(now, |earlier| earlier.last_had_cores);
             let has_had_cores = earlier.map_or(has_cores, |earlier| earlier.has_had_cores);
-            self.standings.insert(uid.clone(), Standing { grant, last_had_cores, has_had_cores });
+            self.states.insert(uid.clone(), BorrowerState { grant, last_had_cores, has_had_cores });
             BorrowerReport {
                 grant: if has_cores { grant } else { Grant::Nothing },
                 confined: has_cores && self.borrowers.is_confined(uid),
                 // Stopping a borrower frees none of its memory.
                 starved: (lacks_memory && has_had_cores) || now - last_had_cores >= self.settings.starve_after,
-                holdup: fault
+                blocked_reason: fault
                     .map(Into::into)
                     .or(lacks_memory.then(|| "the node has no memory to spare for its cap".into())),
             }

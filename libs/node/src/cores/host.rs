@@ -55,7 +55,8 @@ impl HostLoad {
         let totals = parse(&read_text(&host.procfs.join("stat")).unwrap_or_default());
         let of_pods = std::mem::take(&mut self.of_pods).as_secs_f64();
         let Some((then, before)) = self.last.replace((now, totals.clone())) else { return };
-        let (seconds, weight) = ((now - then).as_secs_f64(), weight(now - then, SMOOTHING));
+        let seconds = (now - then).as_secs_f64();
+        let weight = weight(now - then, SMOOTHING);
         let mut busy = 0.0;
         for cpu in host.topology.cpus().iter() {
             let Some((totals, before)) = totals.get(&cpu).zip(before.get(&cpu)) else { continue };

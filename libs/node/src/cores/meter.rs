@@ -208,8 +208,8 @@ impl Pod {
         let follows_threads = self.role == Role::Trainer || (is_neighbour && self.demand.cpus() >= BUSY_NEIGHBOUR_CPUS);
         let may_be_exclusive = is_neighbour && !foreign_exclusive.is_empty();
         let group = (follows_threads || may_be_exclusive).then(|| host.cgroups.pod_group(path)).flatten();
-        let (mut exclusive, mut containers) =
-            (std::mem::take(&mut self.exclusive), std::mem::take(&mut self.containers));
+        let mut exclusive = std::mem::take(&mut self.exclusive);
+        let mut containers = std::mem::take(&mut self.containers);
         for leaf in group.iter().flat_map(|group| group.leaves()).take(MOST_CONTAINERS) {
             if may_be_exclusive && host.cgroups.effective_cpus(leaf).is_ok_and(|it| it.is_subset(&foreign_exclusive)) {
                 let usage = exclusive.remove(leaf).or_else(|| Usage::open(&host.cgroups, leaf));

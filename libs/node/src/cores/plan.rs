@@ -101,7 +101,7 @@ pub struct BorrowerReport {
     /// It should be evicted, since it has had no cores for too long or its memory is needed.
     pub starved: bool,
     /// Why it has no cores, if that is not for want of them.
-    pub holdup: Option<String>,
+    pub blocked_reason: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

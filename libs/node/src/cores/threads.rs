@@ -86,7 +86,8 @@ mod tests {
     #[test]
     fn reads_a_real_thread_whatever_its_name() {
         let check = || {
-            let (topology, cpu) = (read_topology("/sys".as_ref()).unwrap(), sched_getcpu());
+            let topology = read_topology("/sys".as_ref()).unwrap();
+            let cpu = sched_getcpu();
             let mut only = KernelSet::new();
             only.set(cpu);
             sched_setaffinity(None, &only).unwrap();

@@ -27,7 +27,8 @@ pub(super) type Edits = BTreeMap<PathBuf, Edit>;
 
 /// Carries the borrowers over as they are, and undoes every other edit.
 pub(super) fn migrate(cgroups: &Cgroups, edits: Edits, borrowers: &HashSet<String>) -> Result<Entries> {
-    let (groups, mut entries) = (cgroups.pods(), Entries::new());
+    let groups = cgroups.pods();
+    let mut entries = Entries::new();
     for (file, edit) in edits {
         let uid = file.iter().find_map(|name| pod_uid(name.to_str()?)).filter(|uid| borrowers.contains(uid));
         let Some((uid, group)) = uid.and_then(|uid| groups.get_key_value(&uid)) else {

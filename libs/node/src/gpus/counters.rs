@@ -48,7 +48,8 @@ impl<'a> CounterReader<'a> {
 
     pub fn read(&mut self) -> Counters {
         if Instant::now() >= self.next_read {
-            let (driver, uuid) = (self.driver, self.uuid.as_str());
+            let driver = self.driver;
+            let uuid = self.uuid.as_str();
             let read_fields = |fields: &mut ByteFields| fields.read(driver, uuid);
             self.latest = Counters {
                 nvlink_bytes: self.nvlink.read(|| ByteFields::nvlink(driver, uuid), read_fields),

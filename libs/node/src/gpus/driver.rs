@@ -83,7 +83,9 @@ impl Driver {
                 Ok(mode) if mode.current != 0 => Err(Fault::new("Shared", "MIG is on, and its slices share one clock")),
                 _ => self.supported_clocks(&device).map_err(Fault::from),
             };
-            let (uuid, product, fault) = (device.uuid()?, device.name()?, supported.clone().err());
+            let uuid = device.uuid()?;
+            let product = device.name()?;
+            let fault = supported.clone().err();
             Ok(Gpu { uuid, product, supported: supported.ok(), fault, ..Gpu::default() })
         };
         let lost =

@@ -67,9 +67,9 @@ impl Hardware {
     }
 
     /// The GPUs that are still locked after this long.
-    pub fn restore(&self, patience: Duration) -> Vec<String> {
+    pub fn restore(&self, timeout: Duration) -> Vec<String> {
         self.set_released(true);
-        drop(self.0.wait_while(patience, |state| state.is_loaded));
+        drop(self.0.wait_while(timeout, |state| state.is_loaded));
         self.0.locks.uuids()
     }
 }

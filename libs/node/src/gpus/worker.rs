@@ -33,7 +33,8 @@ pub(super) struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     pub fn new(shared: &'a Shared, driver: &'a Driver, gpu: Gpu) -> Self {
-        let (lasting_fault, next_reset) = (gpu.fault.clone(), Instant::now());
+        let lasting_fault = gpu.fault.clone();
+        let next_reset = Instant::now();
         Self {
             shared,
             driver,
@@ -50,7 +51,8 @@ impl<'a> Worker<'a> {
 
     /// Its first turn has no order, so it starts by resetting what an earlier agent left. It ends with a reset too.
     pub fn run(mut self) {
-        let (uuid, mut order) = (self.gpu.uuid.clone(), None);
+        let uuid = self.gpu.uuid.clone();
+        let mut order = None;
         let must_stop = |state: &State| state.fault.is_some();
         let in_force = |state: &State| state.orders.get(&uuid).filter(|order| Instant::now() < order.expires).cloned();
         let mhz = |order: &Option<Order>| order.as_ref().and_then(|order| order.mhz);
@@ -93,7 +95,9 @@ impl<'a> Worker<'a> {
     }
 
     fn set_clock(&mut self, wanted: Option<u32>) {
-        let (locks, uuid, now) = (&self.shared.locks, &self.gpu.uuid, Instant::now());
+        let locks = &self.shared.locks;
+        let uuid = &self.gpu.uuid;
+        let now = Instant::now();
         let outcome = match wanted {
             _ if wanted == locks.locked_mhz(uuid) => return,
             Some(mhz) => locks.lock(self.driver, uuid, mhz),

@@ -56,7 +56,7 @@ pub enum Format {
 
 /// What one line or redraw says of training.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Report {
+pub struct LoggedStep {
     pub format: Format,
     pub step: Option<u64>,
     /// How long the bar has run, in whole seconds.
@@ -81,9 +81,9 @@ impl Format {
 }
 
 /// Only `pattern` is tried if there is one, and its first group is the step number.
-pub fn recognise(line: &str, pattern: Option<&Regex>) -> Option<Report> {
+pub fn recognise(line: &str, pattern: Option<&Regex>) -> Option<LoggedStep> {
     let line = &*ANSI_ESCAPE.replace_all(line, "");
-    let numbered = |format, step| Report { format, step: Some(step), elapsed: None };
+    let numbered = |format, step| LoggedStep { format, step: Some(step), elapsed: None };
     let first_group = |pattern: &Regex, format| Some(numbered(format, step_number(pattern.captures(line)?.get(1)?)?));
     if let Some(pattern) = pattern {
         return first_group(pattern, Format::Custom);
@@ -92,7 +92,7 @@ pub fn recognise(line: &str, pattern: Option<&Regex>) -> Option<Report> {
         let groups = TORCHTITAN.captures(line).filter(|groups| groups.name("validation").is_none())?;
         Some(numbered(Format::Torchtitan, number(&groups, "step")?))
     };
-    let metrics = Report { format: Format::TrainerMetrics, step: None, elapsed: None };
+    let metrics = LoggedStep { format: Format::TrainerMetrics, step: None, elapsed: None };
     first_group(&MEGATRON, Format::Megatron)
         .or_else(torchtitan)
         .or_else(|| tqdm(line))
@@ -100,7 +100,7 @@ pub fn recognise(line: &str, pattern: Option<&Regex>) -> Option<Report> {
         .or_else(|| TRAINER_METRICS.is_match(line).then_some(metrics))
 }
 
-fn tqdm(line: &str) -> Option<Report> {
+fn tqdm(line: &str) -> Option<LoggedStep> {
     let groups = TQDM_BAR.captures(line)?;
     let before = &line[..groups.get(0)?.start()];
     let description = LAUNCHER_PREFIX.replace(before, "");
@@ -110,7 +110,7 @@ fn tqdm(line: &str) -> Option<Report> {
     }
     let label = (!description.is_empty()).then(|| hash_letters(&description));
     let add_field = |sum: u64, field: &str| sum.checked_mul(60)?.checked_add(field.parse().ok()?);
-    Some(Report {
+    Some(LoggedStep {
         format: Format::Tqdm { label, length: number(&groups, "length") },
         step: Some(number(&groups, "step").or_else(|| number(&groups, "count"))?),
         elapsed: groups["elapsed"].split(':').try_fold(0, add_field).map(Duration::from_secs),
@@ -171,7 +171,7 @@ mod tests {
             "Fetching 4 files",
             "Resolving data files",
             "Tokenizing train dataset",
-            "Finding best initial lr",
+            "ConditionUpdate best initial lr",
         ];
         let bars = labels.map(|label| format!("{label}:  50%|█████     | 2/4 [00:01<00:01,  2.00it/s]"));
         let others = [

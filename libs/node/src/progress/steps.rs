@@ -9,7 +9,7 @@ use std::{collections::HashMap, time::Duration};
 use gleaner_policy::cores::guard::Reading;
 
 use super::{
-    formats::{Format, Report},
+    formats::{Format, LoggedStep},
     series::Series,
 };
 
@@ -55,7 +55,7 @@ impl StepCounter {
         self.reading
     }
 
-    pub fn observe(&mut self, container: ContainerId, at: Duration, report: Report) {
+    pub fn observe(&mut self, container: ContainerId, at: Duration, report: LoggedStep) {
         let index = self.find_or_add(container, at, report);
         let candidate = &mut self.candidates[index];
         let elapsed = report.elapsed.unwrap_or_default();
@@ -92,8 +92,8 @@ impl StepCounter {
         candidates.map(|candidate| &mut candidate.series)
     }
 
-    fn find_or_add(&mut self, container: ContainerId, at: Duration, report: Report) -> usize {
-        let Report { format, elapsed, .. } = report;
+    fn find_or_add(&mut self, container: ContainerId, at: Duration, report: LoggedStep) -> usize {
+        let LoggedStep { format, elapsed, .. } = report;
         let is_same = |candidate: &Candidate| candidate.container == container && format.continues(candidate.format);
         self.candidates.iter().position(is_same).unwrap_or_else(|| {
             if self.candidates.len() == MOST_CANDIDATES {

@@ -20,7 +20,7 @@ fn a_failed_write_stops_that_borrower_alone() {
             let report = rig.run(0.5);
             assert_eq!((rig.states(), rig.read("podonline/cpuset.cpus").as_str()), (["running", "frozen"], LENT[0]));
             assert!(report.obstacle.is_none() && report.borrowers[0].confined);
-            assert!(report.borrowers[1].holdup.as_ref().unwrap().contains(file));
+            assert!(report.borrowers[1].blocked_reason.as_ref().unwrap().contains(file));
         }
         assert!(rig.run(1.0).borrowers[1].starved);
 

@@ -58,7 +58,8 @@ fn a_worker_is_on_trainings_cores_and_looks_idle_only_while_it_soaks() {
 fn its_windows_give_the_operator_the_cost() {
     let mut rig = dosed(0.5, 0.0, Some(0.03));
     rig.run(60.0);
-    let (mut evidence, seen) = (Evidence::default(), [rig.engine.observations()["job"].clone()]);
+    let mut evidence = Evidence::default();
+    let seen = [rig.engine.observations()["job"].clone()];
     let next = rig.plan.jobs[0].regime.next(rig.progress.now, 0.02, &mut evidence, &seen);
     let slowdown = next.slowdown(&evidence).unwrap();
     assert!((slowdown.mean / next.dose.duty - 0.03).abs() < 0.002 && slowdown.mean <= 0.02, "{slowdown:?} of {next:?}");

@@ -14,7 +14,10 @@ fn a_borrower_whose_cap_does_not_fit_never_starts_and_is_told_why() {
     rig.plan.borrowers.iter_mut().for_each(|borrower| borrower.memory_bytes = 20 * GIBIBYTE);
     let report = rig.run(3.0);
     assert_eq!((confined(&report), report.free_memory), (vec![true, false], 18 * GIBIBYTE));
-    assert!(report.borrowers[1].holdup.as_ref().unwrap().contains("memory") && rig.state_of("podoffline") == "frozen");
+    assert!(
+        report.borrowers[1].blocked_reason.as_ref().unwrap().contains("memory")
+            && rig.state_of("podoffline") == "frozen"
+    );
 }
 
 #[test]

@@ -20,7 +20,8 @@ impl StockWindows {
 
     /// The number of its cycle, and whether it is the stock window or the governed one before that.
     fn window_at(&self, now: Duration) -> Option<(u128, bool)> {
-        let (every, length) = (self.every.as_millis(), self.length.as_millis());
+        let every = self.every.as_millis();
+        let length = self.length.as_millis();
         let left = every - now.as_millis().checked_rem(every)?;
         (left <= 2 * length).then_some((now.as_millis() / every, left <= length))
     }
@@ -61,7 +62,8 @@ impl Comparison {
             usage.requests += requests;
             usage.joules += joules;
         }
-        let ([governed, stock], length) = (ended?.windows, plan.length.as_secs_f64());
+        let [governed, stock] = ended?.windows;
+        let length = plan.length.as_secs_f64();
         let is_whole = governed.seconds.min(stock.seconds) >= 0.8 * length;
         let rates = [governed, stock].map(|usage| usage.requests / usage.seconds);
         let is_alike = (rates[0] - rates[1]).abs() <= LIKE_LOAD * rates[0].max(rates[1]);

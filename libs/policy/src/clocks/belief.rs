@@ -40,7 +40,8 @@ impl Belief {
     /// `guessed` has each clock's part in the measurement, were the guess right. `noise` is its least relative error.
     pub fn observe(&mut self, guessed: &[f64], measured: f64, noise: f64) {
         let dot = |values: &[f64]| values.iter().zip(guessed).map(|(value, part)| value * part).sum::<f64>();
-        let (size, expected) = (self.factors.len(), dot(&self.factors));
+        let size = self.factors.len();
+        let expected = dot(&self.factors);
         if !(expected > 0.0 && measured > 0.0) {
             return;
         }
@@ -52,7 +53,8 @@ impl Belief {
             *factor = (*factor + leverage * (measured - expected) / variance).max(*factor / 4.0);
         }
         for (index, (cell, first)) in self.covariance.iter_mut().zip(&self.first_covariance).enumerate() {
-            let (row, column) = (index / size, index % size);
+            let row = index / size;
+            let column = index % size;
             *cell +=
                 DRIFT * first * self.factors[row] * self.factors[column] - leverage[row] * leverage[column] / variance;
         }

@@ -61,7 +61,8 @@ impl Budget {
         let thrift = -self.balance / if self.balance > 0.0 { CREDIT_SCALE } else { DEBT_SCALE };
         let caution = -self.target.late_share().ln() * exposure * thrift.exp();
         move |point| {
-            let (latency, utilisation) = (point.latency.as_secs_f64(), now.rate / point.capacity);
+            let latency = point.latency.as_secs_f64();
+            let utilisation = now.rate / point.capacity;
             match self.target.metric {
                 // Lundberg's bound: the backlog grows by `room` with a chance of under e^-caution.
                 Metric::Latency => {

@@ -53,7 +53,7 @@ pub struct Governor {
     lower: Option<(Duration, Clock)>,
     modelled_saving: ModelledSaving,
     /// Readings in a row that could not follow from the one before.
-    senseless: u32,
+    invalid_readings: u32,
 }
 
 /// In joules, for one GPU.
@@ -83,18 +83,18 @@ impl Governor {
             switches_done_at: Duration::ZERO,
             lower: None,
             modelled_saving: ModelledSaving::default(),
-            senseless: 0,
+            invalid_readings: 0,
         }
     }
 
     pub fn decide(&mut self, now: Duration, server: Reading, gpu: GpuReading) -> Clock {
         let Some((queue, is_late)) = self.observe(now, &server, gpu) else {
-            self.senseless = self.senseless.saturating_add(self.last.is_some().into());
+            self.invalid_readings = self.invalid_readings.saturating_add(self.last.is_some().into());
             self.lose_track();
             (self.last, self.last_active) = (Some((now, server)), now);
             return self.clock;
         };
-        (self.last, self.senseless) = (Some((now, server)), 0);
+        (self.last, self.invalid_readings) = (Some((now, server)), 0);
         let needed = if is_late { Clock::Default } else { self.needed(now, queue) };
         let (since, highest) = self.lower.map_or((now, needed), |(since, highest)| (since, highest.max(needed)));
         // A lower clock is not worth it unless it lasts for longer than it takes to get there and back.
@@ -116,8 +116,8 @@ impl Governor {
     }
 
     /// The figures keep making no sense. One reset of the counters is not that.
-    pub fn is_baffled(&self) -> bool {
-        self.senseless >= 3
+    pub fn has_invalid_metrics(&self) -> bool {
+        self.invalid_readings >= 3
     }
 
     /// `None` until it rests on enough traffic.
@@ -135,7 +135,8 @@ impl Governor {
         let (then, before) = self.last.as_ref()?;
         let interval = Interval::between(before, server, now.checked_sub(*then)?)?;
         let points = self.model.points();
-        let (reached, mut is_late) = (points.get(self.model.nearest(gpu.clock_mhz)), false);
+        let reached = points.get(self.model.nearest(gpu.clock_mhz));
+        let mut is_late = false;
         let spread = interval.latency_spread(self.arrivals.per_second());
         let mut is_active = interval.answered > 0.0 || interval.queue > 0.0;
         for (index, budget) in self.budgets.iter_mut().enumerate() {
@@ -168,7 +169,8 @@ impl Governor {
     }
 
     fn needed(&self, now: Duration, queue: f64) -> Clock {
-        let (points, rate) = (self.model.points(), self.arrivals.per_second());
+        let points = self.model.points();
+        let rate = self.arrivals.per_second();
         let situation = Situation { rate, queue, reaction_seconds: self.reaction_seconds };
         let tests: Vec<_> = self.budgets.iter().map(|budget| budget.test(situation)).collect();
         let keeps_targets = |point: &OperatingPoint| tests.iter().all(|test| test(point));
@@ -245,7 +247,8 @@ mod tests {
         fn run(&mut self, seconds: f64, rate: f64, queue: f64) -> Clock {
             for _ in 0..(seconds / TICK.as_secs_f64()).round() as u32 {
                 let wanted = self.clock.locked_mhz().unwrap_or(1400);
-                let (clock_mhz, answered) = (wanted.min(self.ceiling), rate * TICK.as_secs_f64());
+                let clock_mhz = wanted.min(self.ceiling);
+                let answered = rate * TICK.as_secs_f64();
                 self.now += TICK;
                 self.totals.requests += answered;
                 self.totals.latency_seconds += answered * 15.0 / f64::from(clock_mhz) + queue * TICK.as_secs_f64();
@@ -336,7 +339,8 @@ mod tests {
 
     #[test]
     fn a_learned_capacity_grows_with_what_is_served_and_is_then_kept() {
-        let (mut replica, learned) = (Replica::new(None), profile());
+        let mut replica = Replica::new(None);
+        let learned = profile();
         let supported = replica.governor.supported.clone();
         replica.governor = Governor::new(supported, Prior::Learned(&learned), &p99(200), Duration::ZERO);
         replica.run(120.0, 1000.0, 0.0);

@@ -80,7 +80,8 @@ impl Model {
             false => guess.iter().map(|point| point.clock_mhz).collect(),
         };
         clocks.dedup();
-        let (batch, points) = (Batch::new(clocks.len()), guess.clone());
+        let batch = Batch::new(clocks.len());
+        let points = guess.clone();
         // A learned capacity is only what the load so far has shown, so that goes on being learned.
         let at_once = guess.last().map(|top| top.capacity * top.latency.as_secs_f64());
         let crowd = at_once.filter(|_| is_learned).map(|concurrency| Crowd { concurrency, ..Crowd::default() });
@@ -108,7 +109,8 @@ impl Model {
     }
 
     pub fn observe(&mut self, now: Duration, interval: &Interval, gpu: GpuReading) {
-        let (index, before) = (self.nearest(gpu.clock_mhz), std::mem::replace(&mut self.last_joules, gpu.joules));
+        let index = self.nearest(gpu.clock_mhz);
+        let before = std::mem::replace(&mut self.last_joules, gpu.joules);
         if gpu.clock_mhz > self.clocks[index] + self.clocks[index] / 20 && index + 1 == self.clocks.len() {
             // The default clock is beyond this profile.
             return;
@@ -227,10 +229,8 @@ impl Estimate {
             let slowness = self.latency.factor(index).clamp(1e-3, 1e3);
             let idle_watts = guess.idle_watts * self.energy.factor(index);
             let joules = guess.joules() * self.energy.factor(self.guess.len() + index);
-            let (latency, capacity) = (
-                guess.latency.mul_f64(slowness),
-                guess.capacity / slowness * self.crowd.map_or(1.0, |crowd| crowd.concurrency),
-            );
+            let latency = guess.latency.mul_f64(slowness);
+            let capacity = guess.capacity / slowness * self.crowd.map_or(1.0, |crowd| crowd.concurrency);
             OperatingPoint { latency, capacity, idle_watts, watts: idle_watts + joules * capacity, ..*guess }
         };
         self.guess.iter().enumerate().map(corrected).collect()

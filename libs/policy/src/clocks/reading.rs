@@ -57,7 +57,8 @@ pub(super) struct Interval {
 impl Interval {
     /// `None` if a counter went back or a figure makes no sense.
     pub fn between(before: &Reading, after: &Reading, elapsed: Duration) -> Option<Self> {
-        let (seconds, answered) = (elapsed.as_secs_f64(), after.requests - before.requests);
+        let seconds = elapsed.as_secs_f64();
+        let answered = after.requests - before.requests;
         let latency = after.latency_seconds - before.latency_seconds;
         let queue_seconds = seconds * (before.queue + after.queue) / 2.0;
         (seconds > 0.0 && are_sane([answered, latency, before.queue, after.queue])).then_some(Self {
@@ -88,7 +89,8 @@ pub(super) struct Timed {
 impl Timed {
     /// `spread` is how far from their mean the times are taken to reach, if the server does not say.
     pub fn between(before: &Timing, after: &Timing, target: Duration, spread: f64) -> Option<Self> {
-        let (count, seconds) = (after.count - before.count, after.seconds - before.seconds);
+        let count = after.count - before.count;
+        let seconds = after.seconds - before.seconds;
         let excess = seconds / count - target.as_secs_f64();
         let inferred = count * (0.5 + excess / (2.0 * spread)).max(0.0);
         let late = match (before.lateness, after.lateness) {

@@ -46,7 +46,8 @@ impl Sweep {
     /// The pass, the clock's number from the lowest, and whether the step has settled.
     fn place_at(&self, now: Duration) -> Option<(Pass, usize, bool)> {
         let elapsed = now.checked_sub(self.start).filter(|_| now < self.end() && self.length() <= Self::LONGEST)?;
-        let (steps, clocks) = (elapsed.div_duration_f64(self.step), self.clocks as usize);
+        let steps = elapsed.div_duration_f64(self.step);
+        let clocks = self.clocks as usize;
         Some((*PASSES.get(steps as usize / clocks)?, clocks - 1 - steps as usize % clocks, steps.fract() >= SETTLING))
     }
 }
@@ -98,7 +99,9 @@ impl Recorder {
                     |it: &Totals| it[0] >= self.sweep.step.as_secs_f64() / 4.0 && it.iter().all(|it| *it >= 0.0);
                 change.filter(is_sound).ok_or(Failure::Unread(clock_mhz))
             };
-            let (single, full, idle) = (change(Pass::OneAtATime)?, change(Pass::Saturated)?, change(Pass::Idle)?);
+            let single = change(Pass::OneAtATime)?;
+            let full = change(Pass::Saturated)?;
+            let idle = change(Pass::Idle)?;
             if single[1].min(full[1]) < FEWEST_ANSWERS {
                 return Err(Failure::TooFewAnswers(clock_mhz));
             }
@@ -109,7 +112,8 @@ impl Recorder {
                 return Err(Failure::Disturbed);
             }
             let latency = Duration::try_from_secs_f64(single[2] / single[1]).map_err(|_| Failure::Unread(clock_mhz))?;
-            let (watts, idle_watts) = (full[3] / full[0], idle[3] / idle[0]);
+            let watts = full[3] / full[0];
+            let idle_watts = idle[3] / idle[0];
             Ok(OperatingPoint {
                 clock_mhz,
                 capacity: full[1] / full[0],
@@ -133,7 +137,8 @@ mod tests {
     /// A GPU that answers a tenth of its MHz each second, and has `stray` requests a second besides the client's.
     fn swept(speed: f64, stray: f64) -> Result<Profile, Failure> {
         let mut recorder = Recorder::new(SWEEP, &Supported::new(vec![400, 1000]).unwrap());
-        let (mut server, mut joules) = (Reading::default(), 0.0);
+        let mut server = Reading::default();
+        let mut joules = 0.0;
         for now in (0..400).map(|tick| Duration::from_millis(tick * 100)) {
             let Some(mhz) = recorder.observe(now, &server, Some(joules)) else { continue };
             let capacity = speed * f64::from(mhz) / 10.0;
@@ -165,7 +170,8 @@ mod tests {
 
     #[test]
     fn a_sweep_that_is_too_long_or_empty_never_runs() {
-        let (endless, empty) = (Sweep { step: Duration::from_secs(301), ..SWEEP }, Sweep { clocks: 0, ..SWEEP });
+        let endless = Sweep { step: Duration::from_secs(301), ..SWEEP };
+        let empty = Sweep { clocks: 0, ..SWEEP };
         assert_eq!([SWEEP, endless, empty].map(|it| it.pass_at(SWEEP.start)), [Some(Pass::Idle), None, None]);
     }
 }

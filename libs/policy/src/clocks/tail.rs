@@ -12,7 +12,8 @@ pub fn late_count(buckets: &[(f64, f64)], target: f64) -> Option<f64> {
 
 /// From a summary's quantiles and their values, rising. Tails fall off about exponentially.
 pub fn late_share(quantiles: &[(f64, f64)], target: f64) -> Option<f64> {
-    let (first, last) = (quantiles.first()?, quantiles.last()?);
+    let first = quantiles.first()?;
+    let last = quantiles.last()?;
     // An idle server's values are NaN.
     if last.1.is_nan() || last.1 <= target {
         return Some(0.0);

@@ -106,7 +106,8 @@ impl FromStr for CpuSet {
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let range = |part: &str| {
             let (first, last) = part.split_once('-').unwrap_or((part, part));
-            let (first, last) = (first.parse::<usize>().ok()?, last.parse::<usize>().ok()?);
+            let first = first.parse::<usize>().ok()?;
+            let last = last.parse::<usize>().ok()?;
             (first <= last && last < MAX_CPUS).then(|| (first..=last).collect::<Self>())
         };
         let parts = text.trim().split_terminator(',');

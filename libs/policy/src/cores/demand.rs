@@ -197,7 +197,8 @@ mod tests {
 
     #[test]
     fn at_100_hz_a_busy_thread_counts_as_one_cpu_and_never_more() {
-        let (mut counted, mut sum) = (CpuTime::default(), Duration::ZERO);
+        let mut counted = CpuTime::default();
+        let mut sum = Duration::ZERO;
         let elapsed = Duration::from_micros(10_700);
         for look in 1..=1000 {
             let used = Duration::from_millis((elapsed * look).as_millis() as u64 / 10 * 10);

@@ -1,14 +1,14 @@
 //! When a node's noisy count of surplus cores is worth a write to the API server.
 //!
-//! Others rely on it, so a fall is told at once. A small rise is told once it has lasted, and each one makes the
+//! Others rely on it, so a fall is reported at once. A small rise is reported once it has lasted, and each one makes the
 //! next wait longer. So a count that wobbles comes to rest at the least of its values. Other news never waits, and
 //! leaves behind a rise that was waiting before it.
 
 use std::time::Duration;
 
-const FIRST_PATIENCE: Duration = Duration::from_secs(2);
-const PATIENCE_GROWTH: u32 = 8;
-/// A count that has been as told for this long does not wobble.
+const FIRST_DELAY: Duration = Duration::from_secs(2);
+const DELAY_GROWTH: u32 = 8;
+/// A count that has been as reported for this long does not wobble.
 const CALM: Duration = Duration::from_mins(10);
 /// A rise and a fall in this time for each node are half a write a second for the cluster.
 const SECONDS_PER_NODE: u32 = 4;
@@ -21,56 +21,56 @@ pub trait Report: Clone + PartialEq {
 }
 
 pub struct Damper<R> {
-    told: Option<R>,
+    reported: Option<R>,
     /// Since when reports have differed a little from it, and the most cautious of them.
     held_back: Option<(Duration, R)>,
     last_differed: Duration,
-    patience: Duration,
+    delay: Duration,
 }
 
 impl<R> Default for Damper<R> {
     fn default() -> Self {
-        Self { told: None, held_back: None, last_differed: Duration::ZERO, patience: FIRST_PATIENCE }
+        Self { reported: None, held_back: None, last_differed: Duration::ZERO, delay: FIRST_DELAY }
     }
 }
 
 impl<R: Report> Damper<R> {
-    /// What should now stand as told.
-    pub fn observe(&mut self, now: Duration, report: R, longest_patience: Duration) -> &R {
-        let has_differed = self.told.as_ref() != Some(&report);
+    /// What should now stand as reported.
+    pub fn observe(&mut self, now: Duration, report: R, longest_delay: Duration) -> &R {
+        let has_differed = self.reported.as_ref() != Some(&report);
         let was_calm = has_differed && now - std::mem::replace(&mut self.last_differed, now) >= CALM;
-        let has_leapt = self.told.as_ref().is_some_and(|told| are_far_apart(told.count(), report.count()));
+        let has_leapt = self.reported.as_ref().is_some_and(|reported| are_far_apart(reported.count(), report.count()));
         if was_calm || has_leapt {
-            self.patience = FIRST_PATIENCE;
+            self.delay = FIRST_DELAY;
         }
         self.take_on_facts(&report);
         let held_back = self.held_back.take();
-        let told = match self.told.take() {
+        let reported = match self.reported.take() {
             None => report,
-            Some(told) if told == report || has_leapt || report.count() < told.count() => report,
-            Some(told) => {
+            Some(reported) if reported == report || has_leapt || report.count() < reported.count() => report,
+            Some(reported) => {
                 let (since, least) = match held_back {
                     Some((since, least)) if least.count() < report.count() => (since, least),
                     other => (other.map_or(now, |(since, _)| since), report),
                 };
-                if now - since < self.patience.min(longest_patience) {
+                if now - since < self.delay.min(longest_delay) {
                     self.held_back = Some((since, least));
-                    told
+                    reported
                 } else {
-                    self.patience = self.patience.saturating_mul(PATIENCE_GROWTH);
+                    self.delay = self.delay.saturating_mul(DELAY_GROWTH);
                     least
                 }
             }
         };
-        self.told.insert(told)
+        self.reported.insert(reported)
     }
 
     /// Only a rise that was already waiting goes on doing so: any other may be the new facts' doing.
     fn take_on_facts(&mut self, report: &R) {
-        let Some(told) = self.told.take_if(|told| !told.has_same_facts(report)) else { return };
+        let Some(reported) = self.reported.take_if(|reported| !reported.has_same_facts(report)) else { return };
         // The facts of a node that has something would not go with a count of none.
-        if let Some((_, least)) = self.held_back.as_mut().filter(|_| told.count() > 0) {
-            (self.told, *least) = (Some(report.with_count(told.count())), report.with_count(least.count()));
+        if let Some((_, least)) = self.held_back.as_mut().filter(|_| reported.count() > 0) {
+            (self.reported, *least) = (Some(report.with_count(reported.count())), report.with_count(least.count()));
         }
     }
 }
@@ -79,8 +79,8 @@ fn are_far_apart(one: u32, other: u32) -> bool {
     one.abs_diff(other) >= one.min(other) / 2 + 4
 }
 
-/// The longest patience, in seconds. The `current` one stays while it will do, since a change rewrites every plan.
-pub fn patience_for(nodes: usize, current: u32) -> u32 {
+/// The longest delay, in seconds. The `current` one stays while it will do, since a change rewrites every plan.
+pub fn longest_delay_for(nodes: usize, current: u32) -> u32 {
     let least = SECONDS_PER_NODE * nodes as u32;
     if (least..=least * 4).contains(&current) { current } else { least * 2 }
 }
@@ -105,17 +105,18 @@ mod tests {
 
     /// One report a second.
     fn reports_told(reports: impl IntoIterator<Item = (char, u32)>, longest: u64) -> Vec<(char, u32)> {
-        let (mut damper, seconds) = (Damper::default(), Duration::from_secs);
+        let mut damper = Damper::default();
+        let seconds = Duration::from_secs;
         (0..).zip(reports).map(|(at, report)| *damper.observe(seconds(at), report, seconds(longest))).collect()
     }
 
-    fn told(reports: impl IntoIterator<Item = (char, u32)>, longest: u64) -> Vec<u32> {
+    fn reported(reports: impl IntoIterator<Item = (char, u32)>, longest: u64) -> Vec<u32> {
         reports_told(reports, longest).into_iter().map(|(_, count)| count).collect()
     }
 
     #[test]
     fn falls_large_rises_and_rises_that_come_with_new_facts_are_told_at_once() {
-        assert_eq!(told([('a', 20), ('a', 19), ('a', 20), ('a', 40), ('b', 41)], 99), [20, 19, 19, 40, 41]);
+        assert_eq!(reported([('a', 20), ('a', 19), ('a', 20), ('a', 40), ('b', 41)], 99), [20, 19, 19, 40, 41]);
     }
 
     #[test]
@@ -135,27 +136,27 @@ mod tests {
 
     #[test]
     fn a_small_rise_is_told_as_far_as_it_has_lasted() {
-        assert_eq!(told([1, 3, 2, 3, 3, 3, 3, 3].map(|count| ('a', count)), 3), [1, 1, 1, 2, 2, 2, 2, 3]);
+        assert_eq!(reported([1, 3, 2, 3, 3, 3, 3, 3].map(|count| ('a', count)), 3), [1, 1, 1, 2, 2, 2, 2, 3]);
     }
 
     #[test]
     fn a_wobble_comes_to_rest_and_never_promises_more_than_there_is() {
         let counts: Vec<u32> = (0..7200).map(|second| 18 + [2, 4, 1, 0, 3, 2, 4][second / 15 % 7]).collect();
-        let told = told(counts.iter().map(|count| ('a', *count)), 4000);
-        assert!(told.iter().zip(&counts).all(|(told, count)| told <= count));
-        assert!(told[600..].iter().all(|count| *count == 18));
+        let reported = reported(counts.iter().map(|count| ('a', *count)), 4000);
+        assert!(reported.iter().zip(&counts).all(|(reported, count)| reported <= count));
+        assert!(reported[600..].iter().all(|count| *count == 18));
     }
 
     #[test]
     fn rises_that_are_far_apart_are_each_told_soon() {
-        let told = told((0..5000).map(|second| ('a', 10 + second / 1000)), 4000);
-        assert_eq!([1002, 2002, 3002, 4002].map(|second| told[second]), [11, 12, 13, 14]);
+        let reported = reported((0..5000).map(|second| ('a', 10 + second / 1000)), 4000);
+        assert_eq!([1002, 2002, 3002, 4002].map(|second| reported[second]), [11, 12, 13, 14]);
     }
 
     #[test]
-    fn patience_follows_the_clusters_size_without_flapping() {
+    fn the_delay_follows_the_clusters_size_without_flapping() {
         assert_eq!(
-            [(2, 0), (1000, 0), (1900, 8000), (600, 8000), (400, 8000)].map(|(n, it)| patience_for(n, it)),
+            [(2, 0), (1000, 0), (1900, 8000), (600, 8000), (400, 8000)].map(|(n, it)| longest_delay_for(n, it)),
             [16, 8000, 8000, 8000, 3200]
         );
     }

@@ -18,7 +18,7 @@ pub struct Replica {
     /// The seconds that each place in its queue adds to an answer.
     pace: Option<f64>,
     /// When it last answered, or was given work after having none.
-    last_stirred: Duration,
+    last_active: Duration,
     avoided_until: Duration,
 }
 
@@ -48,7 +48,7 @@ impl Replica {
     pub fn begin(&mut self, now: Duration) -> Ticket {
         if self.in_flight == 0 {
             self.pace = self.known_pace(now);
-            self.last_stirred = now;
+            self.last_active = now;
         }
         self.in_flight += 1;
         Ticket { sent: now, place: self.in_flight }
@@ -67,7 +67,7 @@ impl Replica {
             Outcome::Declined => _ = self.pace.get_or_insert(1.0),
         }
         if outcome != Outcome::Abandoned || self.in_flight == 0 {
-            self.last_stirred = now;
+            self.last_active = now;
         }
     }
 
@@ -86,11 +86,11 @@ impl Replica {
     }
 
     fn silence(&self, now: Duration) -> f64 {
-        if self.in_flight == 0 { 0.0 } else { now.saturating_sub(self.last_stirred).as_secs_f64() }
+        if self.in_flight == 0 { 0.0 } else { now.saturating_sub(self.last_active).as_secs_f64() }
     }
 
     fn known_pace(&self, now: Duration) -> Option<f64> {
-        self.pace.filter(|_| self.in_flight > 0 || now.saturating_sub(self.last_stirred) < FORGET_AFTER)
+        self.pace.filter(|_| self.in_flight > 0 || now.saturating_sub(self.last_active) < FORGET_AFTER)
     }
 
     /// Silence counts as pace, so a replica that stops is shunned before any answer says so.
@@ -219,7 +219,7 @@ mod tests {
     #[test]
     fn a_slow_replica_is_tried_again_in_time_with_one_request() {
         let mut replicas = [measured(10), measured(90)];
-        replicas[0].last_stirred = ms(9000);
+        replicas[0].last_active = ms(9000);
         assert_eq!([send(10_200, &mut replicas), send(10_211, &mut replicas)], [1, 0]);
     }
 

@@ -32,7 +32,8 @@ pub fn nodes_needed(rooms: &[u32], replicas: &[u32]) -> usize {
 
 /// Each replica's node, the largest replica first.
 fn pack(rooms: &[u32], replicas: &[u32]) -> impl Iterator<Item = Option<usize>> + use<> {
-    let (mut rooms, mut replicas) = (rooms.to_vec(), replicas.to_vec());
+    let mut rooms = rooms.to_vec();
+    let mut replicas = replicas.to_vec();
     replicas.sort_by_key(|gpus| Reverse(*gpus));
     replicas
         .into_iter()

@@ -42,7 +42,7 @@ pub struct Facts {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Step {
+pub enum PowerStep {
     Wait,
     /// This holds the next phase, and the reason for it.
     Enter(Phase, &'static str),
@@ -51,29 +51,31 @@ pub enum Step {
     PowerOn,
 }
 
-/// `patience` is how long a boot or a shutdown may take.
-pub fn next_step(phase: Phase, facts: Facts, patience: Duration) -> Step {
+/// `boot_timeout` is how long a boot or a shutdown may take.
+pub fn next_step(phase: Phase, facts: Facts, boot_timeout: Duration) -> PowerStep {
     let Facts { is_wanted, is_powered, .. } = facts;
-    let is_overdue = facts.time_in_phase > patience;
+    let is_overdue = facts.time_in_phase > boot_timeout;
     match phase {
         Phase::On if facts.may_stop && !is_wanted && is_powered == Some(true) => {
-            Step::Enter(Phase::Draining, "nothing needs it")
+            PowerStep::Enter(Phase::Draining, "nothing needs it")
         }
-        Phase::On => Step::Wait,
-        Phase::Draining if is_wanted => Step::Enter(Phase::On, "it is needed after all"),
-        Phase::Draining if facts.time_in_phase > LONGEST_DRAIN => Step::Enter(Phase::On, "it could not be drained"),
-        Phase::Draining if facts.has_pods_to_evict => Step::Evict,
-        Phase::Draining => Step::Enter(Phase::Stopping, "it is empty"),
-        _ if facts.has_returned => Step::Enter(Phase::On, "it is back"),
-        Phase::Stopping if is_powered == Some(false) => Step::Enter(Phase::Off, "it has shut down"),
+        Phase::On => PowerStep::Wait,
+        Phase::Draining if is_wanted => PowerStep::Enter(Phase::On, "it is needed after all"),
+        Phase::Draining if facts.time_in_phase > LONGEST_DRAIN => {
+            PowerStep::Enter(Phase::On, "it could not be drained")
+        }
+        Phase::Draining if facts.has_pods_to_evict => PowerStep::Evict,
+        Phase::Draining => PowerStep::Enter(Phase::Stopping, "it is empty"),
+        _ if facts.has_returned => PowerStep::Enter(Phase::On, "it is back"),
+        Phase::Stopping if is_powered == Some(false) => PowerStep::Enter(Phase::Off, "it has shut down"),
         // Power is never cut: whatever holds up a shutdown may matter.
-        Phase::Stopping if is_overdue && facts.is_ready => Step::Enter(Phase::On, "it did not shut down"),
-        Phase::Stopping if is_overdue => Step::Enter(Phase::Failed, "its shutdown did not finish"),
-        Phase::Stopping if facts.is_ready && !is_wanted => Step::ShutDown,
-        Phase::Off if is_wanted => Step::Enter(Phase::Waking, "it is needed"),
-        Phase::Waking if is_overdue => Step::Enter(Phase::Failed, "it did not come back"),
-        Phase::Waking | Phase::Failed if is_powered == Some(false) => Step::PowerOn,
-        _ => Step::Wait,
+        Phase::Stopping if is_overdue && facts.is_ready => PowerStep::Enter(Phase::On, "it did not shut down"),
+        Phase::Stopping if is_overdue => PowerStep::Enter(Phase::Failed, "its shutdown did not finish"),
+        Phase::Stopping if facts.is_ready && !is_wanted => PowerStep::ShutDown,
+        Phase::Off if is_wanted => PowerStep::Enter(Phase::Waking, "it is needed"),
+        Phase::Waking if is_overdue => PowerStep::Enter(Phase::Failed, "it did not come back"),
+        Phase::Waking | Phase::Failed if is_powered == Some(false) => PowerStep::PowerOn,
+        _ => PowerStep::Wait,
     }
 }
 
@@ -86,13 +88,13 @@ pub fn recent_cycles(now: Duration, cycles: &[Duration]) -> Vec<Duration> {
 mod tests {
     use super::{Phase::*, *};
 
-    const PATIENCE: Duration = Duration::from_secs(900);
+    const BOOT_TIMEOUT: Duration = Duration::from_secs(900);
 
-    fn step(phase: Phase, edit: impl Fn(&mut Facts)) -> Result<Phase, Step> {
+    fn step(phase: Phase, edit: impl Fn(&mut Facts)) -> Result<Phase, PowerStep> {
         let mut facts = Facts { may_stop: true, is_powered: Some(true), is_ready: true, ..Facts::default() };
         edit(&mut facts);
-        match next_step(phase, facts, PATIENCE) {
-            Step::Enter(phase, _) => Ok(phase),
+        match next_step(phase, facts, BOOT_TIMEOUT) {
+            PowerStep::Enter(phase, _) => Ok(phase),
             step => Err(step),
         }
     }
@@ -101,16 +103,16 @@ mod tests {
     fn a_node_goes_off_and_comes_back() {
         assert_eq!(
             [step(On, |_| ()), step(Draining, |it| it.has_pods_to_evict = true)],
-            [Ok(Draining), Err(Step::Evict)]
+            [Ok(Draining), Err(PowerStep::Evict)]
         );
-        assert_eq!([step(Draining, |_| ()), step(Stopping, |_| ())], [Ok(Stopping), Err(Step::ShutDown)]);
+        assert_eq!([step(Draining, |_| ()), step(Stopping, |_| ())], [Ok(Stopping), Err(PowerStep::ShutDown)]);
         assert_eq!(
             [step(Stopping, |it| it.is_powered = Some(false)), step(Off, |it| it.is_wanted = true)],
             [Ok(Off), Ok(Waking)]
         );
         assert_eq!(
             [step(Waking, |it| it.is_powered = Some(false)), step(Waking, |it| it.has_returned = true)],
-            [Err(Step::PowerOn), Ok(On)]
+            [Err(PowerStep::PowerOn), Ok(On)]
         );
     }
 
@@ -118,15 +120,18 @@ mod tests {
     fn a_node_that_is_wanted_or_out_of_reach_is_never_stopped() {
         assert_eq!(
             [On, Draining, Stopping].map(|phase| step(phase, |it| it.is_wanted = true)),
-            [Err(Step::Wait), Ok(On), Err(Step::Wait)]
+            [Err(PowerStep::Wait), Ok(On), Err(PowerStep::Wait)]
         );
-        assert_eq!([step(On, |it| it.is_powered = None), step(On, |it| it.may_stop = false)], [Err(Step::Wait); 2]);
+        assert_eq!(
+            [step(On, |it| it.is_powered = None), step(On, |it| it.may_stop = false)],
+            [Err(PowerStep::Wait); 2]
+        );
     }
 
     #[test]
     fn a_stale_ready_condition_is_no_return_and_nothing_is_waited_for_without_end() {
-        assert_eq!(step(Waking, |_| ()), Err(Step::Wait));
-        let late = |it: &mut Facts| (it.time_in_phase, it.has_pods_to_evict) = (PATIENCE * 2, true);
+        assert_eq!(step(Waking, |_| ()), Err(PowerStep::Wait));
+        let late = |it: &mut Facts| (it.time_in_phase, it.has_pods_to_evict) = (BOOT_TIMEOUT * 2, true);
         assert_eq!([Draining, Stopping, Waking].map(|phase| step(phase, late)), [Ok(On), Ok(On), Ok(Failed)]);
         assert_eq!(step(Failed, |it| it.has_returned = true), Ok(On));
     }

@@ -67,7 +67,8 @@ mod tests {
         ];
         for (groups, rate) in cases {
             let groups: Vec<_> = groups.iter().map(|&(capacity, tier)| Group { capacity, tier }).collect();
-            let (modelled, real) = (split(&groups, rate), routed(&groups, rate));
+            let modelled = split(&groups, rate);
+            let real = routed(&groups, rate);
             assert!(modelled.iter().zip(&real).all(|(a, b)| (a - b).abs() < rate / 10.0), "{modelled:?} {real:?}");
         }
     }

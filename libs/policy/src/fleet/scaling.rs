@@ -52,7 +52,8 @@ pub fn cores_to_keep(has: u32, load: Load, goals: &[Goal]) -> u32 {
 /// give the service, in the order in which to use them. Beyond those, a replica has only its floor.
 pub fn replicas_for(cores: u32, floor: u32, ceiling: u32, rooms: &[u32]) -> u32 {
     let mut rooms = rooms.to_vec();
-    let (mut missing, mut replicas) = (cores, 0);
+    let mut missing = cores;
+    let mut replicas = 0;
     // One on each node before a second on any, as they are placed.
     while missing > 0 && rooms.iter().any(|room| *room >= floor) {
         for room in rooms.iter_mut().filter(|room| **room >= floor) {
@@ -91,12 +92,12 @@ pub struct ActiveReplicas {
     peak: Peak<usize>,
     fell_at: Option<Duration>,
     /// Falls in a row that were soon taken back. Each doubles the hold.
-    regrets: u32,
+    flaps: u32,
 }
 
 impl ActiveReplicas {
     const HOLD: Duration = Duration::from_secs(10);
-    const MOST_REGRETS: u32 = 5;
+    const MOST_FLAPS: u32 = 5;
 
     pub fn count(&mut self, now: Duration, replicas: &[&Profile], targets: &[Target], rate: f64) -> usize {
         let [needed, with_noise] =
@@ -105,15 +106,16 @@ impl ActiveReplicas {
     }
 
     fn follow(&mut self, now: Duration, needed: usize) -> usize {
-        let (before, hold) = (self.peak.highest(), Self::HOLD * (1 << self.regrets));
+        let before = self.peak.highest();
+        let hold = Self::HOLD * (1 << self.flaps);
         let count = self.peak.observe(now, needed, hold);
         if self.fell_at.take_if(|at| now.saturating_sub(*at) > hold * 6).is_some() {
-            self.regrets = 0;
+            self.flaps = 0;
         }
         if count < before {
             self.fell_at = Some(now);
         } else if count > before && self.fell_at.take().is_some() {
-            self.regrets = (self.regrets + 1).min(Self::MOST_REGRETS);
+            self.flaps = (self.flaps + 1).min(Self::MOST_FLAPS);
         }
         count
     }

@@ -34,7 +34,8 @@ impl Layout {
 
     /// Nobody knows ahead how many chunks a file has. Reversed bits spread any number of them evenly over it.
     pub fn owner(&self, file: usize, chunk: usize) -> u32 {
-        let (start, size) = (self.starts[file], self.starts[file + 1] - self.starts[file]);
+        let start = self.starts[file];
+        let size = self.starts[file + 1] - self.starts[file];
         self.shard_at(start + ((size * u128::from((chunk as u32).reverse_bits())) >> 32))
     }
 

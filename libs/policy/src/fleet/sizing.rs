@@ -15,7 +15,7 @@ pub struct Size {
 
 /// What is known of a service at one moment.
 #[derive(Clone, Debug)]
-pub struct Service {
+pub struct SizingInput {
     /// Changes with every edit of its spec.
     pub generation: i64,
     pub goals: Vec<Goal>,
@@ -43,7 +43,7 @@ pub struct Sizer {
 
 impl Sizer {
     /// `rooms` is given a number of cores, and lists the nodes for them as [`scaling::replicas_for`] takes them.
-    pub fn size(&mut self, now: Duration, service: &Service, rooms: impl FnOnce(u32) -> Vec<u32>) -> Size {
+    pub fn size(&mut self, now: Duration, service: &SizingInput, rooms: impl FnOnce(u32) -> Vec<u32>) -> Size {
         if std::mem::replace(&mut self.generation, service.generation) != service.generation {
             self.earned_cores = 0;
         }
@@ -82,8 +82,8 @@ impl Sizer {
 mod tests {
     use super::*;
 
-    fn service(requests_per_second: Option<f64>) -> Service {
-        Service {
+    fn service(requests_per_second: Option<f64>) -> SizingInput {
+        SizingInput {
             generation: 1,
             goals: vec![Goal { seconds: 0.2, late_share: 0.01 }],
             replicas: 0..=4,
@@ -96,8 +96,9 @@ mod tests {
     }
 
     /// One step every three minutes.
-    fn cores<const STEPS: usize>(steps: [Service; STEPS]) -> [u32; STEPS] {
-        let (mut sizer, mut now) = (Sizer::default(), Duration::ZERO);
+    fn cores<const STEPS: usize>(steps: [SizingInput; STEPS]) -> [u32; STEPS] {
+        let mut sizer = Sizer::default();
+        let mut now = Duration::ZERO;
         steps.map(|service| {
             now += Duration::from_mins(3);
             sizer.size(now, &service, |_| vec![8; 4]).cores
@@ -111,16 +112,16 @@ mod tests {
 
     #[test]
     fn the_spec_bounds_what_the_load_and_the_plan_call_for() {
-        let planned = Service { planned_cores: 5, ..service(Some(0.0)) };
-        let always_on = Service { replicas: 2..=4, cores_per_replica: 3..=8, ..service(Some(0.0)) };
+        let planned = SizingInput { planned_cores: 5, ..service(Some(0.0)) };
+        let always_on = SizingInput { replicas: 2..=4, cores_per_replica: 3..=8, ..service(Some(0.0)) };
         assert_eq!(cores([service(None), service(Some(1e5)), planned, always_on]), [1, 32, 5, 6]);
     }
 
     #[test]
     fn cores_that_an_edit_called_for_go_when_it_is_undone() {
-        let usual = |generation| Service { generation, ..service(Some(100.0)) };
-        let higher_floor = Service { cores_per_replica: 4..=8, ..usual(2) };
-        let tighter_goal = Service { goals: vec![Goal { seconds: 0.1, late_share: 0.01 }], ..usual(2) };
+        let usual = |generation| SizingInput { generation, ..service(Some(100.0)) };
+        let higher_floor = SizingInput { cores_per_replica: 4..=8, ..usual(2) };
+        let tighter_goal = SizingInput { goals: vec![Goal { seconds: 0.1, late_share: 0.01 }], ..usual(2) };
         for edited in [higher_floor, tighter_goal] {
             assert_eq!(cores([usual(1), usual(1), edited, usual(3), usual(3)]), [1, 3, 4, 3, 3]);
         }

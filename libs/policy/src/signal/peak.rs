@@ -25,7 +25,8 @@ mod tests {
 
     #[test]
     fn a_peak_is_kept_for_a_while() {
-        let (mut peak, seconds) = (Peak::default(), Duration::from_secs);
+        let mut peak = Peak::default();
+        let seconds = Duration::from_secs;
         let seen = [(0, 1), (1, 5), (30, 3), (61, 0), (62, 0), (91, 0)];
         assert_eq!(seen.map(|(at, value)| peak.observe(seconds(at), value, seconds(60))), [1, 5, 5, 5, 3, 0]);
     }

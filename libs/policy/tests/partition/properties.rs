@@ -123,7 +123,8 @@ proptest! {
 
     #[test]
     fn an_unbound_group_keeps_its_share_on_each_of_its_gpus_nodes(mut server in servers()) {
-        let (result, topology) = (server.decide(), &server.topology);
+        let result = server.decide();
+        let topology = &server.topology;
         for trainer in &server.trainers {
             for (group, node) in trainer.groups.iter().flat_map(|group| trainer.gpu_nodes.iter().map(move |node| (group, node))) {
                 let near = group.mask & topology.numa_cpus(|other| other == *node);
@@ -142,7 +143,8 @@ proptest! {
         prop_assert_eq!(result.training | result.surplus(), topology.cpus());
         prop_assert!(result.parking.len() == 1 && !result.parking.overlaps(&(neighbours.exclusive | neighbours.reserved)));
 
-        let (mut dedicated, mut lent) = (CpuSet::default(), CpuSet::default());
+        let mut dedicated = CpuSet::default();
+        let mut lent = CpuSet::default();
         for (grant, borrower) in result.grants.iter().zip(&server.borrowers) {
             prop_assert_eq!(topology.whole_cores(grant.cpus()), grant.cpus());
             prop_assert!(!grant.cpus().overlaps(&dedicated));

@@ -27,7 +27,8 @@ impl Default for Demand {
 impl Demand {
     /// `None` while the routers cannot all be heard.
     pub fn rate(&mut self, context: &Context) -> Option<f64> {
-        let (now, settings) = (context.now(), &context.snapshot.config.energy);
+        let now = context.now();
+        let settings = &context.snapshot.config.energy;
         let rate: f64 =
             context.router_loads()?.iter().map(|it| it.requests_per_second + it.gpu_requests_per_second).sum();
         self.core_seconds = sizing::load(context).and_then(|load| load.core_seconds).or(self.core_seconds);

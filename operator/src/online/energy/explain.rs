@@ -2,13 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use gleaner_crds::Finding;
+use gleaner_crds::ConditionUpdate;
 use gleaner_policy::fleet::energy::{Fleet, Service};
 
 use super::sites::Site;
 
 /// It has no figure that moves with the load, so that the status changes only when the plan does.
-pub(super) fn finding(fleet: &Fleet, service: &Service, plan: &[u32], sites: &[Site], is_held: bool) -> Finding {
+pub(super) fn condition(
+    fleet: &Fleet,
+    service: &Service,
+    plan: &[u32],
+    sites: &[Site],
+    is_held: bool,
+) -> ConditionUpdate {
     let (mut types, mut uses_cores) = (BTreeMap::<_, (u32, f64)>::new(), false);
     for (offer, count) in service.offers.iter().zip(plan) {
         match sites.get(offer.pool) {
@@ -26,7 +32,8 @@ pub(super) fn finding(fleet: &Fleet, service: &Service, plan: &[u32], sites: &[S
     let used: Vec<_> = used.chain(uses_cores.then(|| "lent cores".into())).collect();
     let what = if used.is_empty() { "no GPU".into() } else { used.join(" and ") };
 
-    let (missing, replicas) = (service.shortfall(plan), service.replicas(plan));
+    let missing = service.shortfall(plan);
+    let replicas = service.replicas(plan);
     let limit = match replicas >= service.most {
         true => "gpu.maxReplicas allows no more",
         false if fleet.services.iter().any(|other| other.priority > service.priority) => {
@@ -34,8 +41,9 @@ pub(super) fn finding(fleet: &Fleet, service: &Service, plan: &[u32], sites: &[S
         }
         false => "no suitable GPU is left",
     };
-    let short =
-        |by: String| Finding::new("Planned", false, "Short", format!("{what}, which is short by {by}: {limit}"));
+    let short = |by: String| {
+        ConditionUpdate::new("Planned", false, "Short", format!("{what}, which is short by {by}: {limit}"))
+    };
     let costs: Vec<_> =
         types.iter().map(|(product, (_, joules))| format!("{} J on {product}", rounded(*joules, 2))).collect();
     match () {
@@ -43,7 +51,7 @@ pub(super) fn finding(fleet: &Fleet, service: &Service, plan: &[u32], sites: &[S
             short(format!("{} of {} replicas", service.fewest - replicas, service.fewest))
         }
         () if missing > 0.0 => short(format!("about {} requests a second", rounded(missing, 1))),
-        () if is_held => Finding::new(
+        () if is_held => ConditionUpdate::new(
             "Planned",
             None,
             "Held",
@@ -52,7 +60,7 @@ pub(super) fn finding(fleet: &Fleet, service: &Service, plan: &[u32], sites: &[S
         () => {
             let message =
                 format!("{what}, for the least power over all services; a request takes {}", costs.join(", "));
-            Finding::new("Planned", true, "LeastPower", message.trim_end_matches("; a request takes "))
+            ConditionUpdate::new("Planned", true, "LeastPower", message.trim_end_matches("; a request takes "))
         }
     }
 }

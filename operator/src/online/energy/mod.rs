@@ -96,7 +96,8 @@ impl Planner {
         snapshot: &Snapshot,
         contexts: &[Context<'_>],
     ) -> HashMap<Option<String>, Assignment> {
-        let (now, services) = (snapshot.uptime, self.follow(contexts));
+        let now = snapshot.uptime;
+        let services = self.follow(contexts);
         let sites = sites::sites(snapshot, &services);
         let has_replicas = |name: &str| {
             snapshot
@@ -128,17 +129,17 @@ impl Planner {
                 let (_, past) = self.services.entry(planned.context.service.uid()).or_default();
                 past.remember(snapshot, &sites, service, counts);
                 let is_held = planned.rate.is_none_or(|rate| rate != service.rate);
-                let finding = explain::finding(&fleet, service, plan, &sites, is_held);
+                let condition = explain::condition(&fleet, service, plan, &sites, is_held);
                 let is_unplanned = is_held || planned.core_seconds.is_none();
                 let assignment = Assignment {
                     gpus: groups()
                         .filter_map(|(offer, count)| Some((sites.get(offer.pool)?.node_names.clone(), *count)))
                         .collect(),
                     emptying: emptying.clone(),
-                    needs_scale_up: finding.holds == Some(false) && service.replicas(plan) < service.most,
+                    needs_scale_up: condition.holds == Some(false) && service.replicas(plan) < service.most,
                     cores: (!is_unplanned).then_some(past.cores),
                     rate: planned.rate,
-                    finding,
+                    condition,
                 };
 
                 (planned.context.service.uid(), assignment)
@@ -150,9 +151,11 @@ impl Planner {
     fn follow<'a>(&mut self, contexts: &[Context<'a>]) -> Vec<Planned<'a>> {
         let mut before = std::mem::take(&mut self.services);
         let planned = contexts.iter().filter_map(|context| {
-            let (gpu, revision) = (context.service.spec.gpu.as_ref()?, Revision::new(context, Role::Gpu)?);
+            let gpu = context.service.spec.gpu.as_ref()?;
+            let revision = Revision::new(context, Role::Gpu)?;
             let (mut demand, past) = before.remove(&context.service.uid()).unwrap_or_default();
-            let (rate, core_seconds) = (demand.rate(context), demand.core_seconds);
+            let rate = demand.rate(context);
+            let core_seconds = demand.core_seconds;
             self.services.insert(context.service.uid(), (demand, past.clone()));
             let fit = sites::fit(gpu, &revision.template.spec);
             Some(Planned { context: *context, gpu, revision, fit, rate, core_seconds, past })

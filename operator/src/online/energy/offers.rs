@@ -17,7 +17,8 @@ use crate::{
 pub(super) fn service(planned: &Planned, sites: &[Site], emptying: impl Fn(&Pod) -> bool) -> Service {
     let Planned { context, revision, gpu, .. } = planned;
     let devices = pods::requested_by(&revision.template.spec, names::NVIDIA_GPU) as u32;
-    let (targets, snapshot) = (gleaner_crds::targets(&context.service.spec.slo), context.snapshot);
+    let targets = gleaner_crds::targets(&context.service.spec.slo);
+    let snapshot = context.snapshot;
     let profiles: Vec<_> = sites
         .iter()
         .map(|site| Some(snapshot.gpu_profile(context.service, site.members[0].node)?.to_policy()))
@@ -54,7 +55,8 @@ pub(super) fn service(planned: &Planned, sites: &[Site], emptying: impl Fn(&Pod)
         (most > 0 || running > 0).then_some(Offer { pool, devices, curve, is_core: false, running, ready, most })
     };
     let mut offers: Vec<_> = sites.iter().enumerate().filter_map(offer).collect();
-    let (running, most) = (offers.iter().map(|offer| offer.running).sum::<u32>(), gpu.max_replicas as u32);
+    let running = offers.iter().map(|offer| offer.running).sum::<u32>();
+    let most = gpu.max_replicas as u32;
     // With no rate, or nothing to set it against, the replicas are held where they are.
     let is_in_doubt = planned.rate.is_some_and(|rate| rate > 0.0) && !is_known;
     let held = if rate.is_some() { 0 } else { running.max((is_in_doubt || !is_enforced).into()) };
@@ -75,7 +77,8 @@ fn guess(curves: &[Option<Curve>]) -> Curve {
 }
 
 fn on_cores(Planned { context, core_seconds, past, .. }: &Planned, rate: f64, pool: usize) -> Option<Offer> {
-    let (spec, cost) = (&context.service.spec, (*core_seconds)?);
+    let spec = &context.service.spec;
+    let cost = (*core_seconds)?;
     let cpu =
         spec.cpu.as_ref().filter(|_| spec.tightest_latency().is_some_and(|target| cost < target.0.as_secs_f64()))?;
     let capacity = margins::core_capacity(rate, cost, &sizing::goals(context));

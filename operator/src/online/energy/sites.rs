@@ -83,8 +83,8 @@ pub(super) fn fit(gpu: &GpuServing, spec: &PodSpec) -> String {
 fn admits(node: &Node, record: &PowerRecord, others: &[&Pod], service: &Planned) -> bool {
     let spec = &service.revision.template.spec;
     let has_room = |resource: &str| {
-        let (wanted, held) =
-            (pods::requested_by(spec, resource), others.iter().map(|pod| pods::requested(pod, resource)));
+        let wanted = pods::requested_by(spec, resource);
+        let held = others.iter().map(|pod| pods::requested(pod, resource));
         wanted == 0.0 || wanted + held.sum::<f64>() <= nodes::allocatable(node, resource)
     };
     let needed_bytes = service.gpu.memory.as_ref().and_then(quantity_value);

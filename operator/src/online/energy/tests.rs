@@ -38,8 +38,8 @@ struct Outcome {
 
 /// After a minute at this rate. `replicas` are the nodes of those that are ready already.
 async fn outcome(documents: &[&str], replicas: &[&str], rate: Option<f64>) -> Outcome {
-    let (defaults, mut documents) =
-        (Defaults::example(), [documents, &[&ready("r", "router")]].concat().join("\n---\n"));
+    let defaults = Defaults::example();
+    let mut documents = [documents, &[&ready("r", "router")]].concat().join("\n---\n");
     let loads =
         Answers::new(rate.map(|rate| ("r", RouterLoad { gpu_requests_per_second: rate, ..Default::default() })));
     for (slot, node) in replicas.iter().enumerate() {
@@ -50,8 +50,9 @@ async fn outcome(documents: &[&str], replicas: &[&str], rate: Option<f64>) -> Ou
         let pod = ready(&name, "gpu").replace("nodeName: n", &format!("nodeName: {node}"));
         documents += &format!("\n---\n{}", pod.replace("gleaner.dev/surplus-cores", "nvidia.com/gpu"));
     }
-    let (mut snapshot, mut planner, mut outcome) =
-        (Snapshot::from_yaml(&documents), Planner::default(), Outcome::default());
+    let mut snapshot = Snapshot::from_yaml(&documents);
+    let mut planner = Planner::default();
+    let mut outcome = Outcome::default();
     for _ in 0..3 {
         snapshot.advance(Duration::from_secs(30));
         let context = Context {
@@ -67,7 +68,7 @@ async fn outcome(documents: &[&str], replicas: &[&str], rate: Option<f64>) -> Ou
             created_on: actions.create.iter().map(|(_, pod)| node(pod)).collect(),
             deleted_on: actions.delete.into_iter().map(node).collect(),
             woken: planner.nodes_to_wake.iter().cloned().collect(),
-            message: assignment.finding.message,
+            message: assignment.condition.message,
         };
     }
     outcome.created_on.sort();
@@ -106,7 +107,8 @@ async fn a_shortage_is_told_and_summons_a_node() {
 
 #[tokio::test]
 async fn gpu_memory_and_other_pods_gpus_are_respected() {
-    let (small, large) = (node("l", "lean", 1, ""), node("h", "hungry", 4, ""));
+    let small = node("l", "lean", 1, "");
+    let large = node("h", "hungry", 4, "");
     assert_eq!(outcome(&[&service("memory: 20Gi"), &small, &large], &[], None).await.created_on, ["h"]);
     let trainer = "{kind: Pod, metadata: {name: t}, spec: {nodeName: l, containers: [{name: c, resources: {limits: {nvidia.com/gpu: 1}}}]}}";
     assert_eq!(outcome(&[&service(""), &small, &large, trainer], &[], None).await.created_on, ["h"]);

@@ -119,7 +119,8 @@ impl Header {
     }
 
     fn fields(&self, record: &ByteRecord) -> Result<Fields, String> {
-        let (cells, columns) = (record.len(), self.names.len());
+        let cells = record.len();
+        let columns = self.names.len();
         if !record.iter().skip(columns).all(is_blank) {
             return Err(format!(
                 "it has {cells} cells, and the header has {columns}; a cell that holds the delimiter needs quotes"

@@ -5,7 +5,8 @@ use std::io::{BufRead, BufReader, Read};
 use crate::batch::row::{Fields, MAX_ROW_BYTES, NOT_UTF8, Row, Rows};
 
 pub(super) fn rows<'a>(text: impl Read + 'a) -> Rows<'a> {
-    let (mut text, mut number) = (BufReader::new(text), 0);
+    let mut text = BufReader::new(text);
+    let mut number = 0;
     let mut next = move || -> anyhow::Result<Option<Row>> {
         loop {
             let mut line = Vec::new();

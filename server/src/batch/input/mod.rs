@@ -97,8 +97,8 @@ impl<'a> Input<'a> {
         {
             None => Ok(()),
             Some((flag, column)) => {
-                let (file, names) =
-                    (self.store.describe(&self.files[table].name), Vec::from_iter(first.names().take(20)));
+                let file = self.store.describe(&self.files[table].name);
+                let names = Vec::from_iter(first.names().take(20));
                 bail!("{file} has no field {column:?}; its first row has {names:?}. Check --{flag}")
             }
         }
@@ -142,7 +142,8 @@ impl<'a> Input<'a> {
             }
         };
         let (count, rows) = parquet::rows(local, column)?;
-        let (consumed, size) = (self.consumed.clone(), u128::from(file.size));
+        let consumed = self.consumed.clone();
+        let size = u128::from(file.size);
         let share = move |done: u64| (size * u128::from(done) / u128::from(count.max(1))) as u64;
         Ok(Box::new(
             (0..).zip(rows).map(move |(done, row)| (consumed.fetch_add(share(done + 1) - share(done), Relaxed), row).1),
@@ -167,7 +168,8 @@ fn wanted_files(store: &Store, output: &Store, task: Task) -> Result<Vec<Entry>>
     let absolute = |store: &Store| {
         store.local_path("").and_then(|path| path.canonicalize().ok()).unwrap_or_else(|| store.to_string().into())
     };
-    let (root, output) = (absolute(store), absolute(output));
+    let root = absolute(store);
+    let output = absolute(output);
     ensure!(root != output, "the output must not be the input's own folder");
     let mut files = store.list()?;
     // Markers such as _SUCCESS are not data, though cameras do name pictures _DSC0001.JPG.

@@ -77,7 +77,8 @@ struct PlainNewlines<R> {
 impl<R: Read> Read for PlainNewlines<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
-            let (count, mut kept) = (self.inner.read(buffer)?, 0);
+            let count = self.inner.read(buffer)?;
+            let mut kept = 0;
             for index in 0..count {
                 let byte = buffer[index];
                 if !(std::mem::replace(&mut self.after_return, byte == b'\r') && byte == b'\n') {

@@ -1,22 +1,22 @@
 use anyhow::Result;
 use serde::{Serializer, ser::SerializeMap};
 
-use super::{Answered, Gain, Rejection, kept};
+use super::{Answered, Prediction, Rejection, kept};
 
 pub(super) fn part(rows: &[Answered], keep: &[String]) -> Result<Vec<u8>> {
     let mut content = Vec::new();
-    for Answered { fields, gain, .. } in rows {
+    for Answered { fields, prediction, .. } in rows {
         let mut serializer = serde_json::Serializer::new(&mut content);
         let mut object = serializer.serialize_map(None)?;
-        for (index, name) in kept(fields.names(), keep, gain.names()) {
+        for (index, name) in kept(fields.names(), keep, prediction.names()) {
             object.serialize_entry(&name, &fields.0[index].1)?;
         }
-        match gain {
-            Gain::Embedding(vector) => object.serialize_entry("embedding", vector)?,
-            Gain::Label(label, score) => {
+        match prediction {
+            Prediction::Embedding(vector) => object.serialize_entry("embedding", vector)?,
+            Prediction::Label(label, score) => {
                 object.serialize_entry("label", label).and_then(|()| object.serialize_entry("score", score))?;
             }
-            Gain::Score(score) => object.serialize_entry("score", score)?,
+            Prediction::Score(score) => object.serialize_entry("score", score)?,
         }
         object.end()?;
         content.push(b'\n');

@@ -44,13 +44,13 @@ pub struct Tally {
 }
 
 /// What a row gains.
-pub enum Gain {
+pub enum Prediction {
     Embedding(Vec<f32>),
     Label(String, f32),
     Score(f32),
 }
 
-impl Gain {
+impl Prediction {
     fn names(&self) -> &'static [&'static str] {
         match self {
             Self::Embedding(_) => &["embedding"],
@@ -63,7 +63,7 @@ impl Gain {
 pub struct Answered {
     pub fields: Fields,
     pub typed: Option<arrow_array::RecordBatch>,
-    pub gain: Gain,
+    pub prediction: Prediction,
 }
 
 #[derive(Serialize)]
@@ -170,7 +170,8 @@ impl<'a> Output<'a> {
         let marker = |shard: u32| format!("{SHARDS}/{shard}-of-{shards}.json");
         let own = ShardMarker { job: manifest.digest(), parts: self.parts.load(Relaxed), tally };
         self.store.write(&marker(shard), serde_json::to_vec(&own)?.into())?;
-        let (mut whole, mut parts) = (Tally::default(), 0);
+        let mut whole = Tally::default();
+        let mut parts = 0;
         for shard in (0..shards).rev() {
             let Some(entry) = self.store.stat(&marker(shard))? else { return Ok(None) };
             let other: ShardMarker =

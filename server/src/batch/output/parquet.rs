@@ -9,14 +9,14 @@ use arrow_schema::{DataType, Field, Schema};
 use parquet::{arrow::ArrowWriter, basic::Compression, file::properties::WriterProperties};
 use serde_json::{Value, json, value::RawValue};
 
-use super::{Answered, Gain, kept};
+use super::{Answered, Prediction, kept};
 
 type Column = (String, ArrayRef);
 
 /// There must be at least one row.
 pub(super) fn part(rows: &[Answered], keep: &[String]) -> Result<Vec<u8>> {
     let inputs = if rows[0].typed.is_some() { own_columns(rows)? } else { inferred_columns(rows) };
-    let kept = kept(inputs.iter().map(|(name, _)| name.as_str()), keep, rows[0].gain.names());
+    let kept = kept(inputs.iter().map(|(name, _)| name.as_str()), keep, rows[0].prediction.names());
     let columns = kept.into_iter().map(|(index, name)| (name, inputs[index].1.clone())).chain(gained_columns(rows));
     let batch = RecordBatch::try_from_iter_with_nullable(columns.map(|(name, values)| (name, values, true)))?;
 
@@ -77,25 +77,27 @@ fn typed(values: &[Option<&RawValue>]) -> Result<ArrayRef> {
 }
 
 fn gained_columns(rows: &[Answered]) -> Vec<Column> {
-    let gains = || rows.iter().map(|row| &row.gain);
+    let gains = || rows.iter().map(|row| &row.prediction);
     let column = |name: &&str| -> Column {
         let values: ArrayRef = match *name {
             "embedding" => {
-                Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>(gains().map(|gain| match gain {
-                    Gain::Embedding(vector) => Some(vector.iter().copied().map(Some)),
-                    _ => None,
-                })))
+                Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>(gains().map(
+                    |prediction| match prediction {
+                        Prediction::Embedding(vector) => Some(vector.iter().copied().map(Some)),
+                        _ => None,
+                    },
+                )))
             }
-            "label" => Arc::new(StringArray::from_iter(gains().map(|gain| match gain {
-                Gain::Label(label, _) => Some(label),
+            "label" => Arc::new(StringArray::from_iter(gains().map(|prediction| match prediction {
+                Prediction::Label(label, _) => Some(label),
                 _ => None,
             }))),
-            _ => Arc::new(Float32Array::from_iter(gains().map(|gain| match gain {
-                Gain::Label(_, score) | Gain::Score(score) => Some(*score),
-                Gain::Embedding(_) => None,
+            _ => Arc::new(Float32Array::from_iter(gains().map(|prediction| match prediction {
+                Prediction::Label(_, score) | Prediction::Score(score) => Some(*score),
+                Prediction::Embedding(_) => None,
             }))),
         };
         (name.to_string(), values)
     };
-    rows[0].gain.names().iter().map(column).collect()
+    rows[0].prediction.names().iter().map(column).collect()
 }

@@ -53,7 +53,8 @@ impl Dose {
                 let duty = f64::from(thousandths);
                 Self { duty: duty / 1e3, soak: (duty * share).floor() / 1e3 }.min(most)
             };
-            let (mut fitting, mut too_much) = (0, 1001);
+            let mut fitting = 0;
+            let mut too_much = 1001;
             while too_much - fitting > 1 {
                 let middle = u32::midpoint(fitting, too_much);
                 *(if fits(dose(middle)) { &mut fitting } else { &mut too_much }) = middle;
@@ -76,7 +77,8 @@ mod tests {
 
     #[test]
     fn any_hundred_windows_keep_to_the_dose() {
-        let (dose, second) = (Dose { duty: 0.3, soak: 0.1 }, Duration::from_secs(1));
+        let dose = Dose { duty: 0.3, soak: 0.1 };
+        let second = Duration::from_secs(1);
         for start in (0..50).map(|run| 1_900_000_000 + run * 977) {
             let count = |reach| (start..start + 100).filter(|at| dose.reach_at(second * *at, second) == reach).count();
             assert!(count(Reach::Soak).abs_diff(10) <= 2 && count(Reach::Paused).abs_diff(70) <= 2);

@@ -188,7 +188,8 @@ impl Evidence {
 
     /// A rise in offline work is no trial, since a prefetch queue that filled during a pause hides its cost for a while.
     fn compare(&mut self, before: &Window, after: &Window, change: f64) {
-        let (mut difference, rise) = (difference(before, after), rise(before, after));
+        let mut difference = difference(before, after);
+        let rise = rise(before, after);
         if rise <= -0.5 {
             self.add_trial(difference, change);
         } else if rise.abs() < 0.25 {
@@ -256,7 +257,8 @@ impl Evidence {
     }
 
     fn update(&mut self, difference: Vector, change: f64) {
-        let (spread, variance) = (self.spread(difference), self.variance(difference));
+        let spread = self.spread(difference);
+        let variance = self.variance(difference);
         let error = self.surprise(difference, change).clamp(-CLIP, CLIP) * variance.sqrt();
         self.mean = from_fn(|term| self.mean[term] + spread[term] * error / variance);
         self.add_to_covariance(spread, -1.0 / variance);

@@ -194,9 +194,12 @@ impl Sampler {
 /// The slope of a least-squares line, since counting steps between two readings would be out by up to a whole
 /// step. Stalls are cut out. Returns `None` if less than `least_time` is left.
 pub fn rate(readings: &[Reading], step: Duration, least_time: Duration) -> Option<f64> {
-    let (mut rise, mut run, mut covered) = (0.0, 0.0, Duration::ZERO);
+    let mut rise = 0.0;
+    let mut run = 0.0;
+    let mut covered = Duration::ZERO;
     for stretch in between_stalls(readings, step.mul_f64(STALL_STEPS)) {
-        let (first, last) = (stretch[0], stretch[stretch.len() - 1]);
+        let first = stretch[0];
+        let last = stretch[stretch.len() - 1];
         let seconds = |reading: &Reading| (reading.at - first.at).as_secs_f64();
         let middle = stretch.iter().map(seconds).sum::<f64>() / stretch.len() as f64;
         for reading in stretch {
@@ -211,7 +214,9 @@ pub fn rate(readings: &[Reading], step: Duration, least_time: Duration) -> Optio
 
 /// The readings at a stall's two ends go with it, since it has partly touched them.
 fn between_stalls(readings: &[Reading], shortest_stall: Duration) -> Vec<&[Reading]> {
-    let (mut stretches, mut start, mut level_start) = (Vec::new(), 0, 0);
+    let mut stretches = Vec::new();
+    let mut start = 0;
+    let mut level_start = 0;
     for level in readings.chunk_by(|a, b| a.total == b.total) {
         let next = level_start + level.len();
         let end = readings.get(next).unwrap_or(&level[level.len() - 1]);
@@ -235,7 +240,8 @@ mod tests {
 
     /// The last two windows of five. Offline work runs in all but the last, and `speed` is told the time.
     fn windows(offline_cpus: f64, speed: impl Fn(f64) -> f64) -> [Window; 2] {
-        let (mut sampler, mut total) = (Sampler::new(4), 1e9);
+        let mut sampler = Sampler::new(4);
+        let mut total = 1e9;
         for now in (0..=400).map(|tick| TICK * tick) {
             let is_offline_running = now <= WINDOW * 4;
             let offline_used = TICK.mul_f64(offline_cpus * f64::from(is_offline_running));

@@ -134,7 +134,8 @@ fn usual_gap(changes: &[Reading], span: Duration) -> Duration {
 
 /// The time by which a total swings ahead of and behind its own mean rate.
 fn unevenness(run: &[Reading]) -> Duration {
-    let (first, last) = (run[0], run[run.len() - 1]);
+    let first = run[0];
+    let last = run[run.len() - 1];
     let rate = (last.total - first.total) / (last.at - first.at).as_secs_f64();
     let leads = run.iter().map(|it| (it.total - first.total) / rate - (it.at - first.at).as_secs_f64());
     let swing = leads.clone().fold(0.0, f64::max) - leads.fold(0.0, f64::min);

@@ -8,9 +8,11 @@ pub(super) fn complete(fleet: &Fleet, counts: &mut Counts) {
     let mut free: Vec<_> =
         fleet.pools.iter().zip(used).map(|(pool, used)| pool.devices().saturating_sub(used)).collect();
     for index in fleet.by_priority() {
-        let (service, counts) = (&fleet.services[index], &mut counts[index]);
+        let service = &fleet.services[index];
+        let counts = &mut counts[index];
         while !service.is_met(counts) {
-            let (missing, replicas) = (service.shortfall(counts), service.replicas(counts));
+            let missing = service.shortfall(counts);
+            let replicas = service.replicas(counts);
             let open = service.offers.iter().enumerate().filter(|(index, offer)| {
                 let is_wanted = if offer.is_core { missing > 0.0 } else { replicas < service.most };
                 is_wanted && counts[*index] < offer.most && offer.devices <= free[offer.pool]

@@ -71,7 +71,10 @@ impl<'a> Program<'a> {
 
     /// Returns the count of each offer's replicas.
     fn add_service(&mut self, service: &Service, penalty: f64, price: impl Fn(&Offer) -> f64) -> Vec<Variable> {
-        let (fleet, unit, mut own, mut bounded) = (self.fleet, service.unit(), Vec::new(), Vec::new());
+        let fleet = self.fleet;
+        let unit = service.unit();
+        let mut own = Vec::new();
+        let mut bounded = Vec::new();
         let mut served = vec![(self.problem.add_var(penalty, ANY), 1.0)];
         for offer in &service.offers {
             let most = offer.most.min(fleet.pools[offer.pool].devices() / offer.devices.max(1));
