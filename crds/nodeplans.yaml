@@ -771,6 +771,10 @@ spec:
                     description: What each borrower has.
                     items:
                       properties:
+                        blockedReason:
+                          description: Why it has no cores, if that is not for want of them.
+                          nullable: true
+                          type: string
                         cpus:
                           description: Its CPUs. Empty while it is left without cores.
                           type: string
@@ -779,10 +783,6 @@ spec:
                           description: The cores that it has to itself, when the surplus is as reported. Zero in the offline zone.
                           format: int32
                           type: integer
-                        blockedReason:
-                          description: Why it has no cores, if that is not for want of them.
-                          nullable: true
-                          type: string
                         pod:
                           description: The borrower.
                           properties:

@@ -1,19 +1,19 @@
-//! The open connections to one replica: many for HTTP/1.1, and one that gRPC calls share.
+//! The connections to one replica: a pool for HTTP/1.1, and one that gRPC calls share.
 
-use std::{net::SocketAddr, sync::Mutex, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
 use gleaner_crds::Backend;
 use hyper::{
-    Request, Response,
+    Request, Response, Uri, Version,
     body::Incoming,
-    client::conn::{http1, http2},
-    header::{HOST, HeaderValue},
+    http::uri::{Authority, Scheme},
 };
-use hyper_util::rt::{TokioExecutor, TokioIo};
-use socket2::{SockRef, TcpKeepalive};
-use tokio::net::TcpStream;
+use hyper_util::{
+    client::legacy::{self, Client, connect::HttpConnector},
+    rt::{TokioExecutor, TokioTimer},
+};
 
-use crate::{lock, upload::Replay};
+use crate::upload::Replay;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A lost node sends no reset. This is how long its silence at the level of TCP is borne.
@@ -21,87 +21,56 @@ const PEER_TIMEOUT: Duration = Duration::from_secs(10);
 const MOST_IDLE: usize = 512;
 
 pub struct Connections {
-    address: SocketAddr,
-    grpc_address: SocketAddr,
-    idle: Mutex<Vec<Reusable>>,
-    shared: tokio::sync::Mutex<Option<http2::SendRequest<Replay>>>,
+    http: Upstream,
+    grpc: Upstream,
 }
 
-/// To be given back once its answer has been read.
-pub struct Reusable(http1::SendRequest<Replay>);
+struct Upstream {
+    authority: Authority,
+    client: Client<HttpConnector, Replay>,
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
-    #[error("cannot connect: {0}")]
-    NotSent(#[from] std::io::Error),
-    #[error("no answer: {0}")]
-    Dropped(#[from] hyper::Error),
+    #[error("cannot connect: {0:?}")]
+    NotSent(legacy::Error),
+    #[error("no answer: {0:?}")]
+    Dropped(legacy::Error),
 }
 
 impl Connections {
     pub fn new(backend: &Backend) -> Self {
         let address = backend.address;
         let grpc_address = SocketAddr::new(address.ip(), backend.grpc_port.unwrap_or(address.port()));
-        Self { address, grpc_address, idle: Mutex::default(), shared: Default::default() }
+        Self { http: Upstream::new(address, false), grpc: Upstream::new(grpc_address, true) }
     }
 
-    pub async fn send(&self, mut request: Request<Replay>) -> Result<(Response<Incoming>, Reusable), Fault> {
-        if !request.headers().contains_key(HOST) {
-            let host = HeaderValue::try_from(self.address.to_string()).expect("an address is a valid header");
-            request.headers_mut().insert(HOST, host);
-        }
-        while let Some(Reusable(mut sender)) = self.take_idle() {
-            if sender.ready().await.is_ok() {
-                match sender.try_send_request(request).await {
-                    Ok(response) => return Ok((response, Reusable(sender))),
-                    Err(mut error) => request = error.take_message().ok_or_else(|| error.into_error())?,
-                }
-            }
-        }
-        let (mut sender, connection) = http1::handshake(Box::pin(connect(self.address)).await?).await?;
-        tokio::spawn(connection);
-        Ok((sender.send_request(request).await?, Reusable(sender)))
-    }
-
-    pub async fn send_grpc(&self, request: Request<Replay>) -> Result<Response<Incoming>, Fault> {
-        // Calls that wait for another's connecting give up with it.
-        let sender = tokio::time::timeout(CONNECT_TIMEOUT, self.shared_sender()).await;
-        let mut sender = sender.map_err(std::io::Error::from)??;
-        let response = sender.send_request(request).await;
-        // After a GOAWAY a connection stays open for the calls that it has, but takes no more.
-        if response.is_err() {
-            self.shared.lock().await.take();
-        }
-        Ok(response?)
-    }
-
-    async fn shared_sender(&self) -> Result<http2::SendRequest<Replay>, Fault> {
-        let mut shared = self.shared.lock().await;
-        if let Some(sender) = shared.as_ref().filter(|sender| !sender.is_closed()) {
-            return Ok(sender.clone());
-        }
-        let (sender, connection) = http2::handshake(TokioExecutor::new(), connect(self.grpc_address).await?).await?;
-        tokio::spawn(connection);
-        Ok(shared.insert(sender).clone())
-    }
-
-    pub fn give_back(&self, connection: Reusable) {
-        let mut idle = lock(&self.idle);
-        if idle.len() < MOST_IDLE {
-            idle.push(connection);
-        }
-    }
-
-    fn take_idle(&self) -> Option<Reusable> {
-        lock(&self.idle).pop()
+    pub async fn send(&self, mut request: Request<Replay>) -> Result<Response<Incoming>, Fault> {
+        let Upstream { authority, client } = if request.version() == Version::HTTP_2 { &self.grpc } else { &self.http };
+        let mut uri = std::mem::take(request.uri_mut()).into_parts();
+        uri.scheme = Some(Scheme::HTTP);
+        uri.authority = Some(authority.clone());
+        uri.path_and_query.get_or_insert_with(|| "/".parse().expect("it is a path"));
+        *request.uri_mut() = Uri::from_parts(uri).expect("it has all three parts");
+        let fault =
+            |error: legacy::Error| if error.is_connect() { Fault::NotSent(error) } else { Fault::Dropped(error) };
+        client.request(request).await.map_err(fault)
     }
 }
 
-async fn connect(address: SocketAddr) -> std::io::Result<TokioIo<TcpStream>> {
-    let stream = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
-    stream.set_nodelay(true)?;
-    let socket = SockRef::from(&stream);
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PEER_TIMEOUT / 2).with_interval(Duration::from_secs(1)))?;
-    socket.set_tcp_user_timeout(Some(PEER_TIMEOUT))?;
-    Ok(TokioIo::new(stream))
+impl Upstream {
+    fn new(address: SocketAddr, is_http2: bool) -> Self {
+        let mut connector = HttpConnector::new();
+        connector.set_nodelay(true);
+        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        connector.set_keepalive(Some(PEER_TIMEOUT / 2));
+        connector.set_keepalive_interval(Some(Duration::from_secs(1)));
+        connector.set_tcp_user_timeout(Some(PEER_TIMEOUT));
+        let client = Client::builder(TokioExecutor::new())
+            .http2_only(is_http2)
+            .pool_timer(TokioTimer::new())
+            .pool_max_idle_per_host(MOST_IDLE)
+            .build(connector);
+        Self { authority: address.to_string().parse().expect("an address is an authority"), client }
+    }
 }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::{StreamExt, stream::FuturesUnordered};
 use gleaner_policy::fleet::balance::Outcome;
 use hyper::{
-    HeaderMap, Request, Response, Uri, Version,
+    HeaderMap, Request, Response, Version,
     body::Incoming,
     header::{self, HeaderName, HeaderValue},
     http::request::Parts,
@@ -128,13 +128,8 @@ impl Proxy {
 }
 
 async fn send(head: &Parts, body: Replay, attempt: Attempt) -> Result<Response<Relay>, (Fault, Attempt)> {
-    let request = Request::from_parts(head.clone(), body);
-    let sent = match head.version {
-        Version::HTTP_2 => Box::pin(attempt.connections.send_grpc(request)).await.map(|response| (response, None)),
-        _ => attempt.connections.send(request).await.map(|(response, connection)| (response, Some(connection))),
-    };
-    match sent {
-        Ok((response, connection)) => Ok(Relay::of(response, attempt, connection)),
+    match attempt.connections.send(Request::from_parts(head.clone(), body)).await {
+        Ok(response) => Ok(Relay::of(response, attempt)),
         Err(fault) => Err((fault, attempt)),
     }
 }
@@ -156,7 +151,6 @@ fn prepare(head: &mut Parts, is_grpc: bool) {
     head.version = Version::HTTP_11;
     if let Some(host) = head.uri.authority().and_then(|host| HeaderValue::from_str(host.as_str()).ok()) {
         head.headers.insert(header::HOST, host);
-        head.uri = head.uri.path_and_query().cloned().map_or_else(Uri::default, Uri::from);
     }
 }
 

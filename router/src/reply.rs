@@ -12,7 +12,6 @@ use hyper::{
 };
 
 use crate::{
-    connections::Reusable,
     pool::{ActiveRequest, Attempt},
     refusal::{GRPC_STATUS, GRPC_UNAVAILABLE},
 };
@@ -30,21 +29,20 @@ pub enum Content {
 pub struct Relay {
     body: Incoming,
     pub attempt: Attempt,
-    connection: Option<Reusable>,
     /// What the attempt comes to, if the body arrives whole.
     outcome: Outcome,
     has_ended: bool,
 }
 
 impl Relay {
-    pub fn of(response: Response<Incoming>, attempt: Attempt, connection: Option<Reusable>) -> Response<Self> {
+    pub fn of(response: Response<Incoming>, attempt: Attempt) -> Response<Self> {
         let outcome = match status_of(&response) {
             StatusCode::SERVICE_UNAVAILABLE => Outcome::Refused,
             status if status.is_success() => Outcome::Answered,
             status if status.is_server_error() => Outcome::Failed,
             _ => Outcome::Declined,
         };
-        response.map(|body| Self { body, attempt, connection, outcome, has_ended: false })
+        response.map(|body| Self { body, attempt, outcome, has_ended: false })
     }
 
     pub fn is_refusal(&self) -> bool {
@@ -66,9 +64,6 @@ impl Drop for Relay {
     fn drop(&mut self) {
         let has_ended = self.has_ended || self.body.is_end_stream();
         self.attempt.outcome = if has_ended || self.is_refusal() { self.outcome } else { Outcome::Declined };
-        if let Some(connection) = self.connection.take().filter(|_| has_ended) {
-            self.attempt.connections.give_back(connection);
-        }
     }
 }
 
