@@ -92,7 +92,7 @@ impl Timed {
         let count = after.count - before.count;
         let seconds = after.seconds - before.seconds;
         let excess = seconds / count - target.as_secs_f64();
-        let inferred = count * (0.5 + excess / (2.0 * spread)).max(0.0);
+        let inferred = if spread > 0.0 { count * (0.5 + excess / (2.0 * spread)).max(0.0) } else { 0.0 };
         let late = match (before.lateness, after.lateness) {
             _ if count == 0.0 => 0.0,
             // A histogram's buckets may be too coarse to show it, and a summary lags.
@@ -123,6 +123,14 @@ mod tests {
         for bad in [reading(2.0, 0.0), reading(30.0, f64::NAN), reading(30.0, -1.0), reading(1e300, 0.0)] {
             assert_eq!(between(bad), None);
         }
+    }
+
+    #[test]
+    fn a_prompt_answer_is_on_time_whichever_zero_its_spread_is() {
+        let after = Timing { count: 1.0, seconds: 0.1, ..Timing::default() };
+        let late =
+            |spread| Timed::between(&Timing::default(), &after, Duration::from_secs(1), spread).map(|it| it.late);
+        assert_eq!([late(0.0), late(-0.0)], [Some(0.0); 2]);
     }
 
     #[test]
