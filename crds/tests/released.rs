@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use gleaner_crds::{
-    Backends, GleanerConfig, Mode, ModelProfile, NodePlan, OfflineInference, OnlineInference, TrainingJob, yaml,
+    Backends, GleanerConfig, Mode, ModelProfile, NodePlan, OfflineInference, OnlineInference, Span, TrainingJob, yaml,
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
@@ -21,8 +21,13 @@ fn losses(path: &str, stored: &Value, read: &Value) -> Vec<String> {
         }
         Value::Array(items) => (0..items.len()).flat_map(|index| losses(path, &items[index], &read[index])).collect(),
         _ if stored == read || stored.as_f64().is_some_and(|number| read.as_f64() == Some(number)) => Vec::new(),
+        _ if span(stored).is_some() && span(stored) == span(read) => Vec::new(),
         _ => vec![format!("{path}: {stored} became {read}")],
     }
+}
+
+fn span(value: &Value) -> Option<Span> {
+    serde_json::from_value(value.clone()).ok()
 }
 
 fn lost_by<T: DeserializeOwned + Serialize>(stored: &Value) -> Vec<String> {

@@ -59,11 +59,15 @@ fn only_a_nodes_own_pods_and_those_marked_safe_let_it_go() {
 #[test]
 fn a_services_last_router_is_never_evicted() {
     let router = |node: &str| {
-        let metadata = "labels: {gleaner.dev/role: router}, ownerReferences: [{uid: set, controller: true}]";
+        let metadata = "labels: {gleaner.dev/role: router, gleaner.dev/online-inference: web},
+            ownerReferences: [{uid: set, controller: true}]";
         pod(metadata, &format!("nodeName: {node}, containers: []"))
             .replace("PodScheduled, status: 'False'", "Ready, status: 'True'")
     };
-    assert_eq!(moves("", EAGER, &[&node("a", ""), &node("b", ""), &router("a"), &router("b")]), "-b");
+    let service = "{kind: OnlineInference, metadata: {name: web}, spec: {slo: [{target: 1s}]}}";
+    assert_eq!(moves("", EAGER, &[&node("a", ""), &node("b", ""), &router("a"), &router("b"), service]), "-b");
+    // A pod that only has a router's labels keeps its node on.
+    assert_eq!(moves("", EAGER, &[&node("a", ""), &node("b", ""), &router("a"), &router("b")]), "");
 }
 
 #[test]

@@ -171,7 +171,7 @@ mod tests {
             "Fetching 4 files",
             "Resolving data files",
             "Tokenizing train dataset",
-            "ConditionUpdate best initial lr",
+            "Finding best initial lr",
         ];
         let bars = labels.map(|label| format!("{label}:  50%|█████     | 2/4 [00:01<00:01,  2.00it/s]"));
         let others = [
