@@ -6,7 +6,7 @@ use clap_complete::Shell;
 
 use crate::output;
 
-/// kubectl's code for offering no file names besides.
+/// This directive tells kubectl not to offer file names as well.
 const NO_FILES: &str = ":4";
 
 pub fn script(shell: Shell, mut command: Command) -> Result<()> {
@@ -15,7 +15,7 @@ pub fn script(shell: Shell, mut command: Command) -> Result<()> {
     output::write(&String::from_utf8_lossy(&script))
 }
 
-/// The last word is the one being typed.
+/// Prints the completions for a command line whose last word is the one being typed.
 pub fn candidates(words: &[String], mut root: Command) -> Result<()> {
     root.build();
     let (typed, before) = words.split_last().map_or(("", words), |(typed, before)| (typed, before));

@@ -51,7 +51,7 @@ pub struct Connection {
     request_timeout: Duration,
 }
 
-/// kubectl takes a bare number as seconds.
+/// Parses a timeout. As in kubectl, a bare number means seconds.
 fn parse_timeout(text: &str) -> Result<Duration, humantime::DurationError> {
     text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))
 }
@@ -81,7 +81,7 @@ impl Connection {
         }
         config.accept_invalid_certs = self.insecure_skip_tls_verify.unwrap_or(config.accept_invalid_certs);
         config.read_timeout = self.timeout();
-        // Its retries would keep a person waiting for minutes on an agent that is down.
+        // kube's retries would keep a person waiting for minutes on an agent that is down.
         config.default_retry = false;
         Ok(config.try_into()?)
     }

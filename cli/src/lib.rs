@@ -47,7 +47,7 @@ enum Command {
     Candidates { words: Vec<String> },
 }
 
-/// `program` is what the user typed, for the help.
+/// Runs the command line. `program` is the name that the user typed, which the help shows.
 pub fn run(program: &'static str) -> ExitCode {
     let matches = Options::command().bin_name(program).get_matches();
     let options = Options::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());

@@ -17,7 +17,7 @@ const PROXY_TIMEOUT: Duration = Duration::from_secs(10);
 pub trait Kind: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned {}
 impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned> Kind for K {}
 
-/// In pages, which a large cluster's API server needs.
+/// Lists objects in pages, which a large cluster's API server needs.
 pub async fn list<K: Kind>(api: Api<K>, params: ListParams) -> Result<Vec<K>> {
     let mut params = params.limit(PAGE);
     let mut objects = Vec::new();
@@ -36,26 +36,27 @@ pub async fn all<K: Kind>(client: &Client) -> Result<Vec<K>> {
     list(Api::all(client.clone()), ListParams::default()).await
 }
 
-/// By the operator's ClusterRoleBinding, since any tenant can give a pod our labels.
+/// Returns the chart's namespace. It is read from the operator's ClusterRoleBinding, since any tenant
+/// can give a pod Gleaner's labels.
 pub async fn release_namespace(client: &Client) -> String {
     let binding = Api::<ClusterRoleBinding>::all(client.clone()).get(names::OPERATOR).await.ok();
     binding.and_then(|it| it.subjects?.pop()?.namespace).unwrap_or("gleaner-system".into())
 }
 
-/// The chart's pods.
+/// Returns the chart's pods.
 pub async fn components(client: &Client) -> Result<Vec<Pod>> {
     let (key, value) = names::NAME_LABEL;
     let pods = Api::namespaced(client.clone(), &release_namespace(client).await);
     list(pods, ListParams::default().labels(&format!("{key}={value}"))).await
 }
 
-/// A page that the API server fetches from a pod or a kubelet.
+/// Returns a page that the API server fetches from a pod or a kubelet.
 pub async fn proxied(client: &Client, path: &str) -> Result<String> {
     let text = client.request_text(hyper::Request::get(path).body(Vec::new())?);
     tokio::time::timeout(PROXY_TIMEOUT, text).await.context("no answer within 10 s")?.map_err(in_words)
 }
 
-/// The API server's own words, or the root cause.
+/// Reduces an error to the API server's own message, or to its root cause.
 pub fn in_words(error: kube::Error) -> anyhow::Error {
     match error {
         kube::Error::Api(status) if status.message.starts_with("404 page") => {
@@ -87,7 +88,7 @@ pub fn is_ready(pod: &Pod) -> bool {
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
-/// Why it does not run, in the scheduler's or the kubelet's words.
+/// Returns why a pod does not run, in the scheduler's or the kubelet's words.
 pub fn why_not_running(pod: &Pod) -> Option<String> {
     let status = pod.status.as_ref()?;
     let unscheduled = status.conditions.iter().flatten().find(|it| it.type_ == "PodScheduled" && it.status == "False");
@@ -102,7 +103,7 @@ pub fn condition<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Cond
     conditions.iter().find(|condition| condition.type_ == kind)
 }
 
-/// From YAML, with the `apiVersion` and `kind` left out.
+/// Parses an object from YAML that leaves out `apiVersion` and `kind`.
 #[cfg(test)]
 pub fn parse<K: Kind>(yaml: &str) -> K {
     let mut value: serde_json::Value = gleaner_crds::yaml::from_str(yaml).unwrap();

@@ -30,7 +30,7 @@ impl Format {
     }
 }
 
-/// Ends the program quietly if the reader has gone, as `head` does.
+/// Writes to standard output, and ends the program quietly if the reader has closed the pipe, as `head` does.
 pub fn write(text: &str) -> Result<()> {
     let mut stdout = std::io::stdout();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
@@ -39,7 +39,7 @@ pub fn write(text: &str) -> Result<()> {
     }
 }
 
-/// Empty if there are no rows.
+/// Formats rows in aligned columns. Returns an empty string if there are no rows.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
     let widths: [_; N] = std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
@@ -50,7 +50,7 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     rows.iter().filter(|_| rows.len() > 1).map(line).collect()
 }
 
-/// A dash for a figure that is not known.
+/// Formats a number, or a dash if it is not known.
 pub fn figure(value: Option<f64>, decimals: usize) -> String {
     value.map_or("-".into(), |value| format!("{value:.decimals$}"))
 }

@@ -18,7 +18,7 @@ fn gleaner(arguments: &[&str]) -> Result<String, String> {
     run(env!("CARGO_BIN_EXE_gleaner"), arguments)
 }
 
-/// A server that gives each request line's answer. Returns its URL.
+/// Starts a server that answers each request by its request line, and returns its URL.
 fn serve(answer: fn(&str) -> String) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://user:hunter2@{}/prefix", listener.local_addr().unwrap());

@@ -14,7 +14,7 @@ services:
 ";
 const CURVES: &str = "policy,model,gpu,requests_per_s,server_gpu_watts\ndefault,m,a,0,100\ndefault,m,a,100,300\nscale,m,a,0,50\nscale,m,a,100,250";
 
-/// What it printed and its report, or its error.
+/// Runs a simulation, and returns what it printed and its report, or its error.
 fn simulate(scenario: &str, rates: &str) -> Result<(Value, String), String> {
     let folder = tempfile::tempdir().unwrap();
     for (name, text) in [("s.yaml", scenario), ("curves.csv", CURVES), ("rates.csv", rates)] {
@@ -33,7 +33,7 @@ fn simulate(scenario: &str, rates: &str) -> Result<(Value, String), String> {
 fn an_hour_of_steady_load_uses_what_arithmetic_says() {
     let (policies, _) = simulate(SCENARIO, "time,s\n0,100\n3600,100").unwrap();
     let watts = |name: &str| (policies[name]["kwh"].as_f64().unwrap() * 1e3).round();
-    // Two servers at half load and two off, or with no headroom one at full load and three off.
+    // Two servers run at half load and two are off. With no headroom, one runs at full load and three are off.
     assert_eq!(["static", "autoscale"].map(watts), [2.0 * (200.0 + 50.0 + 200.0) + 20.0; 2]);
     assert_eq!(["hierarchical", "optimum", "gleaner"].map(watts), [2.0 * (200.0 + 50.0 + 150.0) + 20.0; 3]);
     assert_eq!(watts("floor"), 200.0 + 100.0 + 250.0 + 30.0);

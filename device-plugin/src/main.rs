@@ -53,7 +53,7 @@ async fn run(options: Options) -> anyhow::Result<()> {
     component.serve_routes(options.metrics_listen).await?;
     let advertised = component.gauge("gleaner_advertised_devices", "What the kubelet has been offered.", &["resource"]);
     let kubelet = Lister::new(&options.kubelet_root)?;
-    // Within the 30 s that the kubelet allows for PreStartContainer.
+    // The timeout is within the 30 s that the kubelet allows for PreStartContainer.
     let agent = LenderClient::new(socket::channel(&options.agent_socket, Duration::from_secs(25))?);
     let [cores, slots] = [(names::SURPLUS_CORES, "core-"), (names::OFFLINE_SLOTS, "slot-")].map(|(name, prefix)| {
         Arc::new(LentResource::new(name, prefix, options.settle, agent.clone(), kubelet.clone()))

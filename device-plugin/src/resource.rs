@@ -30,9 +30,9 @@ pub struct LentResource {
 
 struct Counts {
     total: SlowTotal,
-    /// As the kubelet last listed them.
+    /// The kubelet last listed these devices as allocated.
     listed: BTreeSet<usize>,
-    /// Handed out too recently to be sure that the kubelet's list has them.
+    /// These devices were allocated too recently to be sure that the kubelet's list has them.
     just_allocated: BTreeSet<usize>,
 }
 
@@ -50,7 +50,7 @@ impl LentResource {
         Self { name, id_prefix, counts, devices, is_registered: AtomicBool::new(false), agent, kubelet }
     }
 
-    /// Returns the number of devices advertised. `pods` is `None` while the kubelet is away.
+    /// Updates the device list, and returns its length. `pods` is `None` while the kubelet is unreachable.
     pub fn refresh(&self, now: Duration, offered: usize, pods: Option<&[PodResources]>) -> usize {
         let mut counts = self.counts();
         if let Some(pods) = pods {

@@ -1,4 +1,4 @@
-//! The agent's inputs. Each keeps its last value while its source is away.
+//! The agent's inputs. Each keeps its last value while its source is unreachable.
 
 use std::{path::Path, sync::Arc, time::Duration};
 
@@ -16,7 +16,7 @@ use tokio::sync::watch;
 
 const KUBELET_POLL_PERIOD: Duration = Duration::from_secs(1);
 
-/// A `NodePlan` without its status. The default, for a node that has none, changes nothing.
+/// Holds a `NodePlan` without its status. The default, for a node that has none, changes nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Planned {
     pub uid: String,
@@ -25,18 +25,18 @@ pub struct Planned {
 }
 
 pub type PlanFeed = watch::Receiver<Arc<Planned>>;
-/// `None` until the kubelet first answers.
+/// Receives the kubelet's allocations, which are `None` until it first answers.
 pub type AllocationFeed = watch::Receiver<Option<Arc<Allocations>>>;
 
-/// What the kubelet has handed out, and what it could.
+/// Lists what the kubelet has allocated to pods, and the CPUs that it may allocate.
 #[derive(Debug, Default, PartialEq)]
 pub struct Allocations {
     pub pods: Vec<PodResources>,
-    /// Empty unless the kubelet's CPU policy is static.
+    /// The set is empty unless the kubelet's CPU policy is static.
     pub allocatable_cpus: CpuSet,
 }
 
-/// Starts from the copy on disk, so that a restarted agent needs no API server.
+/// Watches the node's plan. It starts from the copy on disk, so that a restarted agent needs no API server.
 pub fn plans(api: Api<NodePlan>, node_name: &str, state_folder: &Path) -> PlanFeed {
     let path = state_folder.join("plan.json");
     let last = stored::read::<Planned>(&path).inspect_err(|error| tracing::warn!(%error, "ignoring the stored plan"));
@@ -49,7 +49,7 @@ pub fn plans(api: Api<NodePlan>, node_name: &str, state_folder: &Path) -> PlanFe
                 if **sender.borrow() != planned {
                     if let Err(error) = stored::write(&path, &planned) {
                         tracing::warn!(%error, "cannot store the plan");
-                        // None is safer to start from than an old one.
+                        // Starting with no plan is safer than starting with a stale one.
                         stored::remove(&path);
                     }
                     sender.send_replace(Arc::new(planned));

@@ -63,7 +63,7 @@ fn unix_time() -> Duration {
 }
 
 impl NodeOptions {
-    /// Waits for any earlier agent to go. `None` if we are told to stop first.
+    /// Waits for any earlier agent to release the lease. Returns `None` if shutdown comes first.
     async fn acquire_lease(&self, component: &Component) -> anyhow::Result<Option<Lease>> {
         let lease = Lease::open(&self.state)?;
         while !lease.try_acquire()? {

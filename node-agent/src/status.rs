@@ -15,9 +15,9 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 pub struct StatusWriter {
     api: Api<NodePlan>,
     node_name: String,
-    /// Each half has a field manager of its own, so neither disturbs the other.
+    /// Each agent has a field manager of its own, so neither disturbs the other's half of the status.
     manager: &'static str,
-    /// With the UID of the plan that it was written to.
+    /// The last status written is kept with the UID of the plan that it was written to.
     written: Option<(String, NodePlanStatus)>,
 }
 
@@ -26,7 +26,7 @@ impl StatusWriter {
         Self { api, node_name: node_name.into(), manager, written: None }
     }
 
-    /// A failure is logged, and the next call tries again.
+    /// Writes the status if it has changed. A failure is logged, and the next call tries again.
     pub async fn write(&mut self, planned: &Planned, status: NodePlanStatus) {
         let next = (planned.uid.clone(), status);
         if planned.uid.is_empty() || self.written.as_ref() == Some(&next) {

@@ -54,7 +54,7 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
             let outcome = options.restore();
             lease.release()?;
             is_stale.set(outcome.is_err().into());
-            // On SIGTERM the watchdog leaves last, once the agent has gone.
+            // On SIGTERM the watchdog exits last, once the agent has gone.
             if component.shutdown.is_cancelled() {
                 return Ok(outcome.map(drop)?);
             }

@@ -16,7 +16,7 @@ use hyper_util::{
 use crate::upload::Replay;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-/// A lost node sends no reset. This is how long its silence at the level of TCP is borne.
+/// A lost node sends no reset, so a connection is closed after this long without a TCP acknowledgement.
 const PEER_TIMEOUT: Duration = Duration::from_secs(10);
 const MOST_IDLE: usize = 512;
 

@@ -18,7 +18,8 @@ pub fn read(path: &Path) -> Result<Backends> {
     parse(&std::fs::read_to_string(path)?)
 }
 
-/// Whatever happens to the ConfigMap or the API server, the last good list stays in use.
+/// Watches the ConfigMap that lists the replicas. Whatever happens to it or to the API server, the last
+/// good list stays in use.
 pub async fn follow(api: Api<ConfigMap>, name: String, pool: Arc<Pool>, component: Component) {
     let text = |map: Option<ConfigMap>| {
         map.and_then(|map| map.data?.remove(Backends::KEY)).context("the ConfigMap is missing or empty")

@@ -1,4 +1,4 @@
-//! `gleaner-router`: the front door of one online service.
+//! `gleaner-router`: the load balancer of one online service.
 
 mod connections;
 mod list;
@@ -78,7 +78,7 @@ async fn run(options: Options) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Answers what it has before it returns.
+/// Serves connections until `stopping` completes, and then finishes the requests in flight before it returns.
 async fn serve(listener: TcpListener, proxy: Proxy, stopping: impl Future) {
     let proxy = Arc::new(proxy);
     let connections = watch::Sender::new(());
@@ -121,7 +121,7 @@ async fn serve(listener: TcpListener, proxy: Proxy, stopping: impl Future) {
     connections.closed().await;
 }
 
-/// No section that holds one of our locks can leave its data half changed.
+/// Locks a mutex and ignores poisoning, since no critical section here can leave its data half changed.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -24,7 +24,7 @@ pub struct Pool {
 
 struct State {
     list: Backends,
-    /// Those listed, in order, and then those that have left the list but may still be answering.
+    /// The listed replicas come first, in order, and then those that have left the list but may still be answering.
     replicas: Vec<Replica>,
     budget: RetryBudget,
     active_requests: usize,
@@ -40,7 +40,7 @@ struct Replica {
     seen: balance::Replica,
 }
 
-/// One request, from its arrival until it is dropped.
+/// Tracks one request from its arrival until this is dropped.
 pub struct ActiveRequest {
     pool: Arc<Pool>,
     arrived: Duration,
@@ -49,7 +49,7 @@ pub struct ActiveRequest {
     pub status: StatusCode,
 }
 
-/// One request's use of a replica, which ends when this is dropped.
+/// Tracks one request's use of a replica, which ends when this is dropped.
 pub struct Attempt {
     pool: Arc<Pool>,
     ticket: Ticket,
@@ -72,7 +72,7 @@ impl Pool {
         Self { start: Instant::now(), state: state.into(), changed: Notify::new() }
     }
 
-    /// Replicas that stay keep their connections and their measurements.
+    /// Replaces the list of replicas. Those that stay keep their connections and their measurements.
     pub fn set(&self, list: Backends) {
         let mut state = lock(&self.state);
         let mut before = std::mem::take(&mut state.replicas);
@@ -113,12 +113,12 @@ impl Pool {
         state.budget.earn();
         let hold_for = state.list.hold_for.0;
         let stall_timeout = state.list.stall_timeout();
-        // nginx's code for a client that left before its answer began.
+        // 499 is nginx's code for a client that left before its response began.
         let status = StatusCode::from_u16(499).expect("it has three digits");
         ActiveRequest { pool: self.clone(), arrived, hold_for, stall_timeout, status }
     }
 
-    /// Waits while there are no replicas.
+    /// Begins an attempt at the best replica, and waits while there are none.
     pub async fn begin_attempt(self: &Arc<Self>) -> Attempt {
         loop {
             let changed = self.changed.notified();
@@ -130,7 +130,7 @@ impl Pool {
         }
     }
 
-    /// At a replica that is healthy and not one of these, if the budget allows.
+    /// Begins a retry at a healthy replica that is not one of `others`, if the retry budget allows.
     pub fn begin_retry(self: &Arc<Self>, others: &[Arc<Connections>], cause: &str) -> Option<Attempt> {
         let mut state = lock(&self.state);
         let now = self.start.elapsed();

@@ -23,7 +23,7 @@ use crate::{
     upload::{BUFFER_BYTES, Replay, Upload},
 };
 
-/// This very request may be what kills or stalls replicas, so it reaches only so many.
+/// A request is sent to at most this many replicas, since it may itself be what kills or stalls them.
 const MOST_ATTEMPTS: usize = 3;
 const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
 
@@ -62,7 +62,7 @@ impl Proxy {
             false => Upload::whole(body, &self.buffer).await?,
         };
         prepare(&mut head, is_grpc);
-        // The attempts under way, and the replica of each.
+        // `attempts` holds the attempts under way, and `waiting_at` holds the replica of each.
         let mut attempts = FuturesUnordered::new();
         let mut waiting_at = Vec::new();
         let mut next = None;
@@ -140,7 +140,7 @@ fn is_grpc(request: &Request<Incoming>) -> bool {
         && matches!(kind.strip_prefix(b"application/grpc"), Some([] | [b'+' | b';', ..]))
 }
 
-/// gRPC needs HTTP/2. All else goes as HTTP/1.1, which every server speaks.
+/// Prepares a request's head for a replica. gRPC needs HTTP/2. All else goes as HTTP/1.1, which every server speaks.
 fn prepare(head: &mut Parts, is_grpc: bool) {
     strip_hop_by_hop(&mut head.headers);
     head.extensions.clear();

@@ -1,4 +1,4 @@
-//! An answer's body. The replica is busy, and the clock runs, until it has been sent.
+//! A response's body. The replica counts as busy, and the request is timed, until it has been sent.
 
 use std::{
     pin::Pin,
@@ -29,7 +29,7 @@ pub enum Content {
 pub struct Relay {
     body: Incoming,
     pub attempt: Attempt,
-    /// What the attempt comes to, if the body arrives whole.
+    /// The attempt has this outcome if the body arrives whole.
     outcome: Outcome,
     has_ended: bool,
 }
@@ -50,7 +50,8 @@ impl Relay {
     }
 }
 
-/// A gRPC call that fails at once has its code among its headers.
+/// Returns a response's status, mapping gRPC codes to HTTP's. A gRPC call that fails at once has its
+/// code among its headers.
 pub fn status_of<B>(response: &Response<B>) -> StatusCode {
     match response.headers().get(GRPC_STATUS).map(|code| code.to_str().unwrap_or_default()) {
         None | Some("0") => response.status(),

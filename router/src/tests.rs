@@ -37,7 +37,7 @@ async fn echo_replica() -> SocketAddr {
     .await
 }
 
-/// Sends each frame back as it comes, and then a trailer.
+/// Starts a replica that sends each frame back as it comes, and then a trailer.
 async fn grpc_replica() -> SocketAddr {
     replica(Router::new().fallback(async |request: Request| {
         assert_eq!(request.headers()["te"], "trailers");
@@ -48,7 +48,7 @@ async fn grpc_replica() -> SocketAddr {
     .await
 }
 
-/// Reads until it has "hello", and closes the connection. It counts them.
+/// Starts a replica that reads until it has "hello" and then closes the connection. It counts the connections.
 async fn dying_replica() -> (SocketAddr, Arc<AtomicUsize>) {
     let (listener, address) = listen().await;
     let count = Arc::new(AtomicUsize::new(0));

@@ -17,26 +17,26 @@ use crate::{
 };
 
 pub const BUFFER_BYTES: usize = 128 << 20;
-/// What each request is charged besides its body, which bounds their number.
+/// Each request is charged this much buffer space besides its body, which bounds the number of requests.
 const OVERHEAD_BYTES: usize = 32 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Upload(Arc<Mutex<BodyBuffer>>);
 
 struct BodyBuffer {
-    /// `None` once it has all been read.
+    /// The source is `None` once it has all been read.
     source: Option<Incoming>,
-    /// `None` once it cannot be sent again.
+    /// The frames are `None` once the body cannot be sent again.
     frames: Option<Vec<Bytes>>,
     bytes: usize,
     room: OwnedSemaphorePermit,
-    /// The latest reader, which alone may take from the source.
+    /// Only the latest reader, which has this number, may take from the source.
     reader: u32,
-    /// The client broke off, which is no fault of a replica.
+    /// The client broke off its upload, which is no fault of a replica.
     is_broken: bool,
 }
 
-/// One sending of the body.
+/// Streams the body for one attempt.
 pub struct Replay {
     buffered: Arc<Mutex<BodyBuffer>>,
     reader: u32,
@@ -45,7 +45,7 @@ pub struct Replay {
 }
 
 impl Upload {
-    /// A gRPC client may wait for an answer before it sends the rest, so its body is kept as it passes.
+    /// Keeps a body as it streams through, since a gRPC client may wait for a response before it sends the rest.
     pub fn streamed(source: Incoming, buffer: &Arc<Semaphore>) -> Result<Self, Refusal> {
         Ok(Self(Arc::new(BodyBuffer::new(Some(source), buffer)?.into())))
     }
@@ -78,7 +78,7 @@ impl Upload {
         lock(&self.0).frames.is_some()
     }
 
-    /// Only then can two replicas be sent it at once.
+    /// Returns true if the whole body has arrived. Only then can it be sent to two replicas at once.
     pub fn is_whole(&self) -> bool {
         lock(&self.0).source.is_none()
     }
@@ -88,7 +88,7 @@ impl Upload {
     }
 }
 
-/// An answer has begun, so a stream that goes on need not be kept.
+/// Frees the kept frames. A response has begun by now, so a stream that goes on need not be kept.
 impl Drop for Upload {
     fn drop(&mut self) {
         lock(&self.0).forget();

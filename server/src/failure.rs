@@ -29,7 +29,7 @@ impl Failure {
         Self::Internal(cause.to_string())
     }
 
-    /// In whole seconds, as `Retry-After` has it.
+    /// Returns how long the client should wait, in whole seconds as `Retry-After` has it.
     pub fn retry_after(&self) -> Option<u64> {
         match self {
             Self::Overloaded { retry_after } => Some(retry_after.as_secs() + 1),

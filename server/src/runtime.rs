@@ -36,12 +36,12 @@ impl Runtime {
             }
         };
         let environment = builder.with_telemetry(false).build()?;
-        // Its errors come back to us, and are reported once.
+        // ONNX Runtime's errors are returned to the caller, and logging them too would report them twice.
         environment.set_log_level(LogLevel::Fatal);
         Ok(Self(environment))
     }
 
-    /// An explicit thread count also keeps ONNX Runtime from pinning its threads.
+    /// Opens a session. An explicit thread count also keeps ONNX Runtime from pinning its threads.
     pub fn open(&self, path: &Path, threads: usize) -> ort::Result<Session> {
         let session = ort::session::Session::builder(&self.0)?
             .with_intra_threads(threads)?
@@ -54,7 +54,8 @@ impl Runtime {
     }
 }
 
-/// Beside this program, in the active Python or conda environment, and on the loader's path.
+/// Returns where the library may be: beside this program, in the active Python or conda environment,
+/// and on the loader's path.
 fn usual_places() -> Vec<PathBuf> {
     let entries = |folder: &Path, prefix: &str| -> Vec<PathBuf> {
         let entries = folder.read_dir().into_iter().flatten().flatten();
@@ -86,7 +87,7 @@ fn usual_places() -> Vec<PathBuf> {
     places
 }
 
-/// One copy of the weights, which every instance shares.
+/// Holds one copy of the weights, which every instance shares.
 pub struct Session {
     session: ort::session::Session,
     pub threads: usize,
@@ -102,13 +103,14 @@ impl Session {
         self.session.inputs().iter().map(known).collect()
     }
 
-    /// Sequences and maps have no form in the protocols, and are left out.
+    /// Returns the model's tensor outputs. Sequences and maps have no form in the protocols, and are left out.
     pub fn outputs(&self) -> Vec<Signature> {
         self.session.outputs().iter().filter_map(signature).collect()
     }
 
-    /// The crate's own `run` wants the session to itself, for the sake of execution providers that
-    /// are not thread-safe. The CPU's is, and a session for each instance would copy the weights.
+    /// Runs the model through a shared reference. The `ort` crate's own `run` wants the session to
+    /// itself, for the sake of execution providers that are not thread-safe. The CPU's is, and a
+    /// session for each instance would copy the weights.
     #[allow(unsafe_code)]
     pub fn run(&self, inputs: &[(&str, DynValue)], outputs: &[&str]) -> ort::Result<Vec<DynValue>> {
         let names = inputs.iter().map(|(name, _)| name).chain(outputs).map(|name| CString::new(*name));

@@ -65,9 +65,9 @@ impl FromStr for DataType {
     }
 }
 
-/// An element of fixed size.
+/// Converts a tensor element of fixed size to and from bytes.
 pub trait Element: Copy {
-    /// From exactly its size in bytes.
+    /// Reads an element from a slice of exactly its size.
     fn read(bytes: &[u8]) -> Self;
     fn write(self, out: &mut Vec<u8>);
 }
@@ -102,7 +102,7 @@ pub fn write_string(string: &[u8], out: &mut Vec<u8>) {
     out.extend(string);
 }
 
-/// A tensor that a model takes or gives. -1 is a dimension of any size.
+/// Describes a tensor that a model takes or gives. -1 is a dimension of any size.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Signature {
     pub name: String,
@@ -119,7 +119,7 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// For data from outside, which must hold exactly what its shape says.
+    /// Builds a tensor from untrusted data, which must hold exactly what its shape says.
     pub fn checked(name: String, datatype: DataType, shape: Vec<i64>, data: Bytes) -> Result<Self> {
         require!(shape.len() <= 32, "input {name:?} has {} dimensions, and the limit is 32", shape.len());
         let sizes = shape.iter().map(|size| u32::try_from(*size).ok());
@@ -164,7 +164,7 @@ impl Tensor {
         self.data.chunks_exact(size_of::<T>()).map(T::read)
     }
 
-    /// The whole elements of a `BYTES` tensor.
+    /// Returns the complete elements of a `BYTES` tensor.
     pub fn strings(&self) -> impl Iterator<Item = &[u8]> {
         let mut rest = &self.data[..];
         std::iter::from_fn(move || {
@@ -202,7 +202,8 @@ impl Signature {
         Self { name: name.into(), datatype, shape: shape.into() }
     }
 
-    /// ONNX Runtime reports a scalar and an unknown rank alike, so an empty shape admits any.
+    /// Checks a shape against the signature. ONNX Runtime reports a scalar and an unknown rank alike, so an empty
+    /// signature admits any shape.
     pub fn check_shape(&self, shape: &[i64]) -> Result<()> {
         let fits = shape.len() == self.shape.len()
             && self.shape.iter().zip(shape).all(|(wanted, size)| *wanted < 0 || wanted == size);

@@ -1,4 +1,4 @@
-//! The same, under the name by which kubectl finds a plugin.
+//! The `gleaner` command, under the name by which kubectl finds a plugin.
 
 fn main() -> std::process::ExitCode {
     gleaner::run("kubectl gleaner")

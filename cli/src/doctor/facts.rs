@@ -21,23 +21,23 @@ use crate::objects::{self, Kind, in_words};
 
 const CONCURRENT_KUBELETS: usize = 32;
 
-/// A list that could not be read is empty, and `unreadable` says why.
+/// Holds what was read from the cluster. A list that could not be read is empty, and `unreadable` says why.
 #[derive(Default)]
 pub(super) struct Facts {
-    /// Of namespaces, only this one is judged.
+    /// If a namespace is given, the checks of namespaces cover only that one.
     pub only_namespace: Option<String>,
-    /// Where the chart is, or would be by the docs.
+    /// The chart is installed in this namespace, or would be if the docs were followed.
     pub release_namespace: String,
     pub kubernetes: (u32, u32),
-    /// Each CRD as this program knows it, and as the cluster has it.
+    /// Each CRD is listed as this program knows it, and as the cluster has it.
     pub definitions: Vec<(Value, Option<Value>)>,
     pub nodes: Vec<Node>,
-    /// By node: its kubelet's configuration, or why that could not be read.
+    /// The map gives each node's kubelet configuration, or why that could not be read.
     pub kubelets: HashMap<String, Result<Value, String>>,
-    /// Those that have not finished.
+    /// Pods that have finished are left out.
     pub pods: Vec<Pod>,
     pub namespaces: Vec<Namespace>,
-    /// The name of the operator's pod that holds the Lease.
+    /// The operator's pod with this name holds the Lease.
     pub leader: Option<String>,
     pub plans: Vec<NodePlan>,
     pub services: Vec<OnlineInference>,
@@ -118,7 +118,7 @@ impl Facts {
 
 async fn kubelet(client: &Client, node: &Node) -> Result<Value, String> {
     let page = objects::proxied(client, &format!("/api/v1/nodes/{}/proxy/configz", node.name_any())).await;
-    // Without the node's name, so that nodes with one cause are told together.
+    // The node's name is removed, so that nodes that fail for the same cause are reported together.
     let page = page.map_err(|error| error.to_string().replace(&format!(" {:?}", node.name_any()), ""))?;
     Ok(page.parse::<Value>().map_err(|error| error.to_string())?["kubeletconfig"].take())
 }

@@ -14,7 +14,7 @@ const CHECK: Check = Check("Network");
 const FIX: &str = "set the chart's networkPolicies.enabled, and list tenants' namespaces in networkPolicies.namespaces";
 
 struct Flow<'a> {
-    /// What is lost without it.
+    /// The purpose says what fails if the connection is denied.
     purpose: &'static str,
     from: &'a Pod,
     to: End<'a>,

@@ -61,7 +61,7 @@ fn definitions(facts: &Facts) -> Vec<Finding> {
     facts.definitions.iter().filter_map(judge).collect()
 }
 
-/// The path of a field that one schema has and the other lacks.
+/// Returns the path of a field that `whole` has and `other` lacks.
 fn first_missing(whole: &Value, other: &Value) -> Option<String> {
     let [whole, other] = [whole, other].map(|schema| &schema.get("items").unwrap_or(schema)["properties"]);
     whole.as_object()?.iter().find_map(|(name, field)| match other.get(name) {

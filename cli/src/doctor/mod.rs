@@ -33,9 +33,9 @@ pub struct Options {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 enum Verdict {
     Pass,
-    /// It could not be checked.
+    /// The check could not be made.
     Unknown,
-    /// It works, but less well than it could.
+    /// Gleaner works, but less well than it could.
     Warning,
     Failure,
 }
@@ -44,7 +44,7 @@ enum Verdict {
 struct Finding {
     check: &'static str,
     verdict: Verdict,
-    /// The nodes, namespaces or pods of which it is true. Empty for the cluster.
+    /// The finding applies to these nodes, namespaces or pods. The list is empty if it applies to the cluster.
     subjects: Vec<String>,
     message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -56,7 +56,7 @@ struct Diagnosis {
     findings: Vec<Finding>,
 }
 
-/// One question that is asked of the cluster.
+/// Names one check that is made of the cluster.
 #[derive(Clone, Copy)]
 struct Check(&'static str);
 
@@ -92,7 +92,8 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
     Ok(())
 }
 
-/// The worst come last, where a terminal leaves them in view. What is the same of many subjects is said once.
+/// Runs every check. The worst findings come last, where a terminal leaves them in view. Those that differ only in
+/// their subjects are merged.
 fn diagnose(facts: &Facts) -> Diagnosis {
     let checks = [installation::check, nodes::check, quotas::check, flows::check, kueue::check];
     let unreadable = facts.unreadable.iter().map(|why| Check("Access").unknown(why));

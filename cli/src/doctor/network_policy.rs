@@ -31,7 +31,7 @@ pub(super) enum Direction {
 type Rule<'a> = (&'a Option<Vec<NetworkPolicyPeer>>, &'a Option<Vec<NetworkPolicyPort>>);
 
 impl Network<'_> {
-    /// The namespace whose policies stop it, and which way.
+    /// Returns the namespace whose policies deny a connection, and in which direction.
     pub fn obstacle(&self, from: &Pod, to: End, port: i32) -> Option<(String, Direction)> {
         let stop = |pod: &Pod, direction, peer| {
             let selecting = self.policies.iter().filter(|policy| policy.metadata.namespace == pod.metadata.namespace);
@@ -75,7 +75,8 @@ impl<'a> End<'a> {
     }
 }
 
-/// `None` if the policy says nothing of this direction. The API server has filled in `policyTypes`.
+/// Returns a policy's rules for a direction, or `None` if it does not cover that direction. The API
+/// server has filled in `policyTypes`.
 fn rules(spec: &NetworkPolicySpec, direction: Direction) -> Option<Vec<Rule<'_>>> {
     spec.policy_types.as_ref()?.contains(&format!("{direction:?}")).then(|| match direction {
         Direction::Ingress => spec.ingress.iter().flatten().map(|rule| (&rule.from, &rule.ports)).collect(),
@@ -83,7 +84,7 @@ fn rules(spec: &NetworkPolicySpec, direction: Direction) -> Option<Vec<Rule<'_>>
     })
 }
 
-/// An empty list matches everything.
+/// Returns true if any entry matches. An empty or absent list matches everything.
 fn is_any<T>(list: &Option<Vec<T>>, matches: impl Fn(&T) -> bool) -> bool {
     list.as_ref().is_none_or(|list| list.is_empty() || list.iter().any(matches))
 }

@@ -9,11 +9,11 @@ use kube::ResourceExt;
 use super::{Check, Facts, Finding};
 use crate::objects::{self, condition, label};
 
-/// Node agents that write pods' cpusets, by a word of their image's name.
+/// Node agents that write pods' cpusets are recognised by these words in their images' names.
 const RIVALS: [&str; 6] =
     ["koordlet", "katalyst-agent", "nri-resource-policy", "cri-resmgr", "crane-agent", "vc-agent"];
 
-/// Those with GPUs, an agent's report or a trainer. If there are none, all of them.
+/// Returns the nodes that have GPUs, an agent's report or a trainer. If there are none, it returns all nodes.
 pub(super) fn of_interest(facts: &Facts) -> impl Iterator<Item = &Node> {
     let in_use = facts.plans.iter().filter(|plan| plan.status.is_some() || !plan.spec.cores.trainers.is_empty());
     let mut names: BTreeSet<_> = in_use.map(ResourceExt::name_any).collect();
@@ -67,7 +67,7 @@ fn unseen(check: &'static str) -> Finding {
     Check(check).unknown("only its agent can tell, and the chart is not installed")
 }
 
-/// What keeps this half's agent from reporting.
+/// Returns what keeps a node's agent from reporting, if anything. `half` is `cores` or `gpus`.
 fn agent(facts: &Facts, node: &str, half: &str, has_reported: bool) -> Option<Finding> {
     let check = Check("Agents");
     let component = if half == "cores" { names::CORES_AGENT } else { names::GPUS_AGENT };

@@ -50,7 +50,7 @@ fn is_compute(resource: &str) -> bool {
     matches!(resource.trim_start_matches("requests.").trim_start_matches("limits."), "cpu" | "memory")
 }
 
-/// By a service's or a batch job's children.
+/// Returns true if the objects of a service or a batch job count against this quota resource.
 fn is_needed(resource: &str) -> bool {
     let counted = ["pods", "services", "configmaps", "serviceaccounts", "jobs.batch", "deployments.apps"];
     is_compute(resource)

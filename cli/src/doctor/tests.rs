@@ -36,7 +36,7 @@ fn healthy() -> Facts {
     }
 }
 
-/// Each finding that is not a pass, after this change to a healthy cluster.
+/// Returns each finding that is not a pass, after this change to a healthy cluster.
 fn complaints(change: impl FnOnce(&mut Facts)) -> Vec<String> {
     let mut facts = healthy();
     change(&mut facts);

@@ -61,7 +61,7 @@ impl FromStr for Subject {
 #[derive(Default, Serialize)]
 struct Explanation {
     object: String,
-    /// Whole sentences.
+    /// Each reason is made of whole sentences.
     reasons: Vec<String>,
     conditions: Vec<Condition>,
     pods: Vec<PodShare>,
@@ -72,7 +72,7 @@ struct Explanation {
 struct PodShare {
     name: String,
     node: Option<String>,
-    /// What it has, or why it has nothing.
+    /// The state says what the pod has been given, or why it has nothing.
     state: String,
 }
 
@@ -103,7 +103,7 @@ fn own<K: Kind<Scope = k8s_openapi::NamespaceResourceScope>>(client: &Client) ->
     Api::default_namespaced(client.clone())
 }
 
-/// Only the object itself must be readable. A tenant, who cannot read `NodePlan`s, is told less.
+/// Explains one object. Only the object itself must be readable: a tenant, who cannot read `NodePlan`s, is told less.
 async fn explain<K: Kind>(
     client: &Client,
     api: Api<K>,

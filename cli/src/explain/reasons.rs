@@ -13,9 +13,9 @@ use crate::{
 };
 
 pub(super) struct Related {
-    /// `GleanerConfig`'s.
+    /// The mode is that of the `GleanerConfig`.
     pub mode: Mode,
-    /// Those of the object's namespace, or of the node.
+    /// The pods are those in the object's namespace, or on the node.
     pub pods: Vec<Pod>,
     pub plans: Vec<NodePlan>,
 }
@@ -128,7 +128,8 @@ impl Related {
         self.plans.iter().find(|plan| plan.metadata.name.as_deref() == Some(node))
     }
 
-    /// What overrides everything else.
+    /// Returns the reasons that override all others: a spec that the operator has not seen, or a mode
+    /// other than Enforce.
     fn preamble(&self, object: &impl ResourceExt, observed: i64, own_mode: Mode) -> Vec<String> {
         let (mode, whose) = if self.mode < own_mode { (self.mode, "GleanerConfig's") } else { (own_mode, "Its") };
         let cautious = (mode != Mode::Enforce)
@@ -139,7 +140,7 @@ impl Related {
         behind.into_iter().chain(cautious).collect()
     }
 
-    /// `None` if the plans could not be read.
+    /// Describes the cluster's surplus cores, or returns `None` if the plans could not be read.
     fn supply(&self) -> Option<String> {
         self.plans.first()?;
         let lending: Vec<_> = self.plans.iter().filter(|plan| plan.spec.cores.mode == Mode::Enforce).collect();

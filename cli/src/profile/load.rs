@@ -53,7 +53,7 @@ impl Sender {
     }
 }
 
-/// Until the sweep ends, or a request fails.
+/// Sends the load that each pass needs, until the sweep ends or a request fails.
 pub async fn drive(sender: &Sender, sweep: Sweep, concurrency: u16) -> Result<()> {
     let client = async |number: u16| {
         while unix_time() < sweep.end() {

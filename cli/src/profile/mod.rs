@@ -20,7 +20,7 @@ use kube::{
 use self::load::Sender;
 use crate::connection::Connection;
 
-/// For the plan to reach the agent, and for the routers to let go of the replica.
+/// A sweep starts after this delay, so that the plan can reach the agent and the routers can drain the replica.
 const LEAD: Duration = Duration::from_secs(15);
 const RESULT_WITHIN_SECONDS: u32 = 60;
 
@@ -97,7 +97,7 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
     Ok(())
 }
 
-/// With its node's name.
+/// Returns the replica to measure, with its node's name.
 async fn replica(client: &Client, service: &OnlineInference, options: &Options) -> Result<(String, Pod)> {
     let plans = Api::<NodePlan>::all(client.clone()).list(&ListParams::default()).await?;
     let planned = plans.iter().flat_map(|plan| plan.spec.gpu_servers.iter().map(|server| (plan.name_any(), server)));
@@ -140,7 +140,7 @@ async fn outcome(client: &Client, node: &str, pod: &Pod, asked: ClockSweep) -> R
     Err(anyhow!("the agent on {node} reported no result; see the service's ClocksGoverned condition"))
 }
 
-/// Other GPU types' figures stay.
+/// Saves the measurements in a `ModelProfile`, and keeps its figures for other GPU types.
 async fn store(client: &Client, name: &str, measured: GpuProfile) -> kube::Result<()> {
     let api = Api::<ModelProfile>::default_namespaced(client.clone());
     let params = PostParams::default();

@@ -39,7 +39,7 @@ pub struct Options {
 struct Report {
     from: Timestamp,
     until: Timestamp,
-    /// These three are of the whole cluster, since they belong to nodes.
+    /// These three figures cover the whole cluster, since they belong to nodes.
     surplus_core_hours: Option<f64>,
     would_lend_core_hours: Option<f64>,
     all_gpus_kwh: Option<f64>,
@@ -55,14 +55,14 @@ struct Usage {
     offline_core_hours: Option<f64>,
     gpu_kwh: Option<f64>,
     modelled_saving_kwh: Option<f64>,
-    /// In Observe.
+    /// Services in Observe mode would have saved this much under Enforce.
     would_save_kwh: Option<f64>,
     governed_window_kwh: Option<f64>,
     stock_window_kwh: Option<f64>,
     measured_saving_percent: Option<f64>,
 }
 
-/// Means over the period.
+/// Holds a training job's means over the period.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Slowdown {
@@ -118,7 +118,7 @@ struct Source<'a> {
     prometheus: Prometheus,
     seconds: u64,
     until: Timestamp,
-    /// It filters the answers, so that no text of the user's goes into a query.
+    /// The namespace filters the answers, so that no text of the user's goes into a query.
     namespace: Option<&'a str>,
 }
 
@@ -139,7 +139,7 @@ impl Source<'_> {
         sample.labels.get(label).filter(|namespace| self.namespace.is_none_or(|wanted| wanted == *namespace))
     }
 
-    /// In all, and by namespace.
+    /// Returns the usage in all, and by namespace.
     async fn usage(&self) -> Result<(Usage, BTreeMap<String, Usage>)> {
         let lent = OF_BORROWERS.map(|(zone, field)| {
             (format!(r#"gleaner_lent_core_seconds_total{{zone="{zone}"}}"#), "borrower_namespace", HOUR, field)
@@ -162,7 +162,8 @@ impl Source<'_> {
         Ok((total, namespaces))
     }
 
-    /// Each leader has series of its own, so samples are pooled before they are averaged.
+    /// Returns each job's mean slowdown. Each leader of the operator has series of its own, so samples are pooled
+    /// before they are averaged.
     async fn slowdowns(&self) -> Result<BTreeMap<String, Slowdown>> {
         let mut jobs = BTreeMap::<_, Slowdown>::new();
         for (name, field) in OF_JOBS {

@@ -10,14 +10,14 @@ use serde::Deserialize;
 
 use crate::{connection::Connection, objects};
 
-/// The Prometheus operator makes one in each namespace that has a Prometheus.
+/// The Prometheus operator makes a Service of this name in each namespace that has a Prometheus.
 const SERVICE: &str = "prometheus-operated";
 const TOKEN_VARIABLE: &str = "GLEANER_PROMETHEUS_TOKEN";
 const MOST_REPLY_BYTES: usize = 64 << 20;
 
 pub(super) enum Prometheus {
     Direct(reqwest::Client, Url),
-    /// With the path of its Service's proxy.
+    /// Prometheus is reached through the API server, at this path of its Service's proxy.
     Proxied(Client, String),
 }
 
@@ -63,7 +63,7 @@ impl Prometheus {
         }
     }
 
-    /// Leaves out what is not a number, such as 0 over 0.
+    /// Runs an instant query, and leaves out samples that are not finite, such as 0 over 0.
     pub async fn query(&self, query: &str, unix_seconds: i64) -> Result<Vec<Sample>> {
         let pairs = [("query", query.to_owned()), ("time", unix_seconds.to_string())];
         let reply = match self {
@@ -92,7 +92,7 @@ impl Prometheus {
     }
 }
 
-/// Errors leave out the URL, which may hold a password.
+/// Fetches a reply from Prometheus. Errors leave out the URL, which may hold a password.
 async fn fetch(client: &reqwest::Client, url: Url) -> Result<Vec<u8>> {
     let request = match std::env::var(TOKEN_VARIABLE) {
         Ok(token) => client.get(url).bearer_auth(token),

@@ -1,4 +1,4 @@
-//! Who decides which servers are on. All but the two bounds see only the rates measured so far.
+//! The policies that decide which servers are on. All but the two bounds see only the rates measured so far.
 
 use std::time::Duration;
 
@@ -17,7 +17,8 @@ pub enum Policy {
     Optimum,
     Floor,
     Gleaner,
-    /// The steps from `Autoscale` to `Gleaner`, which show each level's share of the saving.
+    /// This policy and the next two are the steps from `Autoscale` to `Gleaner`, which show each
+    /// level's share of the saving.
     WithClocks,
     WithGpuScaling,
     WithoutCores,
@@ -42,7 +43,7 @@ impl Policy {
         }
     }
 
-    /// It knows the true rate, and its servers boot at once.
+    /// Returns true if the policy is an ideal bound, which knows the true rate and whose servers boot at once.
     pub(super) fn is_bound(self) -> bool {
         matches!(self, Self::Optimum | Self::Floor)
     }
@@ -55,16 +56,16 @@ impl Policy {
 
 pub(super) struct Controller {
     policy: Policy,
-    /// The servers that each service has to itself, under the rules that fix them.
+    /// Each service has these servers to itself, under the policies that fix an allocation.
     allocation: Counts,
     forecasts: Vec<Forecast>,
     hold: Duration,
 }
 
-/// For what is solved only once.
+/// A problem that is solved only once gets this much effort.
 const EXACT: Effort = Effort { time: Duration::MAX, nodes: 5000, gap: 0.0 };
 
-/// With no time limit, so that a scenario gives the same result on any machine.
+/// Solves with no time limit, so that a scenario gives the same result on any machine.
 fn plan(fleet: &Fleet) -> Counts {
     solve(fleet, Effort { time: Duration::MAX, ..Effort::default() }).counts
 }
@@ -119,7 +120,7 @@ impl Controller {
     }
 }
 
-/// Services, highest peak first, take servers in the listed order until their peak fits.
+/// Allocates servers to services, highest peak first. Each takes servers in the listed order until its peak fits.
 fn first_come(at_peak: &Fleet) -> Counts {
     let mut counts = at_peak.counts(|_| 0);
     let mut order = Vec::from_iter(at_peak.services.iter().enumerate());

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use super::{Outcome, Policy, Scenario};
 
-/// Okabe and Ito's colours, which colour-blind readers can tell apart.
+/// Colour-blind readers can tell these colours, Okabe and Ito's, apart.
 const COLOURS: [&str; 7] = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#777777"];
 const MOST_POINTS: usize = 720;
 const SIZE: (f64, f64) = (860.0, 220.0);
 
-/// A name, and values against hours.
+/// Holds a line's name, and its values against hours.
 type Series = (String, Vec<(f64, f64)>);
 
 pub fn page(scenario: &Scenario, outcomes: &BTreeMap<Policy, Outcome>) -> String {
@@ -49,7 +49,7 @@ they know the rate and boot at once.
     )
 }
 
-/// Each is added to those before it, so their order matters to their shares.
+/// Tabulates each level's share of the saving. Each is added to those before it, so their order affects their shares.
 fn levels(outcomes: &BTreeMap<Policy, Outcome>) -> String {
     let levels = [
         ("Node scaling", Policy::Static, Policy::Autoscale),
@@ -103,7 +103,7 @@ fn plot(series: &[Series]) -> String {
     )
 }
 
-/// About this many round numbers, from zero to beyond the highest value.
+/// Returns about `count` round numbers, from zero to the highest value or beyond.
 fn ticks(values: impl Iterator<Item = f64>, count: f64) -> Vec<f64> {
     let highest = values.fold(1e-3, f64::max);
     let decade = 10f64.powf((highest / count).log10().floor());

@@ -26,13 +26,13 @@ pub fn decode(bytes: &[u8]) -> String {
     encoding.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n")
 }
 
-/// Names are compared by their letters and digits alone.
+/// Returns the form in which names are compared: their letters and digits alone, in lower case.
 pub fn key(name: &str) -> String {
     name.chars().filter(|letter| letter.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
 
 impl Table {
-    /// The header is the first row with several cells, one of which has one of these names.
+    /// Parses a table. The header is the first row with several cells, one of which is among `known_columns`.
     pub fn parse(name: &str, text: &str, known_columns: &[&str]) -> Result<Self> {
         let is_header = |row: &Row| {
             row.cells.iter().filter(|cell| !cell.is_empty()).count() > 1
@@ -66,7 +66,8 @@ impl Table {
         bail!("{name}: no header row has a column named {}", known_columns.join(" or "))
     }
 
-    /// Semicolons suggest a country in which a point is between thousands. Some number must show that it is not.
+    /// Fails if every point could be a thousands separator. Semicolons suggest a country in which it is one, so some
+    /// number must show that it is not.
     fn unless_ambiguous(self) -> Result<Self> {
         let cells = self.rows.iter().flat_map(|row| row.cells.iter().map(move |cell| (row, cell)));
         let pointed: Vec<_> = cells.filter(|(_, cell)| cell.contains('.') && cell.parse::<f64>().is_ok()).collect();
@@ -99,7 +100,7 @@ impl Table {
         Ok(row.cells.get(column).map_or("", String::as_str))
     }
 
-    /// Not negative.
+    /// Parses a cell as a number, which must not be negative.
     pub fn number(&self, row: &Row, column: usize) -> Result<f64> {
         let text = self.text(row, column)?;
         let (decimal, grouping) = if self.has_decimal_commas { (',', '.') } else { ('.', ',') };
@@ -119,7 +120,8 @@ fn position(cells: &[String], names: &[&str]) -> Option<usize> {
     names.iter().find_map(|name| cells.iter().position(|cell| key(cell) == key(name)))
 }
 
-/// A number whose last comma cannot be between thousands. Where semicolons separate cells, none is.
+/// Returns true if a cell is a number whose last comma cannot be a thousands separator. Where semicolons separate
+/// cells, no comma is one.
 fn is_decimal_comma(cell: &str, commas_may_group: bool) -> bool {
     let is_digits = |text: &str| !text.is_empty() && text.chars().all(|it| it.is_ascii_digit());
     cell.rsplit_once(',').is_some_and(|(whole, fraction)| {

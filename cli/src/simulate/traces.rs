@@ -11,10 +11,10 @@ use super::table::{Row, Table, key};
 const TIME: [&str; 6] = ["time_s", "time", "timestamp", "seconds", "datetime", "date"];
 const SERVICE: [&str; 4] = ["service", "inference", "model", "name"];
 const RATE: [&str; 5] = ["requests_per_s", "requests_per_second", "rate", "rps", "value"];
-/// As seconds this would be the year 5138, so it is in milliseconds.
+/// Timestamps this large are in milliseconds, since as seconds this would be the year 5138.
 const MILLISECONDS_FROM: f64 = 1e11;
 
-/// Seconds from the file's first sample, and requests a second, by each service's name.
+/// Maps each service's name to its samples: seconds from the file's first sample, and requests a second.
 pub type Traces = BTreeMap<String, Vec<(f64, f64)>>;
 
 pub fn parse(name: &str, text: &str) -> Result<Traces> {
@@ -52,7 +52,7 @@ pub fn parse(name: &str, text: &str) -> Result<Traces> {
     Ok(traces)
 }
 
-/// A row for each sample, or a column for each service.
+/// Reads traces from CSV that has either a row for each sample or a column for each service.
 fn from_csv(name: &str, text: &str) -> Result<Traces> {
     let table = Table::parse(name, text, &TIME)?;
     let time = table.column(&TIME)?;

@@ -18,11 +18,11 @@ const WARM_UP_STEPS: f64 = 60.0;
 #[derive(Clone, Debug, Default)]
 pub struct Outcome {
     pub kwh: f64,
-    /// Of the worst-served service.
+    /// The worst-served service had this share of its requests served.
     pub served_share: f64,
-    /// Boots and changes of model.
+    /// Both boots and changes of model count as starts.
     pub starts: u32,
-    /// The share of each service's time, on average, with more load than `maxUtilization` allows.
+    /// On average, a service spent this share of the time with more load than `maxUtilization` allows.
     pub overloaded_share: f64,
     pub steps: Vec<Sample>,
 }
@@ -31,16 +31,16 @@ pub struct Outcome {
 pub struct Sample {
     pub time: f64,
     pub watts: f64,
-    /// Of each kind.
+    /// The list has a count for each kind of server.
     pub servers_on: Vec<u32>,
 }
 
 struct World<'a> {
     scenario: &'a Scenario,
     policy: Policy,
-    /// Each service's offers are its placings, and then perhaps lent cores.
+    /// Each service's offers are its `placings`, and then perhaps lent cores.
     fleet: Fleet,
-    /// When each replica that is starting will be ready, in order.
+    /// For each service and offer, the queue holds the times at which starting replicas will be ready, in order.
     starting: Vec<Vec<VecDeque<f64>>>,
 }
 
@@ -92,12 +92,12 @@ pub fn run(scenario: &Scenario, policy: Policy) -> Outcome {
     Outcome { served_share: (shares.fold(1.0, f64::min) * 1e9).round() / 1e9, ..outcome }
 }
 
-/// By Box and Muller.
+/// Draws from the standard normal distribution, by the Box-Muller transform.
 fn normal(random: &mut fastrand::Rng) -> f64 {
     (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos()
 }
 
-/// Above the host's idle power.
+/// Returns the power that a server draws at this rate, above the host's idle power.
 fn server_watts(scenario: &Scenario, placing: &Placing, tuning: Tuning, rate: f64) -> f64 {
     interpolate(&placing.curves[tuning as usize], rate) + scenario.host.load_watts * rate / placing.capacity
 }
@@ -161,7 +161,8 @@ impl<'a> World<'a> {
         }
     }
 
-    /// Returns the number of servers started. Those that are still starting are the first to be stopped.
+    /// Starts and stops servers to match `counts`, and returns the number started. Those that are still starting are
+    /// the first to be stopped.
     fn apply(&mut self, counts: &Counts, ready_at: f64) -> u32 {
         let mut starts = 0;
         for ((offer, starting), &count) in self.groups().zip(counts.iter().flatten()) {
@@ -176,7 +177,7 @@ impl<'a> World<'a> {
         self.fleet.devices_used(&self.fleet.counts(|offer| offer.running))[..self.scenario.servers.len()].into()
     }
 
-    /// The hosts'. One that is starting draws only this.
+    /// Returns the hosts' power with no load. A server that is starting draws only this.
     fn watts_with_no_load(&self) -> f64 {
         let host = self.scenario.host;
         let on = self.servers_on().into_iter().sum::<u32>();
@@ -184,7 +185,7 @@ impl<'a> World<'a> {
         f64::from(on) * host.idle_watts + f64::from(all - on) * host.off_watts
     }
 
-    /// The rate that is served, whether it is more than should be, and the power of the ready replicas.
+    /// Returns the rate that is served, whether the service is overloaded, and the power of its ready replicas.
     fn serve(&self, index: usize, rate: f64) -> (f64, bool, f64) {
         let service = &self.scenario.services[index];
         let planned = &self.fleet.services[index];

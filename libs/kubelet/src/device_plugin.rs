@@ -31,17 +31,17 @@ const CHECK_PERIOD: Duration = Duration::from_millis(500);
 #[tonic::async_trait]
 pub trait Resource: Send + Sync + 'static {
     fn name(&self) -> &str;
-    /// The IDs of the healthy devices. The kubelet rewrites its checkpoint on every change.
+    /// Returns the IDs of the healthy devices. The kubelet rewrites its checkpoint on every change.
     fn devices(&self) -> watch::Receiver<Vec<String>>;
-    /// Must not block: the kubelet admits no other pod meanwhile.
+    /// Handles the allocation of devices to a container. It must not block: the kubelet admits no other pod meanwhile.
     fn allocate(&self, ids: &[String]) -> ContainerAllocateResponse;
     /// Holds back the start of the container that has these devices. The kubelet allows 30 s.
     async fn pre_start(&self, ids: &[String]) -> Result<(), Status>;
-    /// Told whether the kubelet is listening.
+    /// Receives notice of whether the resource is registered with the kubelet.
     fn registered(&self, _is_registered: bool) {}
 }
 
-/// Runs until it is dropped.
+/// Advertises a resource to the kubelet until the future is dropped.
 pub async fn advertise(kubelet_root: &Path, resource: Arc<impl Resource>) {
     let folder = kubelet_root.join("device-plugins");
     let mut last_failure = String::new();

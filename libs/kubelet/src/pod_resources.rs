@@ -26,7 +26,7 @@ impl Lister {
         Ok(self.0.clone().list(ListPodResourcesRequest {}).await?.into_inner().pod_resources)
     }
 
-    /// The CPUs that the kubelet does not reserve for the host. There are none unless its CPU policy is static.
+    /// Returns the CPUs that the kubelet does not reserve for the host. There are none unless its CPU policy is static.
     pub async fn allocatable_cpus(&self) -> Result<Vec<i64>, Status> {
         Ok(self.0.clone().get_allocatable_resources(AllocatableResourcesRequest {}).await?.into_inner().cpu_ids)
     }
@@ -42,12 +42,12 @@ impl PodResources {
         of_containers.chain(&self.cpu_ids).map(|cpu| *cpu as usize)
     }
 
-    /// The kubelet lists a device once for each of its NUMA nodes, so this is a set.
+    /// Returns the pod's devices of a resource, as a set, since the kubelet lists each once for each of its NUMA nodes.
     pub fn device_ids(&self, resource: &str) -> BTreeSet<&str> {
         self.devices(resource).flat_map(|device| &device.device_ids).map(String::as_str).collect()
     }
 
-    /// Those of its devices of this resource.
+    /// Returns the NUMA nodes of the pod's devices of a resource.
     pub fn numa_nodes(&self, resource: &str) -> impl Iterator<Item = usize> {
         self.devices(resource).flat_map(|device| &device.topology).flat_map(|it| &it.nodes).map(|node| node.id as usize)
     }

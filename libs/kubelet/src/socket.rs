@@ -6,7 +6,7 @@ use tokio::net::UnixListener;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::transport::{Channel, Endpoint};
 
-/// A channel that connects on first use, and again after its server restarts.
+/// Returns a channel that connects on first use, and again after its server restarts.
 pub fn channel(path: &Path, timeout: Duration) -> Result<Channel, tonic::transport::Error> {
     Ok(Endpoint::from_shared(format!("unix://{}", path.display()))?.timeout(timeout).connect_lazy())
 }

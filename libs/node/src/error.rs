@@ -36,14 +36,14 @@ impl Error {
         Self::Malformed { path: path.into(), cause: cause.to_string() }
     }
 
-    /// The file does not exist, or its cgroup was removed while it was open.
+    /// Returns true if the file does not exist, or its cgroup was removed while it was open.
     pub(crate) fn is_gone(&self) -> bool {
         let no_device = Some(rustix::io::Errno::NODEV.raw_os_error());
         matches!(self, Self::Io { cause, .. } if cause.kind() == io::ErrorKind::NotFound || cause.raw_os_error() == no_device)
     }
 }
 
-/// A small file's text, without its final newline.
+/// Returns a small file's text, without trailing whitespace.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let mut text = std::fs::read_to_string(path).map_err(Error::io(path))?;
     text.truncate(text.trim_end().len());

@@ -32,7 +32,7 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
         self.damage.is_some() || !self.entries.is_empty()
     }
 
-    /// If the file could not be read, takes every change that could be ours as made. The file stays as it is until
+    /// Assumes, if the file could not be read, that every change in `suspects` was made. The file stays as it is until
     /// the next write, so a process that dies first leaves the next one the same task.
     pub fn recover(&mut self, suspects: impl FnOnce() -> BTreeMap<String, T>) {
         if let Some(error) = self.damage.take() {
@@ -44,7 +44,7 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
         }
     }
 
-    /// If this fails, the change must not be made.
+    /// Records a change before it is made. If this fails, the change must not be made.
     pub fn record(&mut self, key: &str, entry: T) -> Result<()> {
         let previous = self.entries.insert(key.into(), entry);
         stored::write(&self.path, &self.entries).inspect_err(|_| match previous {
@@ -53,7 +53,8 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
         })
     }
 
-    /// This works on a full disk: undoing a change twice does no harm, and the last entry takes the file with it.
+    /// Removes an entry. This works on a full disk: undoing a change twice does no harm, and removing
+    /// the last entry deletes the file.
     pub fn forget(&mut self, key: &str) {
         self.entries.remove(key);
         if self.entries.is_empty() {

@@ -21,7 +21,7 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// A process must open a lease only once: closing any copy would release it.
+    /// Opens the lease file. A process must do so only once, since closing any copy would release the lock.
     pub fn open(state_folder: &Path) -> Result<Self> {
         std::fs::create_dir_all(state_folder).map_err(Error::io(state_folder))?;
         let path = state_folder.join("lease");
@@ -46,7 +46,7 @@ impl Lease {
         fcntl_lock(&self.file, FlockOperation::Unlock).map_err(|errno| self.error(errno))
     }
 
-    /// A counter, since a time would be upset by a jump of the wall clock.
+    /// Returns the heartbeat. It is a counter, since a timestamp would be upset by a jump of the wall clock.
     pub fn heartbeat(&self) -> u64 {
         let mut bytes = [0; 8];
         self.file.read_exact_at(&mut bytes, 0).map_or(0, |()| u64::from_le_bytes(bytes))
@@ -56,7 +56,7 @@ impl Lease {
         self.file.write_all_at(&self.heartbeat().wrapping_add(1).to_le_bytes(), 0).map_err(Error::io(&self.path))
     }
 
-    /// False if nobody holds it, or if the holder is in another PID namespace.
+    /// Kills the lease's holder. Returns false if nobody holds it, or if the holder is in another PID namespace.
     pub fn kill_holder(&self) -> Result<bool> {
         let lock = fcntl_getlk(&self.file, &Flock::from(FlockType::WriteLock)).map_err(|errno| self.error(errno))?;
         let Some(pid) = lock.and_then(|lock| lock.pid) else { return Ok(false) };

@@ -39,7 +39,7 @@ pub fn write(path: &Path, data: &impl Serialize) -> Result<()> {
     write_version(path, 1, data)
 }
 
-/// There is no fsync: what these files describe does not survive a reboot either.
+/// Replaces a file atomically. There is no fsync, since what these files describe does not survive a reboot either.
 pub(crate) fn write_version(path: &Path, version: u32, data: &impl Serialize) -> Result<()> {
     let text = serde_json::to_vec(&Envelope { version, data }).map_err(|error| Error::malformed(path, error))?;
     let draft = path.with_extension("draft");
@@ -47,7 +47,7 @@ pub(crate) fn write_version(path: &Path, version: u32, data: &impl Serialize) ->
     outcome.map_err(Error::io(path)).inspect_err(|_| remove(&draft))
 }
 
-/// If it is there.
+/// Removes a file, and ignores any failure, such as its absence.
 pub fn remove(path: &Path) {
     _ = std::fs::remove_file(path);
 }

@@ -48,7 +48,7 @@ pub fn exit_code(outcome: anyhow::Result<()>) -> ExitCode {
     }
 }
 
-/// A running component's metrics, readiness and shutdown signal.
+/// Holds a running component's metrics, readiness and shutdown signal.
 #[derive(Clone, Default)]
 pub struct Component {
     registry: Registry,
@@ -58,7 +58,7 @@ pub struct Component {
 }
 
 impl Component {
-    /// A component that shuts down on SIGTERM or SIGINT.
+    /// Creates a component that shuts down on SIGTERM or SIGINT.
     pub fn start() -> anyhow::Result<Self> {
         let component = Self::default();
         component
@@ -85,7 +85,8 @@ impl Component {
         self.ready.load(Ordering::Relaxed) && !self.shutdown.is_cancelled()
     }
 
-    /// For an update that clears series and sets them again. A scrape in between would reset alerts' timers.
+    /// Holds scrapes off during an update that clears series and sets them again. A scrape in between
+    /// would reset alerts' timers.
     pub fn between_scrapes<T>(&self, update: impl FnOnce() -> T) -> T {
         let _held = self.scrapes.lock().unwrap_or_else(PoisonError::into_inner);
         update()
@@ -99,17 +100,17 @@ impl Component {
         self.register(CounterVec::new(Opts::new(name, help), labels))
     }
 
-    /// With no labels.
+    /// Registers a gauge with no labels.
     pub fn plain_gauge(&self, name: &str, help: &str) -> Gauge {
         self.register(Gauge::new(name, help))
     }
 
-    /// With no labels.
+    /// Registers a counter with no labels.
     pub fn plain_counter(&self, name: &str, help: &str) -> Counter {
         self.register(Counter::new(name, help))
     }
 
-    /// A histogram of seconds, from 1 ms to a minute.
+    /// Registers a histogram of seconds, with buckets from 1 ms to a minute.
     pub fn latency_histogram(&self, name: &str, help: &str, labels: &[&str]) -> HistogramVec {
         let buckets = [
             0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1.0, 2.0, 5.0, 10.0, 30.0,
@@ -124,7 +125,7 @@ impl Component {
         metric
     }
 
-    /// `/metrics`, `/healthz` and `/readyz`.
+    /// Returns the routes `/metrics`, `/healthz` and `/readyz`.
     pub fn routes(&self) -> Router {
         Router::new()
             .route("/metrics", get(metrics))

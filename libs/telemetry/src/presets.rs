@@ -6,16 +6,16 @@ pub struct Preset {
     pub request_port: u16,
     pub grpc_port: Option<u16>,
     pub metrics_port: u16,
-    /// A counter of answered requests.
+    /// This metric is a counter of answered requests.
     pub requests: &'static str,
-    /// A gauge of waiting requests.
+    /// This metric is a gauge of waiting requests.
     pub queue: &'static str,
-    /// A counter of the time that requests took, in `latency_unit`.
+    /// This metric is a counter of the time that requests took, in `latency_unit`.
     pub latency_sum: &'static str,
     pub latency_unit: Duration,
-    /// A histogram or a summary of that time.
+    /// This metric is a histogram or a summary of the time that requests took.
     pub latency: &'static str,
-    /// Histograms.
+    /// Both per-token metrics are histograms.
     pub time_to_first_token: Option<&'static str>,
     pub inter_token_latency: Option<&'static str>,
 }
@@ -46,7 +46,7 @@ pub const VLLM: Preset = Preset {
     inter_token_latency: Some("vllm:inter_token_latency_seconds"),
 };
 
-/// A metric's name, and those that other releases and exporters give it, the likeliest first.
+/// Returns a metric's name and those that other releases and exporters give it, the likeliest first.
 pub fn spellings(metric: &str) -> Vec<String> {
     let names = [metric.to_owned(), metric.replace("inter_token_latency", "time_per_output_token")];
     let names = names.into_iter().flat_map(|name| [name.clone(), name.replace(':', "_")]);

@@ -5,37 +5,39 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct RouterLoad {
-    /// Over the last few seconds, leaving out those that GPUs took. Above zero while any is held or in flight.
+    /// The rate covers the last few seconds, and leaves out requests that GPUs took. While no GPU replica is listed, it
+    /// is above zero as long as any request is held or in flight.
     pub requests_per_second: f64,
-    /// Those that GPUs took.
+    /// GPU replicas took requests at this rate.
     pub gpu_requests_per_second: f64,
-    /// What one request costs a CPU replica.
+    /// One request costs a CPU replica this many core-seconds.
     pub core_seconds: Option<f64>,
-    /// The replicas that it lists, or still has requests at.
+    /// The router lists these replicas, or still has requests in flight to them.
     pub pods: Vec<String>,
 }
 
 impl RouterLoad {
     pub const PATH: &str = "/v1/load";
 
-    /// No router takes ten million requests a second, and none waits an hour for one.
+    /// Returns true if the figures are plausible. No router takes ten million requests a second, and no
+    /// request costs an hour of a core.
     pub fn makes_sense(&self) -> bool {
         [self.requests_per_second, self.gpu_requests_per_second].iter().all(|rate| (0.0..1e7).contains(rate))
             && self.core_seconds.is_none_or(|cost| (0.0..3600.0).contains(&cost))
     }
 }
 
-/// Served while a worker runs, and left as its termination message.
+/// Describes a batch worker's progress. It is served while the worker runs, and left as its termination message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct ShardProgress {
-    /// Rejected ones included.
+    /// The count includes rejected rows.
     pub rows: u64,
     pub rejected: u64,
     pub rows_per_second: f64,
-    /// How much of the shard is done.
+    /// This fraction of the shard is done.
     pub share: f64,
-    /// It finished the job, and its counts are those of every shard.
+    /// If true, this worker finished the job, and its counts cover every shard.
     pub is_whole: bool,
 }
 
@@ -43,9 +45,9 @@ impl ShardProgress {
     pub const PATH: &str = "/v1/progress";
 }
 
-/// The termination message of `gleaner-server batch --plan`.
+/// `gleaner-server batch --plan` leaves this as its termination message.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct BatchPlan {
-    /// An estimate.
+    /// The number of chunks is an estimate.
     pub chunks: u64,
 }

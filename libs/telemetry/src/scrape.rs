@@ -38,7 +38,8 @@ impl Scraper {
         Self::closing_idle_after(IDLE_FOR, timeout)
     }
 
-    /// Without a timer, the pool would keep a connection to every pod that there ever was.
+    /// Creates a scraper that closes idle connections. Without a timer, the pool would keep a connection to every pod
+    /// that there ever was.
     fn closing_idle_after(idle: Duration, timeout: Duration) -> Self {
         let mut builder = Client::builder(TokioExecutor::new());
         Self { client: builder.pool_timer(TokioTimer::new()).pool_idle_timeout(idle).build_http(), timeout }
@@ -48,7 +49,7 @@ impl Scraper {
         self.scrape_only(address, path, &[""]).await
     }
 
-    /// Keeps only the lines that start with one of these, so that a far larger page can be read.
+    /// Fetches a page and keeps only the lines that begin with one of `starts`, so that a far larger page can be read.
     pub async fn scrape_only(
         &self,
         address: SocketAddr,
@@ -89,12 +90,12 @@ fn transport(error: impl std::error::Error + Send + Sync + 'static) -> Error {
     Error::Transport(Box::new(error))
 }
 
-/// A page in Prometheus' text format. It is searched, not parsed: servers publish thousands of
-/// series, and we read a few, many times a second.
+/// Holds a page in Prometheus' text format. It is searched, not parsed: servers publish thousands of series, and we
+/// read a few, many times a second.
 pub struct Page(pub String);
 
 impl Page {
-    /// Only the series that have all of these.
+    /// Keeps only the series that have all of these labels.
     pub fn with_labels(self, labels: &BTreeMap<String, String>) -> Self {
         let has = |line: &str, (name, value)| {
             ['{', ','].iter().any(|before| line.contains(&format!("{before}{name}={value:?}")))
@@ -102,17 +103,17 @@ impl Page {
         Self(self.0.split_inclusive('\n').filter(|line| labels.iter().all(|label| has(line, label))).collect())
     }
 
-    /// The sum of a metric's series.
+    /// Returns the sum of a metric's series.
     pub fn sum(&self, metric: &str) -> Result<f64, Error> {
         self.series(metric).map(|(_, value)| value).reduce(|a, b| a + b).ok_or_else(|| Error::Missing(metric.into()))
     }
 
-    /// A histogram's upper bounds and counts, summed over its series. Empty if there is none.
+    /// Returns a histogram's upper bounds and counts, summed over its series, or nothing if the page lacks it.
     pub fn buckets(&self, metric: &str) -> Vec<(f64, f64)> {
         self.by_label(&format!("{metric}_bucket"), "le", |a, b| a + b)
     }
 
-    /// A summary's quantiles. They cannot be merged, so each has the highest value of any series.
+    /// Returns a summary's quantiles. They cannot be merged, so each has the highest value of any series.
     pub fn quantiles(&self, metric: &str) -> Vec<(f64, f64)> {
         self.by_label(metric, "quantile", f64::max)
     }
@@ -131,7 +132,7 @@ impl Page {
             .collect()
     }
 
-    /// Each one's labels and value.
+    /// Returns the labels and the value of each of a metric's series.
     fn series(&self, metric: &str) -> impl Iterator<Item = (&str, f64)> {
         self.0.lines().filter_map(move |line| {
             let rest = line.strip_prefix(metric)?;

@@ -1,4 +1,4 @@
-//! Drives the engine. It waits for nothing but the clock, so training is protected whatever else is away.
+//! Drives the engine. It waits for nothing but the clock, so training is protected whatever else is unreachable.
 
 use std::{
     sync::Arc,
@@ -27,7 +27,8 @@ use crate::{
     unix_time,
 };
 
-/// How often the state is published and the lease renewed, and the period on a node that does not train.
+/// The state is published and the lease renewed at this interval. On a node with no trainer, the whole
+/// loop slows to it.
 const SLOW_PERIOD: Duration = Duration::from_millis(200);
 const OPERATOR_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -46,7 +47,7 @@ pub(super) struct FastLoop {
 #[derive(Default)]
 struct Inputs {
     planned: Arc<Planned>,
-    /// `None` until the kubelet first answers.
+    /// There is no plan until the kubelet first answers.
     plan: Option<Plan>,
     progress: Progress,
     wall_clock: WallClock,

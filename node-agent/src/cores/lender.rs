@@ -38,7 +38,7 @@ impl Lender for Lending {
         }
         let admitted =
             || plan.borrowers.iter().zip(&state.report.borrowers).filter(|(_, it)| it.blocked_reason.is_none());
-        // The damped counts, since the kubelet writes each change of them to the Node.
+        // The offer uses the damped counts, since the kubelet writes each change of them to the Node.
         let last_status = &self.last_status.borrow().1;
         let supply = Supply {
             surplus_cores: last_status.surplus_cores as usize,

@@ -13,7 +13,7 @@ use prometheus::{Counter, CounterVec, Gauge, GaugeVec};
 
 use super::State;
 
-/// How long a namespace's series outlive its last borrower, so that their last values are scraped.
+/// A namespace's series outlive its last borrower by this long, so that their last values are scraped.
 const LINGER: Duration = Duration::from_secs(600);
 
 pub(super) struct Metrics {
@@ -28,7 +28,7 @@ pub(super) struct Metrics {
     paused: Counter,
     component: Component,
     updated_at: Instant,
-    /// When each series of `lent` last had a borrower.
+    /// The map records when each series of `lent` last had a borrower.
     borrowed_at: HashMap<[String; 2], Instant>,
 }
 
@@ -100,7 +100,7 @@ impl Metrics {
     }
 }
 
-/// Each borrower's cores, by namespace and zone. A core that several share is split between them.
+/// Returns each borrower's cores, by namespace and zone. A core that several share is split between them.
 fn lent_cores(state: &State, topology: &Topology) -> Vec<([String; 2], f64)> {
     let report = &state.report;
     let partition = &state.report.partition;

@@ -56,23 +56,23 @@ pub struct Options {
     max_threads: u32,
 }
 
-/// The outcome of a recent turn of the loop.
+/// Holds the outcome of a recent iteration of the fast loop.
 #[derive(Default)]
 struct State {
     planned: Arc<Planned>,
     report: Report,
     samples: Arc<GuardSamples>,
-    /// A process of each training pod, by the pod's UID.
+    /// The map gives one process of each training pod, by the pod's UID.
     processes: Arc<HashMap<String, u32>>,
     repairs: u64,
-    /// How long the guard has kept offline work paused, in all.
+    /// The guard has kept offline work paused for this long in all.
     paused: Duration,
-    /// Their version, if they can be used.
+    /// The cgroup version is given only if the node's cgroups can be used.
     cgroups: Option<&'static str>,
 }
 
 impl State {
-    /// In Observe, those that would be lent.
+    /// Returns the number of surplus cores. In Observe mode, it counts those that would be lent.
     fn surplus_cores(&self, topology: &Topology) -> usize {
         if self.report.obstacle.is_some() { 0 } else { topology.count_cores(self.report.partition.surplus()) }
     }

@@ -23,7 +23,7 @@ use crate::{
     unix_time,
 };
 
-/// The latest round of readings, by the job's UID.
+/// Holds the latest round of readings, by the job's UID.
 type Readings = HashMap<String, Vec<(Signal, Reading)>>;
 pub(super) type ReadingFeed = watch::Receiver<Readings>;
 
@@ -32,13 +32,13 @@ pub(super) struct Sources {
     pub plans: PlanFeed,
     pub allocations: AllocationFeed,
     pub state: watch::Receiver<State>,
-    /// The GPUs agent's state folder.
+    /// The GPUs agent keeps its state in this folder.
     pub gpus_state: Option<PathBuf>,
     pub pod_logs: Option<PathBuf>,
     pub period: Duration,
 }
 
-/// By the UIDs of the job and the pod, each follower and the pattern that it was given.
+/// Maps the UIDs of a job and a pod to the pod's log follower and the pattern that it was given.
 type Logs = HashMap<(String, String), (Option<ProgressLog>, LogFollower)>;
 
 impl Sources {
@@ -53,7 +53,7 @@ impl Sources {
                 ticks.tick().await;
                 let planned = self.plans.borrow().clone();
                 let sources = self.clone();
-                // Nothing of a job is read until something could be lent at its cost.
+                // A job's progress is read only in Enforce mode, where lending could slow it.
                 if planned.spec.cores.mode != Mode::Enforce {
                     logs.clear();
                     continue;
@@ -92,13 +92,14 @@ impl Sources {
         jobs.iter().map(of_job).collect()
     }
 
-    /// The steps are summed over the job's pods, since any one of them may be the one that logs.
+    /// Returns the logged steps, summed over the job's pods, since any one of them may be the one that logs.
     fn logged_steps(&self, logs: &mut Logs, job: &PlannedJob) -> Option<Reading> {
         let readings = job.pods.iter().filter_map(|pod| self.follower(logs, job, pod)?.read());
         readings.reduce(|a, b| Reading { at: a.at.max(b.at), total: a.total + b.total })
     }
 
-    /// A port's counter is the whole node's, so it follows a job only if that spans nodes and has this one's GPUs to itself.
+    /// Returns true if the node's RDMA counters reflect this job. They cover the whole node, so the job must span nodes
+    /// and have this node's GPUs to itself.
     fn has_the_ports(&self, job: &PlannedJob) -> bool {
         let allocations = self.allocations.borrow().clone().unwrap_or_default();
         let mut holders = allocations.pods.iter().filter(|held| !held.device_ids(names::NVIDIA_GPU).is_empty());
@@ -108,7 +109,7 @@ impl Sources {
     fn follower<'a>(&self, logs: &'a mut Logs, job: &PlannedJob, pod: &PodRef) -> Option<&'a mut LogFollower> {
         let root = self.pod_logs.as_deref()?;
         let start = || {
-            // The job's status tells of a pattern that does not compile.
+            // A pattern that does not compile is reported in the job's status.
             let pattern = job.log.as_ref().and_then(|log| log.compile().ok());
             (
                 job.log.clone(),
@@ -124,7 +125,7 @@ impl Sources {
         (!job.host_network).then(|| job.pods.iter().map(of_pod).sum())?
     }
 
-    /// The ID of a shared GPU or a MIG slice is no GPU's UUID, so it gives no reading.
+    /// Returns the readings of a job's GPUs. The ID of a shared GPU or a MIG slice is no GPU's UUID, so it gives none.
     fn of_gpus(&self, job: &PlannedJob, totals: &GpuTotals) -> [(Signal, Option<Reading>); 4] {
         let allocations = self.allocations.borrow().clone().unwrap_or_default();
         let held = allocations.pods.iter().filter(|held| is_of(job, held));
@@ -145,7 +146,8 @@ fn is_of(job: &PlannedJob, held: &PodResources) -> bool {
 
 struct Counters {
     scraper: Scraper,
-    /// By the job's UID. Often only one of a job's pods has the counter, so each failure moves on to the next.
+    /// Failed scrapes are counted by the job's UID. Often only one of a job's pods has the counter, so each failure
+    /// moves on to the next pod.
     failures: HashMap<String, usize>,
 }
 

@@ -19,10 +19,11 @@ use crate::{feeds::Planned, status::StatusWriter};
 const METRICS_PERIOD: Duration = Duration::from_secs(1);
 const RETRY_PERIOD: Duration = Duration::from_secs(1);
 
-/// The status that should stand, and the plan that it answers.
+/// Receives the status that should be published, with the plan that it reports on.
 pub(super) type LastStatus = watch::Receiver<(Arc<Planned>, CoresStatus)>;
 
-/// Tasks of their own, so that only the last waits while the API server is away.
+/// Starts the metrics, the damping and the status writer as separate tasks, so that only the writer waits while the API
+/// server is unreachable.
 pub(super) fn start(
     state: watch::Receiver<State>,
     topology: Topology,

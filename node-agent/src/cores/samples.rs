@@ -17,7 +17,7 @@ use super::State;
 
 const PERIOD: Duration = Duration::from_secs(1);
 
-/// When the operator last fetched the samples.
+/// Receives the time at which the operator last fetched the samples.
 pub(super) type PollFeed = watch::Receiver<Option<Instant>>;
 
 pub(super) fn routes(state: watch::Receiver<State>) -> (Router, PollFeed) {
@@ -34,7 +34,7 @@ pub(super) struct Sampling {
     pub processes: Arc<HashMap<String, u32>>,
     node_name: String,
     next_refresh: Duration,
-    /// By the job's UID.
+    /// Reclaims are keyed by the job's UID.
     reclaims: HashMap<String, Reclaims>,
     durations: Histogram,
 }
@@ -83,7 +83,7 @@ impl Sampling {
     }
 }
 
-/// Groups with the same mask in different containers are listed as one.
+/// Returns the status of the worst ranks. Groups with the same mask in different containers are listed as one.
 fn ranks(node: &str, groups: &[Rank]) -> Vec<RankStatus> {
     let mut by_mask = BTreeMap::<_, RankStatus>::new();
     for group in groups {

@@ -30,11 +30,11 @@ const COUNTERS: [(&str, &str); 6] = [
 #[derive(Clone)]
 pub struct Accounts {
     counters: [CounterVec; 6],
-    /// Each service's namespace and name.
+    /// Each service is identified by its namespace and name.
     services: BTreeSet<[String; 2]>,
 }
 
-/// One replica's.
+/// Accounts for one replica's energy.
 pub struct Account {
     counters: [Counter; 6],
     last: Option<Totals>,
@@ -49,10 +49,10 @@ struct Totals {
 }
 
 pub struct Entry {
-    /// Running totals, if they could be read.
+    /// `joules` and `requests` are running totals, if they could be read.
     pub joules: Option<f64>,
     pub requests: Option<f64>,
-    /// Since the last entry.
+    /// The savings are those since the last entry.
     pub modelled_saving: f64,
     pub possible_saving: f64,
     pub windows: Option<StockWindows>,

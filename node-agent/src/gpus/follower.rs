@@ -23,7 +23,7 @@ use crate::unix_time;
 /// A server has this long to answer, or four periods if that is more.
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// A learned profile is reported again after this long, if some figure has changed by this share.
+/// A learned profile is reported again after this long, if some figure has changed by this fraction.
 const RELEARNING: (Duration, f64) = (Duration::from_secs(600), 0.1);
 
 #[derive(Clone)]
@@ -36,13 +36,13 @@ pub struct Dependencies {
     lower_after: Duration,
 }
 
-/// How things stand with one server.
+/// Describes one server's current state.
 #[derive(Clone, Debug)]
 pub struct ServerState {
     pub uuids: Vec<String>,
     pub reason: &'static str,
     pub message: String,
-    /// What is locked, or would be in Observe.
+    /// This clock is locked, or would be in Observe mode.
     pub wanted_mhz: Option<u32>,
     pub measured: MeasuredProfiles,
 }
@@ -64,7 +64,7 @@ pub struct Follower {
     is_sweep_abandoned: bool,
 }
 
-/// The clock to want, and why.
+/// Holds the wanted clock and the reason for it.
 struct Decision {
     mhz: Option<u32>,
     reason: &'static str,
@@ -118,7 +118,8 @@ impl Follower {
         loop {
             let began = Instant::now();
             let reading = load::read(&self.dependencies.scraper, &self.server, &self.targets).await;
-            // A page that is slow to make must not take more than a fifth of its server's time.
+            // The pause grows, up to `LONGEST_PAUSE`, so that a slow metrics page takes at most a fifth
+            // of its server's time.
             let pause = period.max((began.elapsed() * 5).min(LONGEST_PAUSE));
             self.turn(reading);
             let ServerState { uuids, wanted_mhz, .. } = &self.state;
@@ -158,14 +159,14 @@ impl Follower {
         self.report_profiles(gpus.first().map_or("unknown", |gpu| &gpu.product));
     }
 
-    /// `joules` is the mean of the GPUs' counts.
+    /// Chooses the clock for a server's GPUs. `joules` is the mean of their energy counters.
     fn decide(&mut self, reading: Reading, gpus: &[Gpu], joules: Option<f64>) -> Result<Decision, Fault> {
         let decided = |mhz, reason, message: &str| Ok(Decision { mhz, reason, message: message.into() });
         if self.wall_clock.has_just_jumped(self.start.elapsed(), unix_time()) {
             (self.recorder, self.is_sweep_abandoned) = (None, true);
             return Err(Fault::new("ClockJumped", "the node's time of day has just been set"));
         }
-        // A replica moves at its slowest GPU, so one at fault leaves them all alone.
+        // A replica runs at the pace of its slowest GPU, so a fault on one leaves all their clocks alone.
         if let Some(fault) = gpus.iter().find_map(|gpu| gpu.fault.clone()) {
             return Err(fault);
         }

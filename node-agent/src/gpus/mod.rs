@@ -18,7 +18,7 @@ use tokio::time::MissedTickBehavior;
 use self::{accounts::Accounts, follower::Dependencies, reporting::Reporter, servers::Servers};
 use crate::{NodeOptions, feeds, status::StatusWriter, unix_time};
 
-/// The time between looks at the plan, and between reports.
+/// The plan is checked and a report is made at this interval.
 const TICK: Duration = Duration::from_millis(250);
 const RESTORE_WITHIN: Duration = Duration::from_secs(10);
 

@@ -1,4 +1,4 @@
-//! Turns each turn's outcome into the `NodePlan`'s status and into metrics.
+//! Turns each iteration's outcome into the `NodePlan`'s status and into metrics.
 
 use std::{sync::Arc, time::Duration};
 

@@ -10,7 +10,7 @@ use super::follower::{Dependencies, Follower, ServerState};
 
 pub struct Servers {
     dependencies: Dependencies,
-    /// By pod UID, so a GPU's new owner starts from the default clock.
+    /// Servers are keyed by pod UID, so a GPU's new owner starts from the default clock.
     followed: HashMap<String, Followed>,
 }
 
@@ -28,7 +28,7 @@ impl Servers {
     pub fn follow(&mut self, servers: &[PlannedGpuServer], allocations: &[PodResources]) -> Vec<ServerState> {
         let held: Vec<_> = servers.iter().map(|server| (server, gpus_of(&server.pod, allocations))).collect();
         let is_planned = |followed: &Followed| {
-            // A learned profile is reason to start again only for one that has none, such as a standby.
+            // A newly learned profile restarts a follower only if it has none, as with a standby.
             let knows = followed.server.learned.is_some() || followed.state.borrow().measured.learned.is_some();
             let is_same = |server: &PlannedGpuServer| {
                 let learned = if knows || server.sweep.is_some() { &followed.server.learned } else { &server.learned };
@@ -58,8 +58,8 @@ impl Servers {
     }
 }
 
-/// Its GPUs' UUIDs, as an error if any is time-sliced, under MPS or also another pod's. They move together or
-/// not at all. A MIG slice has a UUID of its own, which is no GPU's.
+/// Returns the UUIDs of a pod's GPUs, as an error if any is time-sliced, under MPS or also another pod's, since their
+/// clocks change together or not at all. A MIG slice has a UUID of its own, which is no GPU's.
 fn gpus_of(pod: &PodRef, allocations: &[PodResources]) -> Result<Vec<String>, Vec<String>> {
     let ids = |is_own: bool| -> BTreeSet<_> {
         let holders = allocations.iter().filter(|held| held.is(&pod.namespace, &pod.name) == is_own);

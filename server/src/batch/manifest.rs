@@ -1,4 +1,4 @@
-//! What an output folder holds the results of.
+//! The manifest, which records the job whose results an output folder holds.
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use super::{Options, input::Input};
 use crate::model::hex;
 
-/// It covers this file, the names of the others, and the rule by which chunks are cut.
+/// The format version covers the manifest, the names of the other files, and the rule by which chunks are cut.
 const VERSION: u32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -22,7 +22,7 @@ pub enum Format {
 #[serde(rename_all = "camelCase")]
 pub struct Manifest {
     version: u32,
-    /// For people. The digests decide, so a model or an input may move.
+    /// `model` and `input` are only for people to read. The digests decide, so a model or an input may move.
     model: String,
     input: String,
     model_sha256: String,
@@ -56,7 +56,7 @@ impl Manifest {
         }
     }
 
-    /// The same for every shard of a job, wherever each finds the model and the input.
+    /// Returns a digest that is the same for every shard of a job, wherever each finds the model and the input.
     pub fn digest(&self) -> String {
         let job = Self { model: String::new(), input: String::new(), ..self.clone() };
         hex(&Sha256::digest(serde_json::json!(job).to_string()))
@@ -71,7 +71,7 @@ impl Manifest {
         Ok(())
     }
 
-    /// Fails, naming the difference, unless this job can go on from the stored one.
+    /// Fails, naming the difference, unless this job can resume from the stored one.
     pub fn check_against(&self, stored: &[u8]) -> Result<()> {
         let old: Self = parse(stored)?;
         ensure!(
@@ -97,7 +97,7 @@ impl Manifest {
     }
 }
 
-/// The files that a planned job covers.
+/// Lists the files that a planned job covers.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Listing {
@@ -111,12 +111,12 @@ impl Listing {
         Self { version: VERSION, input_sha256, files }
     }
 
-    /// Fails unless it can go on from the results that this manifest describes.
+    /// Fails unless this listing's job can resume from the results that the manifest describes.
     pub fn check_against(&self, manifest: &[u8]) -> Result<()> {
         parse::<Manifest>(manifest)?.check_input(&self.input_sha256)
     }
 
-    /// Leaves out the files that have come since, and returns the fingerprint.
+    /// Drops from the input the files that were added after the listing, and returns the fingerprint.
     pub fn narrow(self, input: &mut Input) -> Result<String> {
         input.files.retain(|file| self.files.binary_search(&file.name).is_ok());
         ensure!(

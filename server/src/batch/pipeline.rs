@@ -38,9 +38,9 @@ pub struct Pipeline<'a> {
 }
 
 enum Message {
-    /// A chunk that needs no work, and its bytes.
+    /// Reports a chunk that needs no work, with its size in bytes.
     Skip(Tally, f64),
-    /// Some rows of a chunk, and the bytes of each.
+    /// Carries some rows of a chunk, with the mean size of a row in bytes.
     Group(ChunkId, Vec<(Row, failure::Result<Pending>)>, f64),
     EndOfChunk(ChunkId),
 }
@@ -55,7 +55,7 @@ impl Pipeline<'_> {
         let own_bytes = (0..self.input.tables()).map(bytes).sum::<u64>() / u64::from(shards);
         let progress = Progress::new(tables.iter().copied().map(bytes).sum(), own_bytes, component, reports)?;
 
-        // The more rows wait, the closer in length the engine finds them.
+        // The more rows wait, the better the engine can batch them by length.
         let (sender, receiver) = sync_channel(8 + cores() / 2);
         std::thread::scope(|scope| {
             let collector = scope.spawn(|| self.collect(receiver, progress));
@@ -120,8 +120,8 @@ impl Pipeline<'_> {
         Ok(queued.collect())
     }
 
-    /// Side by side, since each is a round trip to S3. A file that cannot be fetched is no fault of
-    /// its row, so it stops the run.
+    /// Fetches images in parallel, since each is a round trip to S3. A file that cannot be fetched is no fault of its
+    /// row, so it stops the run.
     fn fetch_images(&self, table: usize, rows: &mut [Row]) -> Result<()> {
         let fetch = |row: &mut Row| {
             let file = self.input.file_of(table, row);
@@ -174,8 +174,8 @@ impl Pipeline<'_> {
         Ok(progress.tally)
     }
 
-    /// Only a fault of the row rejects it. Any other, such as a lack of memory, stops the run, so
-    /// that a rerun tries the row again.
+    /// Turns the engine's answer into a result or a rejection. Only a fault of the row rejects it. Any other, such as a
+    /// lack of memory, stops the run, so that a rerun tries the row again.
     fn settle(&self, table: usize, row: Row, answer: failure::Result<Answer>) -> Result<Result<Answered, Rejection>> {
         let file = || self.input.store.describe(&self.input.file_of(table, &row).name);
         let reject = |reason: String| {
@@ -201,13 +201,13 @@ impl Pipeline<'_> {
     }
 }
 
-/// Empty at the end of the table.
+/// Returns the next chunk of rows, which is empty at the end of the table.
 pub fn next_chunk(rows: &mut Rows, options: &Options) -> Result<Vec<Row>> {
     let size = |row: &Result<Row>| row.as_ref().map_or(usize::MAX, |row| row.size);
     take(rows, options.rows_per_part as usize, CHUNK_BYTES, size).into_iter().collect()
 }
 
-/// Up to `most` things, ending early with the one that brings their size to `bytes`.
+/// Takes up to `most` items, ending early with the one that brings their total size to `bytes`.
 fn take<T>(things: &mut impl Iterator<Item = T>, most: usize, bytes: usize, size: impl Fn(&T) -> usize) -> Vec<T> {
     let mut taken = Vec::new();
     let mut total = 0usize;

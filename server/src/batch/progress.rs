@@ -13,7 +13,8 @@ const DRAW_PERIOD: Duration = Duration::from_millis(250);
 const LOG_PERIOD: Duration = Duration::from_secs(10);
 const BAR_STEPS: u64 = 1000;
 
-/// The number of rows is not known ahead, so the share that is done goes by the input's bytes.
+/// Tracks a shard's progress. The number of rows is not known ahead, so the share that is done goes by
+/// the input's bytes.
 pub struct Progress {
     pub tally: Tally,
     bar: ProgressBar,
@@ -21,7 +22,7 @@ pub struct Progress {
     reports: watch::Sender<ShardProgress>,
     total_bytes: f64,
     passed_bytes: f64,
-    /// Rows and bytes that this run has worked on, not skipped.
+    /// This run has worked on this many rows and bytes, not counting skipped ones.
     worked: (u64, f64),
     /// Each worker reads this many bytes for every one that it works on.
     stride: f64,
@@ -55,7 +56,7 @@ impl Progress {
         })
     }
 
-    /// For a chunk that an earlier run did, or another shard's.
+    /// Counts rows and bytes as done, as for a chunk that an earlier run finished or that belongs to another shard.
     pub fn skip(&mut self, tally: Tally, bytes: f64) {
         self.tally = Tally { rows: self.tally.rows + tally.rows, rejected: self.tally.rejected + tally.rejected };
         self.passed_bytes += bytes;

@@ -10,7 +10,7 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-/// A row with more than this is rejected, and is never held whole.
+/// A row with more bytes than this is rejected, and is never held whole.
 pub const MAX_ROW_BYTES: usize = 16 << 20;
 pub const NOT_UTF8: &str =
     "it is not UTF-8; save the file as UTF-8, or name its encoding, as in --encoding windows-1252";
@@ -19,15 +19,16 @@ pub type Rows<'a> = Box<dyn Iterator<Item = anyhow::Result<Row>> + 'a>;
 
 #[derive(Debug)]
 pub struct Row {
-    /// From 1: the line that it starts on, or its place in a Parquet file or a list of images.
+    /// The number counts from 1. It is the line that the row starts on, or its place in a Parquet file
+    /// or a list of images.
     pub line: u64,
-    /// Or why it cannot be read.
+    /// An error says why the row cannot be read.
     pub fields: Result<Fields, String>,
-    /// What it adds to its chunk, by which chunks are cut.
+    /// The row adds this many bytes to its chunk, which decides where chunks are cut.
     pub size: usize,
-    /// The row with its own types, if it came from Parquet.
+    /// A row that came from Parquet is also kept with its own types.
     pub typed: Option<RecordBatch>,
-    /// An image's content, once it has been fetched.
+    /// An image's content is kept here once it has been fetched.
     pub image: Option<Bytes>,
 }
 
@@ -37,7 +38,7 @@ impl Row {
     }
 }
 
-/// In their order, and each as the JSON that it was, so that no number loses digits.
+/// Holds a row's fields in their order, each as its original JSON, so that no number loses digits.
 #[derive(Debug, Default)]
 pub struct Fields(pub Vec<(String, Box<RawValue>)>);
 
@@ -62,7 +63,7 @@ impl Fields {
     }
 }
 
-/// The exact name, or else the only one that differs in letter case or in spaces around it.
+/// Returns the index of the exact name, or else of the only one that differs just in letter case or surrounding spaces.
 pub fn find_column<'a>(names: impl Iterator<Item = &'a str> + Clone, column: &str) -> Option<usize> {
     names.clone().position(|name| name == column).or_else(|| {
         let column = column.trim().to_lowercase();

@@ -14,7 +14,7 @@ use crate::{
     serving::{costs::Advice, queue::Entry},
 };
 
-/// Any thread may take the next batch while fewer are running than there should be instances, so
+/// Runs batches for ever. Any thread may take the next batch while fewer are running than there should be instances, so
 /// losing a core stops no thread, and an item is never tied to one.
 pub(super) fn run(engine: &Engine, id: usize) {
     loop {
@@ -27,7 +27,7 @@ pub(super) fn run(engine: &Engine, id: usize) {
             Ok(answers) => {
                 batch.into_iter().zip(answers).for_each(|(entry, answer)| _ = entry.item.reply.send(Ok(answer)));
             }
-            // One bad item must not fail its mates.
+            // One bad item must not fail the rest of its batch.
             Err(_) if batch.len() > 1 => batch.into_iter().for_each(|entry| {
                 let alone = run_together(engine, &session, std::slice::from_ref(&entry));
                 _ = entry.item.reply.send(alone.map(|mut answers| answers.remove(0)));
@@ -68,20 +68,20 @@ fn estimate(batch: &[Entry<Job>]) -> Duration {
     batch.iter().map(|entry| entry.cost).sum()
 }
 
-/// An instance must outlive a panic, or the server would lose a core for good.
+/// Runs a batch and catches any panic. An instance must outlive one, or the server would lose a core for good.
 fn run_together(engine: &Engine, session: &Session, batch: &[Entry<Job>]) -> Result<Vec<Answer>> {
     let items: Vec<_> = batch.iter().map(|entry| &entry.item.item).collect();
     catch_unwind(AssertUnwindSafe(|| engine.model.run(session, &items)))
         .unwrap_or_else(|_| Err(Failure::internal("the model's code panicked")))
 }
 
-/// `took` is `None` for a batch that failed, whose time says nothing.
+/// Records a batch's timing. `took` is `None` for a batch that failed, whose time says nothing.
 fn finish(engine: &Engine, id: usize, session: &Session, batch: &[Entry<Job>], took: Option<Duration>) {
     let Some(took) = took else { return };
     let longest = batch.iter().map(|entry| entry.length).max().unwrap_or(0);
     engine.metrics.count_batch(batch.len(), took);
     let mut state = engine.state();
-    // Before the answers go out, so that a client's next request finds the instance free.
+    // This happens before the answers go out, so that a client's next request finds the instance free.
     state.running.remove(&id);
     state.costs.entry(session.threads).or_default().record(longest, batch.len(), took);
     state.note_pace(took, estimate(batch));

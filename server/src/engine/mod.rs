@@ -40,7 +40,7 @@ pub struct Overrides {
     max_batch: Option<NonZeroUsize>,
 }
 
-/// An item's answer, to come. Dropping it withdraws the item.
+/// Waits for an item's answer. Dropping it withdraws the item.
 pub struct Pending(oneshot::Receiver<Result<Answer>>);
 
 impl Pending {
@@ -64,17 +64,17 @@ struct Job {
 
 pub struct Engine {
     pub model: Model,
-    /// `None` for offline work.
+    /// Offline work has no latency target.
     target: Option<Duration>,
     overrides: Overrides,
     state: Mutex<State>,
-    /// Signalled when there is work, or room for another instance.
+    /// Instances are woken when there is work, or room for another instance.
     wake: Condvar,
     epoch: Instant,
     metrics: Metrics,
 }
 
-/// The present setting, and what the model can do with each count of cores.
+/// Describes the present tuning, and what the model can do with each count of cores.
 pub struct EngineReport {
     pub cores: usize,
     pub instances: usize,
@@ -82,13 +82,13 @@ pub struct EngineReport {
     pub capacity: Vec<(usize, Estimate)>,
 }
 
-/// The CPUs of this thread's affinity mask, or its cgroup's quota if that is less.
+/// Returns the number of CPUs in this thread's affinity mask, or its cgroup's quota if that is less.
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, NonZeroUsize::get)
 }
 
 impl Engine {
-    /// Blocks until the model is loaded and, if there is a target, timed.
+    /// Starts the engine. It blocks until the model is loaded and, if there is a target, timed.
     pub fn start(
         options: &model::Options,
         target: Option<Duration>,

@@ -17,7 +17,7 @@ use crate::{
 };
 
 const RECENT_LENGTHS: usize = 256;
-/// The weight of each batch in the pace.
+/// Each batch has this weight in the moving averages of `State::pace`.
 const PACE_WEIGHT: f64 = 0.05;
 
 pub(super) struct State {
@@ -25,12 +25,12 @@ pub(super) struct State {
     pub session: Arc<Session>,
     pub cores: usize,
     pub instances: usize,
-    /// When each running batch should end, by its instance.
+    /// The map gives the time at which each running batch should end, by its instance.
     pub running: BTreeMap<usize, Duration>,
-    /// By the count of threads.
+    /// Costs are keyed by the count of threads.
     pub costs: BTreeMap<usize, Costs>,
     pub capacity: Capacity,
-    /// Moving averages of batches' real and estimated times.
+    /// The pace is the ratio of two moving averages: batches' real times and their estimated times.
     pace: (f64, f64),
     recent_lengths: VecDeque<usize>,
 }
@@ -50,12 +50,12 @@ impl State {
         }
     }
 
-    /// The costs of the present session.
+    /// Sets the costs of the present session.
     pub fn adopt_costs(&mut self, costs: Costs) {
         self.costs.insert(self.session.threads, costs);
     }
 
-    /// Zero until something has been timed.
+    /// Returns the estimated time to run one item alone, which is zero until something has been timed.
     pub fn cost(&self, length: usize) -> Duration {
         let present = self.costs.get(&self.session.threads).and_then(|costs| costs.alone(length));
         present.or_else(|| self.costs.values().find_map(|costs| costs.alone(length))).unwrap_or_default()
@@ -68,7 +68,7 @@ impl State {
         Outlook { now, instances: self.instances, running, pace }
     }
 
-    /// A batch that took far longer than its estimate was frozen, and counts only for a little.
+    /// Adds a batch to the pace. One that took far longer than its estimate was frozen, so its time is capped.
     pub fn note_pace(&mut self, took: Duration, estimate: Duration) {
         let follow = |average: f64, time: Duration| average + PACE_WEIGHT * (time.as_secs_f64() - average);
         self.pace = (follow(self.pace.0, took.min(estimate * 4)), follow(self.pace.1, estimate));
@@ -79,7 +79,7 @@ impl State {
         self.recent_lengths.push_front(length);
     }
 
-    /// The length that this share of recent items were within.
+    /// Returns the length that this share of recent items did not exceed.
     pub fn recent_length(&self, share: f64) -> Option<usize> {
         let mut lengths = Vec::from(self.recent_lengths.clone());
         lengths.sort_unstable();

@@ -19,11 +19,12 @@ use crate::{
 
 const PERIOD: Duration = Duration::from_millis(40);
 const METRICS_PERIOD: Duration = Duration::from_secs(1);
-/// How long a count of threads is given to show what it can do.
+/// A new count of threads is measured for this long before it may change again.
 const TRIAL: Duration = Duration::from_secs(3);
-/// A trial costs two sessions' loading, which only a long offline job earns back.
+/// Offline work tries other thread counts only after this long. A trial costs the loading of two sessions, which only a
+/// long job earns back.
 const EXPLORE_AFTER: Duration = Duration::from_secs(120);
-/// What was measured at other counts of threads is forgotten after this, and tried again.
+/// What was measured at higher counts of threads is forgotten after this long, so that they are tried again.
 const FORGET_AFTER: Duration = Duration::from_secs(1800);
 const PROFILE_BUDGET: Duration = Duration::from_millis(500);
 
@@ -69,7 +70,7 @@ impl Tuner {
         let cores = cores();
         let built = self.finished_session();
         let mut state = engine.state();
-        // Dropped after the lock is, since freeing the weights takes a while.
+        // The old session is dropped after the lock is released, since freeing the weights takes a while.
         let retired = built.map(|session| std::mem::replace(&mut state.session, session.into()));
         let threads = state.session.threads;
         let instances = engine.overrides.instances.map_or(threads::instances(cores, threads), Into::into);

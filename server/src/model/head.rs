@@ -1,4 +1,4 @@
-//! A model's output to a result for each item: pooled vectors, or scores.
+//! Turns a model's output into a result for each item: pooled vectors, or scores.
 
 use std::{borrow::Cow, collections::HashMap};
 
@@ -43,7 +43,7 @@ enum Pooling {
     Last,
 }
 
-/// In sentence-transformers' order, with its old flag and its new name for each.
+/// The poolings are in sentence-transformers' order, each with its old flag and its new name.
 const POOLINGS: [(Pooling, &str, &str); 6] = [
     (Pooling::First, "pooling_mode_cls_token", "cls"),
     (Pooling::Max, "pooling_mode_max_tokens", "max"),
@@ -114,7 +114,7 @@ impl Head {
                 softmax(row)
             }),
             (Kind::Relevance { sigmoid: squash }, [] | [1]) => Ok(vec![if *squash { sigmoid(row[0]) } else { row[0] }]),
-            // Two labels are "irrelevant" and "relevant".
+            // With two labels, they are "irrelevant" and "relevant".
             (Kind::Relevance { .. }, [2]) => Ok(vec![softmax(row)[1]]),
             _ => Err(unfit()),
         };
@@ -122,7 +122,8 @@ impl Head {
     }
 }
 
-/// sentence-transformers' `modules.json` lists what follows the transformer.
+/// Reads how embeddings are pooled and normalised. sentence-transformers' `modules.json` lists what
+/// follows the transformer.
 fn embedding(source: &mut Source, output: &Signature) -> anyhow::Result<Kind> {
     let modules = source.json("modules.json")?;
     let mut pooling_folder = "1_Pooling";
@@ -161,7 +162,7 @@ fn labels(config: &Value) -> Kind {
     Kind::Labels { names: names.collect(), independent: config["problem_type"] == "multi_label_classification" }
 }
 
-/// A cross-encoder's score goes through a sigmoid unless its configuration says otherwise.
+/// Reads how a cross-encoder scores. Its score goes through a sigmoid unless its configuration says otherwise.
 fn relevance(config: &Value) -> Kind {
     let activations =
         [&config["sentence_transformers"]["activation_fn"], &config["sbert_ce_default_activation_function"]];
@@ -171,7 +172,7 @@ fn relevance(config: &Value) -> Kind {
 }
 
 impl Pooling {
-    /// `tokens` has a row of `width` for each real token.
+    /// Pools token vectors into one. `tokens` has a row of `width` values for each token that is not padding.
     fn pool(self, tokens: &[f32], width: usize) -> Vec<f32> {
         let count = (tokens.len() / width) as f32;
         let sum = |weight: &dyn Fn(f32) -> f32| {

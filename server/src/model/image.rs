@@ -18,10 +18,10 @@ use crate::{
     tensor::{DataType, Signature},
 };
 
-/// An image's length, as the batching policy counts it. It allows batches of up to eight.
+/// The batching policy counts an image as having this length, which allows batches of up to eight.
 pub const LENGTH: usize = 128;
 const MAX_PIXELS: u64 = 50_000_000;
-/// Scaling a thin strip by its short side would make it enormous.
+/// The aspect ratio is limited, since scaling a thin strip by its short side would make it enormous.
 const MAX_ASPECT: u32 = 50;
 
 pub struct ImageEncoder {
@@ -36,7 +36,7 @@ struct Steps {
     /// image is stretched to `stretch`.
     short_side: Option<u32>,
     stretch: (u32, u32),
-    /// Width and height.
+    /// The crop is given as width and height.
     crop: (u32, u32),
     filter: Filter,
     /// Each channel's value is `byte * scale + offset`.
@@ -186,7 +186,8 @@ fn decoder(encoded: &[u8]) -> Result<impl ImageDecoder> {
     Ok(decoder)
 }
 
-/// Looks past the headers, since a thumbnail among them has an end of its own.
+/// Returns true if a JPEG has its end marker. It looks past the headers, since a thumbnail among them
+/// has a marker of its own.
 fn has_end_marker(jpeg: &[u8]) -> bool {
     const START_OF_SCAN: u8 = 0xda;
     let mut rest = jpeg.get(2..).unwrap_or_default();
@@ -198,7 +199,7 @@ fn has_end_marker(jpeg: &[u8]) -> bool {
     rest.windows(2).rev().any(|pair| pair == [0xff, 0xd9])
 }
 
-/// Upright, as its EXIF data says.
+/// Decodes an image, and turns it upright as its EXIF data says.
 fn decode(encoded: &[u8]) -> Result<RgbImage> {
     let decode = || {
         let mut decoder = decoder(encoded)?;
@@ -207,7 +208,7 @@ fn decode(encoded: &[u8]) -> Result<RgbImage> {
         image.apply_orientation(orientation);
         Ok(image.into_rgb8())
     };
-    // If it were not put down to the image, every rerun of a batch job would stop at the same file.
+    // A panic is blamed on the image, or every rerun of a batch job would stop at the same file.
     std::panic::catch_unwind(decode)
         .unwrap_or_else(|_| Err(Failure::bad_input("the image is corrupt: its decoder panicked")))
 }

@@ -76,12 +76,12 @@ impl Options {
     }
 }
 
-/// One unit of work.
+/// An item is one unit of work.
 pub enum Item {
     Text(text::Tokens),
-    /// Still encoded. Decoding is the instances' work, so that it is spread and accounted for.
+    /// An image is still encoded. The instances decode it, so that the work is spread and accounted for.
     Image(Bytes),
-    /// A whole request. Nothing says that its rows are independent, so it is never batched.
+    /// Raw tensors are a whole request. Nothing says that its rows are independent, so it is never batched.
     Tensors {
         inputs: Vec<Tensor>,
         outputs: Vec<Signature>,
@@ -89,7 +89,7 @@ pub enum Item {
 }
 
 impl Item {
-    /// What its cost grows with.
+    /// Returns the length that an item's cost grows with.
     pub fn length(&self) -> usize {
         match self {
             Self::Text(tokens) => tokens.len(),
@@ -101,7 +101,7 @@ impl Item {
 
 #[derive(Debug, Default)]
 pub struct Answer {
-    /// An embedding, or a score for each label.
+    /// The values are an embedding, or a score for each label.
     pub values: Vec<f32>,
     pub tensors: Vec<Tensor>,
 }
@@ -115,14 +115,14 @@ pub struct Model {
     pub task: Task,
     pub inputs: Vec<Signature>,
     pub outputs: Vec<Signature>,
-    /// `None` for raw tensors.
+    /// A model that takes raw tensors has no pipeline.
     pipeline: Option<(Encoder, Head)>,
     runtime: Runtime,
     source: Source,
 }
 
 impl Model {
-    /// Returns the first session too. A trial run proves that the model fits its task.
+    /// Loads a model, and returns it with its first session. A trial run proves that the model fits its task.
     pub fn load(options: &Options, threads: usize) -> anyhow::Result<(Self, Session)> {
         let runtime = Runtime::load()?;
         let access = Access { purpose: "MODEL", endpoint: options.model_endpoint.as_deref() };
@@ -160,18 +160,18 @@ impl Model {
         self.source.fingerprint()
     }
 
-    /// The most items that can run together.
+    /// Returns the most items that can run together.
     pub fn max_rows(&self) -> usize {
         let has_free_rows = self.inputs.iter().all(|input| input.shape.first().is_some_and(|rows| *rows < 0));
         if self.pipeline.is_some() && has_free_rows { usize::MAX } else { 1 }
     }
 
-    /// Whether padding leaves an item's result as it is.
+    /// Returns true if padding leaves an item's result as it is.
     pub fn can_pad(&self) -> bool {
         matches!(&self.pipeline, Some((Encoder::Text(encoder), _)) if encoder.has_mask())
     }
 
-    /// A made-up item of about this many words, to time the model before any real one comes.
+    /// Returns a made-up item of about this many words, to time the model before any real one comes.
     pub fn sample(&self, words: usize) -> Option<Item> {
         match &self.pipeline.as_ref()?.0 {
             Encoder::Text(_) => self.text(&"the ".repeat(words), (self.task == Task::Reranking).then_some("the")).ok(),
@@ -179,7 +179,7 @@ impl Model {
         }
     }
 
-    /// `query` is for reranking.
+    /// Tokenizes a text into an item. `query` is given only for reranking.
     pub fn text(&self, text: &str, query: Option<&str>) -> Result<Item> {
         match &self.pipeline {
             Some((Encoder::Text(encoder), _)) => encoder.tokenize(text, query).map(Item::Text),
@@ -191,7 +191,7 @@ impl Model {
         image::check(&encoded).map(|()| Item::Image(encoded))
     }
 
-    /// The best label and its score.
+    /// Returns the best label and its score.
     pub fn top_label(&self, scores: &[f32]) -> (String, f32) {
         let (index, score) =
             scores.iter().copied().enumerate().rev().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();
@@ -199,7 +199,7 @@ impl Model {
         (label.map_or_else(|| format!("LABEL_{index}"), Into::into), score)
     }
 
-    /// One answer for each item, or a failure that any one of them may have caused.
+    /// Returns one answer for each item, or a failure that any one of them may have caused.
     pub fn run(&self, session: &Session, items: &[&Item]) -> Result<Vec<Answer>> {
         let Some((encoder, head)) = &self.pipeline else {
             return items.iter().map(|item| run_tensors(session, item)).collect();

@@ -19,7 +19,7 @@ pub enum Filter {
 }
 
 impl Filter {
-    /// By Pillow's number for it.
+    /// Returns the filter that has this number in Pillow.
     pub fn numbered(number: u64) -> Option<Self> {
         [Self::Nearest, Self::Lanczos, Self::Bilinear, Self::Bicubic, Self::Box, Self::Hamming]
             .get(number as usize)
@@ -49,7 +49,7 @@ impl Filter {
     }
 }
 
-/// The source pixels that make one new pixel: the first of them, and a weight for each.
+/// Describes the source pixels that make one new pixel: the first of them, and a weight for each.
 struct Taps {
     first: usize,
     weights: Vec<i32>,
@@ -78,7 +78,7 @@ fn to_byte(sum: i32) -> u8 {
     (sum >> PRECISION).clamp(0, 255) as u8
 }
 
-/// The middle `crop` of the image at `size`, as rows of RGB bytes. The rest is never computed.
+/// Resizes an image to `size`, and returns the middle `crop` as rows of RGB bytes. The rest is never computed.
 pub fn resize_and_crop(image: &RgbImage, filter: Filter, size: (u32, u32), crop: (u32, u32)) -> Vec<u8> {
     let middle = |side: u32, kept: u32| (side - kept) / 2..(side - kept) / 2 + kept;
     let across = taps(filter, image.width(), size.0, middle(size.0, crop.0));

@@ -14,17 +14,17 @@ use crate::storage::{
 };
 
 const DEFAULT_FILES: [&str; 2] = ["onnx/model.onnx", "model.onnx"];
-/// Stands in for a version in the cache, for a file that the source does not have.
+/// The cache records this in place of a version, for a file that the source does not have.
 const MISSING: &str = "missing";
 
 pub struct Source {
-    /// Without credentials, for messages.
+    /// The name is for messages, so it has no credentials.
     name: String,
     origin: Origin,
     cache: PathBuf,
-    /// The ONNX file's name within the source, and its path here.
+    /// The ONNX file has this name within the source, and this local path.
     model_file: (String, PathBuf),
-    /// Every file that was used, for [`Self::fingerprint`].
+    /// Every file that was used is listed here, for [`Self::fingerprint`].
     used: Vec<PathBuf>,
     is_offline: bool,
 }
@@ -78,7 +78,7 @@ impl Source {
         self.describe(&self.model_file.0)
     }
 
-    /// A file that belongs with the model: at the root, or else beside the ONNX file.
+    /// Fetches a file that belongs with the model, from the root or else from beside the ONNX file.
     pub fn companion(&mut self, file: &str) -> Result<Option<PathBuf>> {
         let beside = self.model_file.0.rsplit_once('/').map(|(folder, _)| format!("{folder}/{file}"));
         match (self.fetch(file, false)?, beside) {
@@ -87,7 +87,7 @@ impl Source {
         }
     }
 
-    /// Null if there is no such file.
+    /// Parses a JSON file that belongs with the model. Returns null if there is no such file.
     pub fn json(&mut self, file: &str) -> Result<Value> {
         let Some(path) = self.companion(file)? else { return Ok(Value::Null) };
         let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", self.describe(file)))?;
@@ -95,7 +95,7 @@ impl Source {
             .with_context(|| format!("{} is not valid JSON", self.describe(file)))
     }
 
-    /// A digest of every file that was used, wherever it came from.
+    /// Returns a digest of every file that was used, wherever it came from.
     pub fn fingerprint(&self) -> Result<String> {
         let mut digest = Sha256::new();
         for path in &self.used {
@@ -119,7 +119,8 @@ impl Source {
         Ok(path)
     }
 
-    /// The cache is used if it is up to date, or if the source cannot be reached.
+    /// Downloads a file into the cache. The cached copy is used if it is up to date, or if the source
+    /// cannot be reached.
     fn fetch_remote(&mut self, file: &str, is_required: bool) -> Result<Option<PathBuf>> {
         let path = self.cache.join("files").join(file);
         let version_path = self.cache.join("versions").join(file);
@@ -186,7 +187,7 @@ fn origin(location: &str, query: &str, access: Access) -> Result<(String, Origin
     }
 }
 
-/// `owner/name`, with an optional `@revision`.
+/// Opens a Hugging Face repository, which is named `owner/name` with an optional `@revision`.
 fn hugging_face(repository: &str, access: Access) -> Result<Site> {
     let (repository, revision) = repository.split_once('@').unwrap_or((repository, "main"));
     let parts: Vec<_> = repository.trim_end_matches('/').split('/').collect();

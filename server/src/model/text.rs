@@ -11,7 +11,7 @@ use crate::{
 };
 
 const MAX_TEXT_BYTES: usize = 1 << 20;
-/// A query is tokenized again with each of its texts.
+/// A query has a lower limit than a text, since it is tokenized again with each of its texts.
 const MAX_QUERY_BYTES: usize = 16 << 10;
 const DEFAULT_MAX_TOKENS: u64 = 512;
 /// Transformers writes a huge number where a tokenizer has no limit.
@@ -42,7 +42,7 @@ pub struct TextEncoder {
     tokenizer: Tokenizer,
     inputs: Vec<(Signature, Role)>,
     max_tokens: usize,
-    /// For a graph that was exported for one length only.
+    /// The length is set if the graph was exported for one length only.
     fixed_length: Option<usize>,
     pad_id: u32,
     lowercase: bool,
@@ -60,8 +60,8 @@ impl TextEncoder {
         let settings = source.json("tokenizer_config.json")?;
         let config = source.json("config.json")?;
 
-        // As sentence-transformers and Transformers do. What tokenizer.json says is only how it
-        // was last called.
+        // The limit is chosen as in sentence-transformers and Transformers. tokenizer.json says only
+        // how it was last called.
         let limit = |value: &serde_json::Value| value.as_u64().filter(|limit| (8..NO_LIMIT).contains(limit));
         let ceiling =
             [&settings["model_max_length"], &config["max_position_embeddings"]].into_iter().filter_map(limit).min();
@@ -114,7 +114,8 @@ impl TextEncoder {
         Ok(Tokens { ids: encoding.get_ids().into(), type_ids: encoding.get_type_ids().into() })
     }
 
-    /// Tokenizing a book in order to keep its first page would take longer than the model.
+    /// Returns enough of a text to fill the token limit. Tokenizing a book in order to keep its first page would take
+    /// longer than the model.
     fn enough_of<'a>(&self, text: &'a str) -> &'a str {
         let budget = self.max_tokens * BYTES_PER_TOKEN;
         if text.len() < 2 * budget {
@@ -123,11 +124,11 @@ impl TextEncoder {
         let start = &text[..text.floor_char_boundary(budget)];
         let fills_the_limit =
             self.tokenizer.encode_fast(start, true).is_ok_and(|encoding| encoding.len() >= self.max_tokens);
-        // Twice as much, so that the word that the cut splits is far past the limit.
+        // Twice as much is kept, so that the word that the cut splits is far past the limit.
         if fills_the_limit { &text[..text.floor_char_boundary(2 * budget)] } else { text }
     }
 
-    /// Padded on the right to the longest.
+    /// Builds the input tensors for a batch, padded on the right to the longest item or to the graph's fixed length.
     pub fn batch(&self, items: &[&Item]) -> Result<Vec<(&str, DynValue)>> {
         let length = self.fixed_length.or(items.iter().map(|item| item.length()).max()).unwrap_or(0);
         let tensor = |input: &Signature, role: Role| {

@@ -21,7 +21,7 @@ fn tensors() -> impl Strategy<Value = Tensor> {
     })
 }
 
-/// A response has a request's form, but for the name of its list.
+/// Builds a request from a rendered response, which has the same form except for the name of its list.
 fn rest_request(tensor: &Tensor, is_binary: bool) -> (Vec<u8>, Option<usize>) {
     let asked = wire::InferRequest { id: None, inputs: vec![], outputs: vec![], binary_by_default: is_binary };
     let (mut body, json_length) = wire::render("m", &asked, std::slice::from_ref(tensor)).unwrap();
@@ -30,7 +30,7 @@ fn rest_request(tensor: &Tensor, is_binary: bool) -> (Vec<u8>, Option<usize>) {
     (body, json_length)
 }
 
-/// Places, and what to put there. `None` cuts the rest off.
+/// Generates positions, each with a byte to put there. `None` cuts the rest off.
 fn damage() -> impl Strategy<Value = Vec<(prop::sample::Index, Option<u8>)>> {
     let bytes = prop_oneof![any::<u8>(), prop::sample::select(&b"0189-[]{},\"e."[..])];
     prop::collection::vec((any::<prop::sample::Index>(), prop::option::weighted(0.9, bytes)), 1..4)
@@ -47,7 +47,7 @@ fn damaged(mut body: Vec<u8>, damage: Vec<(prop::sample::Index, Option<u8>)>) ->
     body.into()
 }
 
-/// What the rest of the server relies on in a tensor that was accepted.
+/// Returns true if a tensor's data matches its shape, which the rest of the server relies on once it is accepted.
 fn is_whole(tensor: &Tensor) -> bool {
     with_element!(tensor.datatype, T => tensor.data.len() == tensor.len() * size_of::<T>(), bytes => tensor.strings().count() == tensor.len())
 }

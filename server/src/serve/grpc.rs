@@ -35,7 +35,7 @@ pub(super) fn routes(service: Arc<App>) -> Router {
         .route_layer(middleware::from_fn_with_state(service, within_limits))
 }
 
-/// Every method is unary, so its message can be read as any other body is.
+/// Applies the limits on bodies to a gRPC call. Every method is unary, so its message can be read as any other body is.
 async fn within_limits(
     State(service): State<Arc<App>>,
     request: axum::extract::Request,
@@ -160,7 +160,7 @@ fn pack(datatype: DataType, contents: Contents) -> Option<Bytes> {
         DataType::Fp32 => contents.fp32_contents.into_iter().for_each(|value| value.write(&mut out)),
         DataType::Fp64 => contents.fp64_contents.into_iter().for_each(|value| value.write(&mut out)),
         DataType::Bytes => contents.bytes_contents.iter().for_each(|value| write_string(value, &mut out)),
-        // The protocol has no field for it.
+        // The protocol has no contents field for FP16.
         DataType::Fp16 => return None,
     }
     Some(out.into())

@@ -17,7 +17,7 @@ use crate::failure::{Failure, Result};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The body, and its room in the buffer, which is to be held until the request is answered. Room
+/// Returns a request's body and a permit for its buffer space, which must be held until the request is answered. Space
 /// is taken as bytes arrive, so a client that only promises them holds none.
 pub(super) async fn read_body(service: &App, mut body: Body) -> Result<(Bytes, SemaphorePermit<'_>)> {
     let too_large = || Failure::TooLarge(format!("the request's body is over the limit of {MAX_BODY_BYTES} bytes"));
@@ -54,7 +54,7 @@ pub(super) fn parse_json<'a, T: serde::Deserialize<'a>>(body: &'a [u8]) -> Resul
     })
 }
 
-/// `body` is the protocol's own form of the message.
+/// Builds the error response for a failure. `body` is the protocol's own form of the message.
 pub(super) fn refusal(failure: &Failure, body: Value) -> Response {
     let status = match failure {
         Failure::BadInput(_) => StatusCode::BAD_REQUEST,

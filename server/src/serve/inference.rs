@@ -40,7 +40,7 @@ pub fn outputs(model: &Model) -> Vec<Signature> {
     }
 }
 
-/// The items to run, and the outputs to give. Asking for none is asking for all.
+/// Returns the items to run and the outputs to give. A request that names no output gets them all.
 pub fn prepare(model: &Model, tensors: Vec<Tensor>, requested: &[&str]) -> Result<(Vec<Item>, Vec<Signature>)> {
     let signatures = inputs(model);
     let offered = outputs(model);
@@ -86,7 +86,7 @@ pub fn pairs(model: &Model, queries: &[&str], texts: &[&str]) -> Result<Vec<Item
     texts.iter().zip(queries.iter().cycle()).map(|(text, query)| model.text(text, Some(query))).collect()
 }
 
-/// JSON can carry an image only as base64, which no JPEG or PNG can be mistaken for.
+/// Returns an image's bytes. JSON can carry an image only as base64, which no JPEG or PNG can be mistaken for.
 fn image_bytes(tensor: &Tensor, element: &[u8]) -> Bytes {
     BASE64_STANDARD.decode(element).map_or_else(|_| tensor.data.slice_ref(element), Into::into)
 }

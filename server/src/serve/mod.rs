@@ -29,10 +29,10 @@ use crate::{
 };
 
 const MAX_BODY_BYTES: usize = 32 << 20;
-/// The bodies of all the requests in progress.
+/// The bodies of all the requests in progress may take this many bytes together.
 const BUFFER_BYTES: usize = 256 << 20;
 const MAX_ITEMS: usize = 2048;
-/// A larger request is parsed and tokenized off the threads that accept others.
+/// A request larger than this is parsed and tokenized off the threads that accept others.
 const INLINE_BYTES: usize = 16 << 10;
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(25);
 
@@ -64,7 +64,7 @@ fn positive_duration(text: &str) -> anyhow::Result<Duration> {
 
 struct App {
     name: String,
-    /// Empty while the model loads.
+    /// The engine is unset while the model loads.
     engine: OnceLock<Arc<Engine>>,
     buffer: Semaphore,
     component: Component,
@@ -100,7 +100,7 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// With a long backlog, so that a burst of clients is refused in words, not by dropped packets.
+/// Listens with a long backlog, so that a burst of clients gets error responses and not dropped packets.
 fn listen(address: SocketAddr) -> std::io::Result<tokio::net::TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
@@ -120,7 +120,7 @@ impl App {
         self.engine.get().ok_or(Failure::Loading)
     }
 
-    /// The one version is 1.
+    /// Fails unless a request names this server's model. Its only version is 1.
     fn check_name(&self, name: &str, version: &str) -> Result<()> {
         match (name == self.name, version) {
             (false, _) => {

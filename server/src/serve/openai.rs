@@ -30,7 +30,7 @@ pub(super) fn routes() -> Router<Arc<App>> {
         .route("/v1/models", get(models))
 }
 
-/// A failure in the form that OpenAI's clients read.
+/// Renders a failure in the form that OpenAI's clients read.
 struct ApiError(Failure);
 
 impl From<Failure> for ApiError {
@@ -154,7 +154,7 @@ async fn rerank(State(service): State<Arc<App>>, body: Body) -> std::result::Res
     Ok(Json(json!({"model": service.name, "results": Vec::from_iter(results)})))
 }
 
-/// A request may leave the model unnamed, since there is only one.
+/// Checks a request's model name and task. A request may leave the model unnamed, since there is only one.
 fn check_model(service: &App, model: &Model, name: Option<&str>, task: Task) -> Result<()> {
     name.map_or(Ok(()), |name| service.check_name(name, ""))?;
     require!(model.task == task, "this route needs --task {task}, and the model's task is {}", model.task);
@@ -168,7 +168,7 @@ fn texts(json: &RawValue, field: &str) -> Result<Vec<String>> {
     // Some clients send OpenAI's own token IDs, which mean nothing to another model.
     let unfit =
         |_| Failure::bad_input(format!("{field} must be a string or a list of strings; token IDs are not accepted"));
-    // Counted first, since millions of empty strings take far more memory than their JSON.
+    // The strings are counted first, since millions of empty ones take far more memory than their JSON.
     check_count(serde_json::from_str::<Vec<IgnoredAny>>(json.get()).map_err(unfit)?.len())?;
     serde_json::from_str(json.get()).map_err(unfit)
 }

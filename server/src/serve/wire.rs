@@ -22,7 +22,7 @@ const MAX_TENSORS: usize = 1024;
 pub struct InferRequest {
     pub id: Option<String>,
     pub inputs: Vec<Tensor>,
-    /// Each output that was asked for, and whether it should be binary.
+    /// Each output that was asked for is listed with whether it should be binary.
     pub outputs: Vec<(String, bool)>,
     pub binary_by_default: bool,
 }
@@ -59,7 +59,7 @@ struct Parameters {
     binary_data_output: Option<bool>,
 }
 
-/// `json_length` is the header `Inference-Header-Content-Length`.
+/// Parses an inference request. `json_length` is the header `Inference-Header-Content-Length`.
 pub fn parse(body: &Bytes, json_length: Option<usize>) -> Result<InferRequest> {
     let json_length = json_length.unwrap_or(body.len());
     require!(
@@ -119,7 +119,7 @@ impl<'de> DeserializeSeed<'de> for Flatten<'_> {
     }
 }
 
-/// False if the datatype is not an integer's, or cannot hold the value.
+/// Appends an integer to `out`. Returns false if the datatype is not an integer type, or cannot hold the value.
 pub fn write_integer(datatype: DataType, value: i128, out: &mut Vec<u8>) -> bool {
     fn write<T: Element + TryFrom<i128>>(value: i128, out: &mut Vec<u8>) -> bool {
         T::try_from(value).map(|value| value.write(out)).is_ok()
@@ -227,7 +227,7 @@ fn flat_json<S: Serializer>(tensor: &&Tensor, out: S) -> std::result::Result<S::
     }
 }
 
-/// The body, and the length of its JSON if binary tensors follow that.
+/// Returns a response's body, and the length of its JSON if binary tensors follow that.
 pub fn render(model_name: &str, request: &InferRequest, tensors: &[Tensor]) -> Result<(Vec<u8>, Option<usize>)> {
     let is_binary = |tensor: &Tensor| {
         request

@@ -5,14 +5,14 @@ use std::{collections::BTreeMap, time::Duration};
 /// Older batches fade over about this much running time.
 const WINDOW_SECONDS: f64 = 10.0;
 
-/// By cores: items times instances, and the seconds that they took.
+/// Records, for each count of cores, items times instances and the seconds that they took.
 #[derive(Clone, Debug, Default)]
 pub struct Capacity(BTreeMap<usize, (f64, f64)>);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Estimate {
     pub items_per_second: f64,
-    /// False if it is scaled from another count of cores.
+    /// The flag is false if the estimate is scaled from another count of cores.
     pub measured: bool,
 }
 

@@ -2,25 +2,27 @@
 
 use std::time::Duration;
 
-/// Half-octaves, up to a length of 2^32.
+/// Lengths are classed in half-octaves, up to 2^32.
 const LENGTH_CLASSES: usize = 64;
-/// 1, 2, 4 ... 64 rows.
+/// Batch sizes are classed as 1, 2, 4 ... 64 rows.
 const ROW_CLASSES: usize = 7;
-/// Larger batches only spill out of the cache, and every instance keeps room for the largest.
+/// A batch's rows times its length stay within this. Larger batches only spill out of the cache, and every instance
+/// keeps room for the largest.
 const MAX_BATCH_UNITS: usize = 1024;
-/// Where the search starts. A run reads every weight once, which about this many units pay for.
+/// The search for the best batch size starts here. A run reads every weight once, which about this many units pay for.
 const FIRST_BATCH_UNITS: usize = 512;
-/// The share of padding that is allowed until the gain from batching is known.
+/// This share of a batch may be padding until the gain from batching is known.
 const FIRST_PADDING: f64 = 0.15;
-/// Samples after which a cell is believed.
+/// A cell's cost is trusted after this many samples.
 const TRUSTED: u32 = 3;
 /// A cell is the mean of its first samples, and then a moving average over about this many.
 const WINDOW: u32 = 6;
-/// The weight of each batch in the drift.
+/// Each batch has this weight in the drift.
 const DRIFT_WEIGHT: f64 = 0.25;
 /// One batch in this many tries a size next to the best.
 const EXPLORE_EVERY: u32 = 8;
-/// A larger batch must be this much cheaper, since it delays its mates and takes more memory.
+/// A larger batch must cost less than this share of a smaller one's cost per unit, since it delays its
+/// items and takes more memory.
 const WORTHWHILE: f64 = 0.99;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,16 +35,16 @@ struct Cell {
 pub struct Costs {
     cells: Box<[[Cell; ROW_CLASSES]; LENGTH_CLASSES]>,
     batches: [u32; LENGTH_CLASSES],
-    /// How slow the machine is just now. Cells are kept free of it, so that sizes timed at different
+    /// The drift says how slow the machine is just now. Cells are kept free of it, so that sizes timed at different
     /// moments can be compared although neighbours come and go.
     drift: f64,
 }
 
-/// How to batch items of one length.
+/// Says how to batch items of one length.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Advice {
     pub rows: usize,
-    /// The share of the batch that may be padding.
+    /// At most this share of the batch may be padding.
     pub padding: f64,
 }
 
@@ -61,7 +63,7 @@ impl Costs {
         self.batches.iter().all(|count| *count == 0)
     }
 
-    /// `length` is that of the longest row, to which the others were padded.
+    /// Records a batch's time. `length` is that of the longest row, to which the others were padded.
     pub fn record(&mut self, length: usize, rows: usize, took: Duration) {
         let class = length_class(length);
         self.batches[class] = self.batches[class].saturating_add(1);
@@ -80,13 +82,13 @@ impl Costs {
         cell.seconds_per_unit *= (surprise / drifted).powf(1.0 / f64::from(cell.samples));
     }
 
-    /// The time to run one item by itself, going by the nearest length that has been run.
+    /// Returns the time to run one item by itself, going by the nearest length that has been run.
     pub fn alone(&self, length: usize) -> Option<Duration> {
         let cell = self.nearest(length)?.iter().find(|cell| cell.samples > 0)?;
         Duration::try_from_secs_f64(cell.seconds_per_unit * self.drift * length.max(1) as f64).ok()
     }
 
-    /// One item's share of the time of the best batch.
+    /// Returns one item's share of the time of the best batch.
     pub fn batched(&self, length: usize) -> Option<Duration> {
         let known = self.nearest(length)?.iter().filter(|cell| cell.samples > 0);
         Duration::try_from_secs_f64(
@@ -95,7 +97,7 @@ impl Costs {
         .ok()
     }
 
-    /// The cheapest size so far, and now and then one next to it.
+    /// Returns the cheapest batch size so far, and now and then one next to it.
     pub fn advise(&self, length: usize) -> Advice {
         let class = length_class(length);
         let cells = &self.cells[class];
@@ -146,7 +148,7 @@ mod tests {
         chosen[950]
     }
 
-    /// A fixed cost for each run, and a cache that holds 256 units.
+    /// Models a machine with a fixed cost for each run, and a cache that holds 256 units.
     fn machine(units: usize) -> usize {
         500 + units * if units > 256 { 60 } else { 40 }
     }

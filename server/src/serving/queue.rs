@@ -1,11 +1,11 @@
-//! The waiting items, earliest deadline first: who is let in, and who runs together.
+//! The waiting items, earliest deadline first: which are admitted, and which run together.
 
 use std::{collections::VecDeque, time::Duration};
 
 use super::costs::Advice;
 
-/// The share of the target that a request is planned to use. The rest absorbs bad estimates and
-/// the time that the answer takes to travel.
+/// A request is planned to use this share of the target. The rest absorbs bad estimates and the time
+/// that the answer takes to travel.
 const PLANNED_SHARE: f64 = 0.8;
 /// A request too large for the target gets this multiple of its own running time instead.
 const BULK_ALLOWANCE: f64 = 3.0;
@@ -13,21 +13,21 @@ const BULK_ALLOWANCE: f64 = 3.0;
 #[derive(Debug)]
 pub struct Entry<T> {
     pub length: usize,
-    /// The estimated time to run it alone.
+    /// Running the item alone is estimated to take this long.
     pub cost: Duration,
-    /// `None` for offline work, which runs oldest first.
+    /// Offline work has no deadline, and runs oldest first.
     pub deadline: Option<Duration>,
     pub item: T,
 }
 
-/// What is known of the instances at this moment.
+/// Describes the instances at this moment.
 #[derive(Clone, Copy, Debug)]
 pub struct Outlook {
     pub now: Duration,
     pub instances: usize,
-    /// What is left of the batches that are running, in all.
+    /// The running batches have this much time left, in all.
     pub running: Duration,
-    /// Recent real time over estimated time. Batching lowers it, and contention raises it.
+    /// The pace is recent real time over estimated time. Batching lowers it, and contention raises it.
     pub pace: f64,
 }
 
@@ -39,7 +39,7 @@ impl Outlook {
 
 #[derive(Debug, PartialEq)]
 pub struct Refusal {
-    /// How long the queue takes to empty.
+    /// The work ahead of the request takes this long to clear.
     pub retry_after: Duration,
 }
 
@@ -65,7 +65,7 @@ impl<T> Queue<T> {
         self.0.retain(|entry| keep(&entry.item));
     }
 
-    /// The deadline of a request whose items have these costs, if it can be kept.
+    /// Returns the deadline of a request whose items have these costs, or a refusal if it cannot be met.
     pub fn admit(
         &self,
         outlook: &Outlook,
@@ -97,8 +97,8 @@ impl<T> Queue<T> {
         self.0.insert(place, entry);
     }
 
-    /// The most urgent item, with the items nearest in length that can join it. Nothing waits for
-    /// a batch to fill, and no item jumps the queue if that would make another late.
+    /// Takes the most urgent item, with the items nearest in length that can join it. Nothing waits for a batch to
+    /// fill, and no item jumps the queue if that would make another late.
     pub fn next_batch(&mut self, outlook: &Outlook, advise: impl FnOnce(usize) -> Advice) -> Vec<Entry<T>> {
         let Some(head) = self.0.front() else { return Vec::new() };
         let advice = advise(head.length);
@@ -133,7 +133,7 @@ impl<T> Queue<T> {
         nearest.into_iter().map(|(_, index)| index)
     }
 
-    /// The longest delay that every item that is still on time can bear.
+    /// Returns the delay that a batch may add without making late any item that is still on time.
     fn slack(&self, outlook: &Outlook) -> Duration {
         let mut work = Duration::ZERO;
         let slacks = self.0.iter().filter_map(|entry| {
@@ -142,7 +142,7 @@ impl<T> Queue<T> {
             work += entry.cost;
             deadline.checked_sub(finish)
         });
-        // Half, since the other instances are deciding the same.
+        // Only half is used, since the other instances are deciding the same.
         slacks.min().map_or(Duration::MAX, |slack| slack / 2)
     }
 }
@@ -157,7 +157,7 @@ mod tests {
         Duration::from_millis(count)
     }
 
-    /// Each item costs a millisecond for each unit of length.
+    /// Builds a queue in which each item costs a millisecond for each unit of length.
     fn queue(lengths: &[usize], deadline: Option<u64>) -> Queue<()> {
         let mut queue = Queue::default();
         lengths.iter().for_each(|&length| {

@@ -7,14 +7,14 @@ const SERVICE_SHARE: f64 = 0.4;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Goal {
-    /// The most requests on time.
+    /// Aims to answer the most requests within this target.
     Latency(Duration),
-    /// The most items per second. A count that has never been tried is tried only if `may_explore`.
+    /// Aims for the most items per second. A count that has never been tried is tried only if `may_explore`.
     Throughput { may_explore: bool },
 }
 
-/// `time` gives an item's time with a count of threads, if that count has been measured: a long
-/// item alone for latency, a typical one in its best batch for throughput.
+/// Returns the number of threads for each instance. `time` gives an item's time with a count of threads, if that count
+/// has been measured: a long item alone for latency, a typical one in its best batch for throughput.
 ///
 /// One thread an instance wastes nothing on coordination, so more are used only while doubling pays.
 pub fn choose(cores: usize, goal: Goal, time: impl Fn(usize) -> Option<Duration>) -> usize {

@@ -1,4 +1,4 @@
-//! Files on disk, on S3 and on web servers. Everything here blocks, on threads that may.
+//! Files on disk, on S3 and on web servers. Everything here blocks, so call it only on threads that may block.
 
 mod s3;
 mod store;
@@ -12,23 +12,23 @@ pub use store::Store;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
-    /// Its path within the store. Empty if the store is this one file.
+    /// The name is the file's path within the store, and is empty if the store is this one file.
     pub name: String,
     pub size: u64,
-    /// Changes when the file does: an ETag, or the time of the last change.
+    /// The version changes when the file does. It is an ETag, or the time of the last change.
     pub version: String,
 }
 
-/// How to reach one of the model, the input and the output.
+/// Says how to reach the model, the input or the output.
 #[derive(Clone, Copy)]
 pub struct Access<'a> {
-    /// `MODEL`, `INPUT` or `OUTPUT`.
+    /// The purpose is `MODEL`, `INPUT` or `OUTPUT`.
     pub purpose: &'a str,
     pub endpoint: Option<&'a str>,
 }
 
 impl Access<'_> {
-    /// `GLEANER_INPUT_NAME` before `NAME`, so that each purpose can have credentials of its own.
+    /// Reads `GLEANER_<PURPOSE>_<NAME>` or else `<NAME>`, so that each purpose can have credentials of its own.
     pub fn variable(&self, name: &str) -> Option<String> {
         self.own_variable(name).or_else(|| variable(name))
     }
@@ -38,15 +38,15 @@ impl Access<'_> {
     }
 }
 
-/// A Secret made with `echo` ends in a newline.
+/// Reads an environment variable and trims it, since a Secret made with `echo` ends in a newline.
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// Unfinished files start with this.
+/// The names of unfinished files start with this prefix.
 pub const DRAFT_PREFIX: &str = ".draft-";
 
-/// The file appears whole and on disk, or not at all.
+/// Writes a file so that it appears whole and on disk, or not at all.
 pub fn write_atomically(path: &Path, mut content: impl Read) -> anyhow::Result<()> {
     let mut write = || {
         use std::os::unix::fs::PermissionsExt;
@@ -62,7 +62,7 @@ pub fn write_atomically(path: &Path, mut content: impl Read) -> anyhow::Result<(
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// [`write_atomically`], with a progress bar.
+/// Calls [`write_atomically`], and shows a progress bar.
 pub fn download(content: impl Read, size: Option<u64>, path: &Path) -> anyhow::Result<()> {
     let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")?;
     let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();

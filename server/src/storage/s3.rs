@@ -25,7 +25,7 @@ pub struct Bucket {
 }
 
 impl Bucket {
-    /// `location` is `bucket/prefix`.
+    /// Opens `location`, which has the form `bucket/prefix`.
     pub fn open(location: &str, access: Access) -> anyhow::Result<Self> {
         let (bucket, prefix) = location.split_once('/').unwrap_or((location, ""));
         let has_own_key = access.own_variable("AWS_ACCESS_KEY_ID").is_some();
@@ -55,7 +55,7 @@ impl Bucket {
         Ok(Self { client: client.into(), prefix: Path::parse(prefix)?, runtime: Handle::current() })
     }
 
-    /// An empty name is the prefix itself.
+    /// Returns the path of an object. An empty name is the prefix itself.
     fn path(&self, name: &str) -> anyhow::Result<Path> {
         Ok(Path::parse(format!("{}/{name}", self.prefix).trim_matches('/'))?)
     }
@@ -80,7 +80,7 @@ impl Bucket {
         Ok(self.runtime.block_on(objects.try_collect())?)
     }
 
-    /// Fails if the object is no longer the one that was listed.
+    /// Opens an object. Reading fails if it is no longer the one that was listed.
     pub fn open_entry(&self, entry: &Entry) -> anyhow::Result<impl Read + Send + use<>> {
         let bucket = self.clone();
         let path = self.path(&entry.name)?;

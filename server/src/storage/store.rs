@@ -13,7 +13,7 @@ use bytes::Bytes;
 
 use super::{Access, DRAFT_PREFIX, Entry, s3::Bucket, write_atomically};
 
-/// Deeper than this is a loop of links.
+/// A tree deeper than this is taken to be a loop of symbolic links.
 const MAX_DEPTH: usize = 32;
 
 #[derive(Clone)]
@@ -44,12 +44,12 @@ impl Store {
         Ok(Self { location: location.into(), backend })
     }
 
-    /// How to name one of its files to a person.
+    /// Returns a file's full location, for messages.
     pub fn describe(&self, name: &str) -> String {
         if name.is_empty() { self.location.clone() } else { format!("{}/{name}", self.location.trim_end_matches('/')) }
     }
 
-    /// `None` on S3.
+    /// Returns a file's path on disk, or `None` if the store is on S3.
     pub fn local_path(&self, name: &str) -> Option<PathBuf> {
         match &self.backend {
             Backend::Disk(root) => Some(join(root, name)),
@@ -57,7 +57,7 @@ impl Store {
         }
     }
 
-    /// `None` unless it is a file.
+    /// Returns the entry with this name, or `None` unless it is a file.
     pub fn stat(&self, name: &str) -> Result<Option<Entry>> {
         let found = match &self.backend {
             Backend::S3(bucket) => bucket.stat(name),
@@ -70,7 +70,7 @@ impl Store {
         found.with_context(|| format!("cannot reach {}", self.describe(name)))
     }
 
-    /// Every file under it, by name, except those that a dot hides. A missing folder is empty.
+    /// Lists every file in the store, sorted by name, except those that a leading dot hides. A missing folder is empty.
     pub fn list(&self) -> Result<Vec<Entry>> {
         let mut entries = Vec::new();
         let listed = match &self.backend {
@@ -100,7 +100,7 @@ impl Store {
         Ok(content)
     }
 
-    /// The file appears whole, or not at all.
+    /// Writes a file so that it appears whole, or not at all.
     pub fn write(&self, name: &str, content: Bytes) -> Result<()> {
         match &self.backend {
             Backend::S3(bucket) => {
@@ -110,7 +110,7 @@ impl Store {
         }
     }
 
-    /// Removes what killed writers left. Only safe once nobody is writing.
+    /// Removes the temporary files that killed writers left. This is safe only once nobody is writing.
     pub fn sweep(&self, folder: &str) {
         let entries = self.local_path(folder).into_iter().flat_map(|folder| folder.read_dir()).flatten().flatten();
         for draft in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(DRAFT_PREFIX)) {

@@ -20,9 +20,9 @@ pub struct Site {
 
 pub enum Presence {
     Missing,
-    /// Servers say this both of files that need credentials and of files that do not exist.
+    /// Servers give this answer both for files that need credentials and for files that do not exist.
     Forbidden,
-    /// With a text that changes when the file does, if the server gives one.
+    /// The file exists. The text is a version that changes when the file does, if the server gives one.
     Present(Option<String>),
 }
 
@@ -52,7 +52,7 @@ impl Site {
         })
     }
 
-    /// The file's content, and its size if the server tells it.
+    /// Returns a file's content, and its size if the server reports it.
     pub fn open(&self, file: &str) -> Result<(impl Read + use<>, Option<u64>)> {
         let mut response = self.request(Method::GET, file)?;
         anyhow::ensure!(response.status().is_success(), "the server answered {}", response.status());
@@ -63,7 +63,7 @@ impl Site {
         Ok((ChunkReader { next_chunk, chunk: Bytes::new() }, size))
     }
 
-    /// Errors leave out the URL, which may hold a signature.
+    /// Sends a request, with retries. Errors leave out the URL, which may hold a signature.
     fn request(&self, method: Method, file: &str) -> Result<Response> {
         let mut url = self.folder.clone();
         url.path_segments_mut().map_err(|()| anyhow!("the URL has no path"))?.pop_if_empty().extend(file.split('/'));

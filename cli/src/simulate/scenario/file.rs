@@ -90,7 +90,7 @@ impl<const IS_POSITIVE: bool, const MOST: u32> de::Visitor<'_> for Number<IS_POS
     }
 }
 
-/// The number of the first line that has the last of these words, after lines that have the others.
+/// Returns the number of the first line that has the last of these words, after lines that have the others.
 pub fn line_of(text: &str, words: &[&str]) -> usize {
     let has = |line: &str, word: &str| {
         let code = line.split(" #").next().filter(|code| !code.trim_start().starts_with('#')).unwrap_or_default();

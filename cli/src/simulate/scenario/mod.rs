@@ -15,7 +15,7 @@ use super::{
 };
 
 const MOST_FILE_BYTES: u64 = 64 << 20;
-/// Steps times services times kinds of server.
+/// Steps times services times kinds of server may not exceed this.
 const MOST_WORK: f64 = 5e7;
 
 #[derive(Clone, Debug)]
@@ -24,12 +24,12 @@ pub struct Scenario {
     pub score_from: f64,
     pub score_until: f64,
     pub step_seconds: f64,
-    /// By default, the planner's.
+    /// With `None`, the planner's own hold time is used.
     pub hold_seconds: Option<f64>,
     pub max_utilisation: f64,
     pub noise: f64,
     pub host: Host,
-    /// Each kind's GPU and count, in the order that the baselines prefer them.
+    /// Each kind of server is listed with its GPU and count, in the order that the baselines prefer them.
     pub servers: Vec<(String, u32)>,
     pub services: Vec<Service>,
     pub lent_cores: u32,
@@ -50,20 +50,20 @@ pub struct Service {
     pub priority: i32,
     pub trace: Vec<(f64, f64)>,
     pub placings: Vec<Placing>,
-    /// If lent cores can meet its target.
+    /// A request's cost in core-seconds is given only if lent cores can meet the service's target.
     pub core_seconds: Option<f64>,
 }
 
-/// A service's model on one kind of server.
+/// Describes a service's model on one kind of server.
 #[derive(Clone, Debug)]
 pub struct Placing {
     pub servers: usize,
     pub capacity: f64,
-    /// GPU watts against the rate, for each level of [`Tuning`].
+    /// Each level of [`Tuning`] has a curve of GPU watts against the rate.
     pub curves: [Vec<(f64, f64)>; 3],
 }
 
-/// What manages a server's GPUs.
+/// Says how a server's GPUs are managed.
 #[derive(Clone, Copy, Debug)]
 pub enum Tuning {
     Stock,
@@ -71,7 +71,7 @@ pub enum Tuning {
     ClocksAndGpus,
 }
 
-/// By policy, model and GPU.
+/// Maps a policy, a model and a GPU to a power curve.
 type Curves = BTreeMap<[String; 3], Vec<(f64, f64)>>;
 
 impl Service {
@@ -104,7 +104,7 @@ impl Scenario {
         (self.score_until - self.score_from) / 3600.0
     }
 
-    /// `open` gives a file's name for messages, and its text.
+    /// Parses a scenario. For a file that it refers to, `open` returns a name for messages, and the text.
     fn parse(name: &str, text: &str, open: impl Fn(&str) -> Result<(String, String)>) -> Result<Self> {
         let at = |words: &[&str]| format!("{name}:{}", line_of(text, words));
         let file: File =

@@ -16,14 +16,14 @@ use super::{
 };
 use crate::Result;
 
-/// How long a borrower stays stopped after a write for it failed.
+/// A borrower stays stopped for this long after a write to its cgroup fails.
 const FAULT_PAUSE: Duration = Duration::from_secs(10);
-/// How long cpusets are left to a rival.
+/// The agent stops writing cpusets for this long when another program keeps overwriting them.
 const CONTENTION_PAUSE: Duration = Duration::from_secs(300);
-/// How long a replica that has left the plan may keep its cores, to finish its requests.
+/// A replica that has left the plan may keep its cores for this long, to finish its requests.
 const DRAIN: Duration = Duration::from_secs(30);
 
-/// What one turn is to put in force.
+/// Holds the decisions that one iteration of the fast loop must enforce.
 pub(super) struct Orders<'a> {
     pub now: Duration,
     pub plan: &'a Plan,
@@ -40,18 +40,18 @@ struct Known {
     in_force: Option<State>,
     is_dedicated: bool,
     last_planned: Duration,
-    /// Until when it is stopped for a failed write, and why.
+    /// After a failed write, the borrower is stopped until this time, for this reason.
     fault: Option<(Duration, String)>,
 }
 
 pub(super) struct Borrowers {
     pub confinement: Confinement,
     most_threads: u32,
-    /// By UID.
+    /// Borrowers are keyed by pod UID.
     known: HashMap<String, Known>,
     recent_repairs: Repairs,
     pub repairs: u64,
-    /// What keeps the whole node from lending, and until when.
+    /// This obstacle keeps the whole node from lending until the given time.
     setback: Option<(Duration, Obstacle)>,
 }
 
@@ -73,7 +73,8 @@ impl Borrowers {
         self.known.get(uid).and_then(|known| known.in_force).is_some()
     }
 
-    /// Replicas go on answering from the cores that they have, so that an upgrade fails no request.
+    /// Stops borrowers before the agent exits. Replicas go on answering from the cores that they have, so that an
+    /// upgrade fails no request.
     pub fn leave(&mut self) -> Result<()> {
         self.confinement
             .leave(|uid| self.known.get(uid).is_some_and(|known| known.is_dedicated && known.in_force.is_some()))
@@ -108,7 +109,7 @@ impl Borrowers {
         let stop = if borrower.freezable { Run::Frozen } else { Run::Throttled };
         let (cpus, run) = match (&self.setback, grant.within(orders.reach)) {
             (Some((_, Obstacle::CpusetContention(_))), _) => (None, stop),
-            // The watchdog may not know of it, and so would never thaw it.
+            // The watchdog may not know of this borrower, and so would never thaw it.
             (Some(_), _) => (None, Run::Throttled),
             (None, cpus) if !cpus.is_empty() => (Some(cpus), Run::Running),
             // A paused worker stays where it will most likely run next, so that it need not tune itself again.
@@ -182,7 +183,8 @@ impl Borrowers {
         }
     }
 
-    /// A borrower can outlive its place in the plan, as when its trainer has ended and its eviction is refused.
+    /// Throttles borrowers that are no longer in the plan. A borrower can outlive its place there, as when its trainer
+    /// has ended and its eviction is refused.
     fn stop_the_unplanned(&mut self, now: Duration) {
         let is_draining =
             |known: &Known| known.is_dedicated && known.in_force.is_some() && now - known.last_planned < DRAIN;

@@ -22,7 +22,7 @@ pub struct Cgroups {
     is_v1: bool,
 }
 
-/// One of a group's files: its v2 name, and its v1 controller and name.
+/// Names a cgroup file by its v2 name, its v1 controller and its v1 name.
 #[derive(Clone, Copy)]
 pub(super) struct Knob(&'static str, &'static str, &'static str);
 
@@ -31,7 +31,7 @@ impl Knob {
     pub const EFFECTIVE_CPUS: Self = Self("cpuset.cpus.effective", "cpuset", "cpuset.effective_cpus");
     pub const FREEZE: Self = Self("cgroup.freeze", "freezer", "freezer.state");
     pub const IDLE: Self = Self("cpu.idle", "cpu", "cpu.idle");
-    /// Only v2 has it, from Linux 5.14.
+    /// Only cgroup v2 has this file, from Linux 5.14.
     pub const KILL: Self = Self("cgroup.kill", "freezer", "cgroup.kill");
     pub const MEMORY_STAT: Self = Self("memory.stat", "memory", "memory.stat");
     pub const MEMORY_USAGE: Self = Self("memory.current", "memory", "memory.usage_in_bytes");
@@ -45,21 +45,21 @@ impl Knob {
     pub const WEIGHT: Self = Self("cpu.weight", "cpu", "cpu.shares");
 }
 
-/// The values that stop a borrower, and that let it go.
+/// Holds the cgroup values that stop a borrower and those that resume it.
 pub(super) struct Stops {
     pub frozen: &'static str,
     pub thawed: &'static str,
-    /// A twentieth of a CPU is enough to answer probes and signals. The odd figure marks it as ours.
+    /// A twentieth of a CPU is enough to answer probes and signals. The unusual figure marks the quota as Gleaner's.
     pub throttled: &'static str,
     pub unthrottled: &'static str,
     pub lowest_weight: &'static str,
 }
 
-/// Paths are relative to the tree's root, or on v1 to each controller's.
+/// Locates a pod's cgroups. Paths are relative to the tree's root, or on v1 to each controller's root.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct PodGroup {
     pub path: PathBuf,
-    /// The groups inside it, parents first. crun puts a container's processes one level down.
+    /// The cgroups inside the pod's are listed parents first. crun puts a container's processes one level down.
     pub inner: Vec<PathBuf>,
 }
 
@@ -107,7 +107,7 @@ impl Cgroups {
         }
     }
 
-    /// Relative to the root.
+    /// Returns the path of a cgroup's file, relative to the root.
     pub(super) fn file(&self, group: &Path, Knob(v2, controller, v1): Knob) -> PathBuf {
         if self.is_v1 { Path::new(controller).join(group).join(v1) } else { group.join(v2) }
     }
@@ -116,7 +116,7 @@ impl Cgroups {
         self.root.join(self.file(group, knob))
     }
 
-    /// Every pod's group, by UID. Paths differ by driver and distribution, so they are found, not built.
+    /// Returns every pod's cgroup, by UID. Paths differ by driver and distribution, so the tree is searched for them.
     pub(super) fn pods(&self) -> HashMap<String, PathBuf> {
         let mut pods = HashMap::new();
         let mut pending: Vec<_> =
@@ -131,14 +131,15 @@ impl Cgroups {
         pods
     }
 
-    /// `None` if it has no cpuset, and so cannot be confined.
+    /// Returns the cgroups of the pod at `path`, or `None` if it has no cpuset and so cannot be confined.
     pub(super) fn pod_group(&self, path: &Path) -> Option<PodGroup> {
         let mut inner = self.children(path);
         inner.extend(inner.iter().flat_map(|container| self.children(container)).collect::<Vec<_>>());
         self.path(path, Knob::CPUS).exists().then(|| PodGroup { path: path.into(), inner })
     }
 
-    /// v1 refuses to make a parent's cpuset or quota smaller than its children's, so there it is the leaves.
+    /// Returns the cgroups on which to set a pod's limits: its own on v2, and its leaves on v1, which refuses to make a
+    /// parent's cpuset or quota smaller than its children's.
     pub(super) fn outermost<'p>(&self, pod: &'p PodGroup) -> Vec<&'p PathBuf> {
         if self.is_v1 { pod.leaves().collect() } else { vec![&pod.path] }
     }
@@ -147,7 +148,7 @@ impl Cgroups {
         read_cpus(&self.path(group, Knob::EFFECTIVE_CPUS))
     }
 
-    /// In CPUs. `None` if there is none.
+    /// Returns a cgroup's quota in CPUs, or `None` if it has none.
     pub(super) fn quota(&self, group: &Path) -> Option<f64> {
         let read = |knob| read_text(&self.path(group, knob)).ok();
         let quota: u64 = read(Knob::QUOTA)?.split(' ').next()?.parse().ok()?;
@@ -155,12 +156,12 @@ impl Cgroups {
         Some(quota as f64 / period as f64)
     }
 
-    /// The CPUs on which the kubelet's pods may run at all, going by the group above one of them.
+    /// Returns the CPUs on which the kubelet's pods may run at all, going by the parent cgroup of one of them.
     pub(super) fn cpus_for_pods(&self, pod: &Path) -> Option<CpuSet> {
         self.effective_cpus(pod.parent()?).ok()
     }
 
-    /// A group that vanishes while it is listed has no children.
+    /// Returns a cgroup's children. One that vanishes while it is listed has none.
     fn children(&self, group: &Path) -> Vec<PathBuf> {
         let folder = self.root.join(if self.is_v1 { "cpuset" } else { "" }).join(group);
         let entries = folder.read_dir().into_iter().flatten().flatten();
@@ -169,7 +170,7 @@ impl Cgroups {
     }
 }
 
-/// v1's freezer reads `FREEZING` until the last process has stopped.
+/// Reads a cgroup file. v1's freezer says `FREEZING` until the last process has stopped, which counts as `FROZEN`.
 pub(super) fn read(path: &Path) -> Result<String> {
     read_text(path).map(|text| if text == "FREEZING" { "FROZEN".into() } else { text })
 }
@@ -191,7 +192,8 @@ fn name(path: &Path) -> &str {
     path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
 }
 
-/// `pod<uid>` with cgroupfs, and `…-pod<uid with underscores>.slice` with systemd.
+/// Parses a pod's UID from its cgroup's name, which is `pod<uid>` with cgroupfs and
+/// `…-pod<uid with underscores>.slice` with systemd.
 pub(super) fn pod_uid(name: &str) -> Option<String> {
     let uid = match name.strip_suffix(".slice") {
         Some(unit) => unit.rsplit_once("-pod")?.1,

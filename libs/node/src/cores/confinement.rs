@@ -18,24 +18,24 @@ use crate::Result;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Run {
     Running,
-    /// It can still answer probes, and end when it is told to.
+    /// A throttled borrower can still answer probes, and exit when it is told to.
     Throttled,
     Frozen,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct State {
-    /// With `None`, its cpuset stays as it is.
+    /// With `None`, the borrower's cpuset stays as it is.
     pub cpus: Option<CpuSet>,
     pub run: Run,
-    /// Its CPUs then look idle to the scheduler, which draws training's threads to them.
+    /// With `cpu.idle` set, the borrower's CPUs look idle to the scheduler, which draws training's threads to them.
     pub is_idle: bool,
 }
 
 pub struct Confinement {
     cgroups: Cgroups,
     journal: Journal,
-    /// By UID and file, the cpusets that were last found or put in force.
+    /// The cpusets that were last read or written are kept by pod UID and file.
     cpusets: HashMap<String, HashMap<PathBuf, CpuSet>>,
 }
 
@@ -44,15 +44,16 @@ impl Confinement {
         Ok(Self { cgroups: cgroups.clone(), journal: Journal::open(cgroups, state_folder)?, cpusets: HashMap::new() })
     }
 
-    /// Stops the borrowers of an agent that went without leaving them safe. Returns false if there were none.
+    /// Stops the borrowers of an agent that exited without making them safe. Returns false if there were none.
     pub fn stop_abandoned(&mut self) -> Result<bool> {
         self.forget_the_gone();
         let had_any = self.journal.entries.values().any(|entry| !entry.is_left);
         self.leave(|_| false).map(|()| had_any)
     }
 
-    /// Puts borrowers in a state that is safe without an agent. Those that are spared go on where they are, and
-    /// the rest are throttled, since a frozen pod could not even be deleted. It goes on after a failure.
+    /// Puts borrowers in a state that is safe without an agent. Spared ones keep running where they
+    /// are, and the rest are throttled, since a frozen pod could not even be deleted. A failure for one
+    /// borrower does not skip the others.
     pub(super) fn leave(&mut self, is_spared: impl Fn(&str) -> bool) -> Result<()> {
         let attended = self.journal.entries.iter().filter(|(_, entry)| !entry.is_left);
         let attended: Vec<_> = attended.map(|(uid, _)| uid.clone()).collect();
@@ -70,7 +71,7 @@ impl Confinement {
         self.journal.entries.keys()
     }
 
-    /// Notes a borrower. It must not be let run until [`Self::save`] has succeeded.
+    /// Adds a borrower to the journal. It must not be allowed to run until [`Self::save`] has succeeded.
     pub(super) fn attend(&mut self, uid: &str, pod: &PodGroup) {
         let entry = self.journal.entries.entry(uid.into());
         entry.or_insert_with(|| Entry { group: pod.path.clone(), ..Entry::default() }).is_left = false;
@@ -85,7 +86,7 @@ impl Confinement {
         self.cpusets.retain(|uid, _| self.journal.entries.contains_key(uid));
     }
 
-    /// Returns the cpusets that another program had overwritten.
+    /// Applies a state to a borrower, and returns the cpuset files that another program had overwritten.
     pub(super) fn apply(&mut self, uid: &str, pod: &PodGroup, state: State) -> Result<Vec<PathBuf>> {
         // A borrower stops before it moves, and moves before it runs.
         if state.run != Run::Running {
@@ -99,7 +100,7 @@ impl Confinement {
         Ok(repaired.unwrap_or_default())
     }
 
-    /// Stops a borrower in the preferred way, or else in the other.
+    /// Freezes or throttles a borrower as `run` says, and falls back to the other method if that fails.
     pub(super) fn stop(&mut self, uid: &str, pod: &PodGroup, run: Run) -> Result<()> {
         let other = if run == Run::Frozen { Run::Throttled } else { Run::Frozen };
         self.set_run(uid, pod, run).or_else(|_| self.set_run(uid, pod, other))
@@ -110,7 +111,8 @@ impl Confinement {
         pod.map_or(Ok(()), |pod| self.stop(uid, &pod, Run::Throttled))
     }
 
-    /// The file that shows a borrower to have other CPUs than it was given, because a group above it was narrowed.
+    /// Returns the file that shows a borrower to have other CPUs than it was given, as when an ancestor
+    /// cgroup has been narrowed.
     pub(super) fn overruled(&self, pod: &PodGroup, cpus: CpuSet) -> Option<PathBuf> {
         let mut groups = self.cgroups.outermost(pod).into_iter();
         let group = groups.find(|group| self.cgroups.effective_cpus(group).is_ok_and(|effective| effective != cpus))?;
@@ -149,7 +151,8 @@ impl Confinement {
         Ok(())
     }
 
-    /// Clearing `cpu.idle` sets the weight to the default, which is far above a borrower's own.
+    /// Sets or clears `cpu.idle`. Clearing it resets the weight to the default, which is far above a borrower's own, so
+    /// the weight is then restored.
     fn set_idle(&mut self, uid: &str, pod: &PodGroup, is_idle: bool) -> Result<()> {
         let flag = self.cgroups.path(&pod.path, Knob::IDLE);
         match read(&flag).as_deref() {
@@ -180,7 +183,7 @@ impl Confinement {
         self.journal.entries.get(uid)?.originals.get(&self.cgroups.file(group, knob)).map(String::as_str)
     }
 
-    /// A full disk must not keep a borrower from being stopped.
+    /// Saves the journal and ignores a failure, since a full disk must not keep a borrower from being stopped.
     fn save_if_possible(&mut self) {
         _ = self.journal.save().inspect_err(|error| tracing::debug!(%error, "cannot save the journal"));
     }

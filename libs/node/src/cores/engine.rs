@@ -1,4 +1,4 @@
-//! One turn of the fast loop: measure, decide, enforce.
+//! One iteration of the fast loop: measure, decide, enforce.
 
 use std::{
     collections::HashMap,
@@ -25,22 +25,22 @@ use super::{
 };
 use crate::{Result, error::read_text};
 
-/// The time between looks at training that gives cores back within 50 ms.
+/// Sampling training's threads at this interval gives cores back within 50 ms.
 pub const PERIOD: Duration = Duration::from_millis(10);
-/// The time between turns while no thread is starved.
+/// The fast loop iterates at this interval while no thread is starved.
 const CALM_PERIOD: Duration = Duration::from_millis(100);
-/// How often the tree is searched for pods, and our values are checked.
+/// At this interval, the cgroup tree is searched for pods and the values written to it are checked.
 const SURVEY_PERIOD: Duration = Duration::from_millis(500);
-/// The plan learns of a pod's end a little after its cgroup has gone.
+/// A trainer's cgroup may be missing for this long, since the plan learns of a pod's end a little after it has gone.
 const MISSING_GRACE: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
-    /// How long demand must stay low before cores are lent.
+    /// Demand must stay low for this long before cores are lent.
     pub lend_after: Duration,
-    /// How long a borrower may have no cores before it is reported as starved.
+    /// A borrower that has had no cores for this long is reported as starved.
     pub starve_after: Duration,
-    /// The most threads of one borrower, over all its processes.
+    /// One borrower may have at most this many threads, over all its processes.
     pub most_threads: u32,
 }
 
@@ -51,17 +51,17 @@ pub struct Engine {
     memory: MemoryBudget,
     guards: Guards,
     borrowers: Borrowers,
-    /// The plan at the last survey, and the groups of its pods.
+    /// The last survey of the cgroup tree used this plan, and found its pods' cgroups at `pods`.
     surveyed: Plan,
     pods: HashMap<String, PodGroup>,
     next_survey: Duration,
     next_turn: Duration,
-    /// By each borrower's UID.
+    /// States are keyed by the borrower's UID.
     states: HashMap<String, BorrowerState>,
     partition: Partition,
-    /// What has been in force since the last turn.
+    /// Borrowers have run under these conditions since the last iteration.
     borrowing: Borrowing,
-    /// A running trainer that has no cgroup, and when that becomes an obstacle.
+    /// If a running trainer has no cgroup, this holds the time at which that becomes an obstacle, and its UID.
     missing: Option<(Duration, String)>,
 }
 
@@ -73,7 +73,7 @@ struct BorrowerState {
 }
 
 impl Engine {
-    /// The borrowers of an agent that died are stopped until the first turn has placed them.
+    /// Starts the engine. The borrowers of an agent that died are stopped until the first iteration has placed them.
     pub fn start(host: Host, state_folder: &Path, settings: Settings) -> Result<Self> {
         let mut confinement = Confinement::open(&host.cgroups, state_folder)?;
         _ = confinement.stop_abandoned().inspect_err(|error| tracing::error!(%error, "cannot stop a borrower"));
@@ -95,18 +95,18 @@ impl Engine {
         })
     }
 
-    /// Looks at training's threads, which should be done every [`PERIOD`]. Returns true if a turn is due.
+    /// Samples training's threads, which should be done every [`PERIOD`]. Returns true if [`Self::turn`] is due.
     pub fn watch(&mut self, now: Duration) -> bool {
         self.meter.watch(&self.host, now) || now >= self.next_turn
     }
 
-    /// Takes one round of readings of a job's progress. `now` is since the Unix epoch.
+    /// Records one round of readings of a job's progress. `now` is the time since the Unix epoch.
     pub fn read_progress(&mut self, job: &JobPlan, now: Duration, readings: &[(Signal, Reading)]) {
         let used_cpus = self.ranks(job).iter().map(|rank| rank.used_cpus).sum();
         self.guards.read(&job.uid, now, readings, used_cpus);
     }
 
-    /// `now` is monotonic.
+    /// Measures, decides and enforces once. `now` is monotonic time.
     pub fn turn(&mut self, now: Duration, plan: &Plan, progress: &Progress) -> Report {
         let began = Instant::now();
         self.next_turn = now + CALM_PERIOD;
@@ -119,7 +119,7 @@ impl Engine {
         self.memory.watch_pressure(&self.host);
 
         let restraint = self.guards.turn(&plan.jobs, progress, self.with_use(plan));
-        // Observe shows all that training leaves idle.
+        // In Observe mode, the report shows all that training leaves idle.
         let restraint = if plan.enforce { restraint } else { Restraint::default() };
         let trainers = self.trainers(now, plan);
         let groups = || trainers.iter().flat_map(|trainer| &trainer.groups);
@@ -162,12 +162,12 @@ impl Engine {
         if self.host.cgroups.is_v1() { "v1" } else { "v2" }
     }
 
-    /// How many times another program has overwritten one of our cpusets.
+    /// Returns how many times another program has overwritten a borrower's cpuset.
     pub fn repairs(&self) -> u64 {
         self.borrowers.repairs
     }
 
-    /// What the guard has seen of each job, by UID.
+    /// Returns what the guard has seen of each job, by UID.
     pub fn observations(&self) -> HashMap<String, Observations> {
         self.guards.observations()
     }
@@ -176,7 +176,8 @@ impl Engine {
         job.pods.iter().flat_map(|uid| self.meter.ranks(uid)).collect()
     }
 
-    /// A process of a pod, through which its network namespace can be seen. The oldest is the likeliest to last.
+    /// Returns a process of a pod, through which its network namespace can be read. The lowest ID is chosen, since the
+    /// oldest process is the likeliest to last.
     pub fn process_of(&self, uid: &str) -> Option<u32> {
         let lists = self
             .pods
@@ -264,7 +265,7 @@ impl Engine {
         }
     }
 
-    /// What was in force since the last turn, with the CPU time that borrowers used under it.
+    /// Returns the conditions in force since the last iteration, with the CPU time that borrowers used under them.
     fn with_use(&self, plan: &Plan) -> Borrowing {
         let is_dedicated = |borrower: &BorrowerPlan| {
             self.states.get(&borrower.uid).is_some_and(|state| !state.grant.dedicated().is_empty())
@@ -301,7 +302,7 @@ impl Engine {
     }
 }
 
-/// The cores that a borrower has off training's own.
+/// Returns the CPUs of a grant that lie outside training's cores.
 fn undisputed(grant: &Grant) -> CpuSet {
     if let Grant::Displaced(_) = grant { CpuSet::default() } else { grant.within(Reach::Apart) }
 }

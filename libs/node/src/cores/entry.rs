@@ -7,15 +7,15 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Entry {
-    /// The pod's cgroup.
+    /// The pod's cgroup is at this path.
     pub group: PathBuf,
-    /// By file, the quotas and weights to put back when it may run again.
+    /// These quotas and weights, keyed by file, are restored when the borrower may run again.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub originals: BTreeMap<PathBuf, String>,
-    /// True once it has been put in a state that is safe without an agent.
+    /// The flag is set once the borrower has been put in a state that is safe without an agent.
     #[serde(default)]
     pub is_left: bool,
 }
 
-/// By pod UID.
+/// Maps each borrower's pod UID to its entry.
 pub(super) type Entries = BTreeMap<String, Entry>;

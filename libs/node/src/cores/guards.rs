@@ -1,5 +1,5 @@
-//! This node's part in each job's guard. It records windows, and is stricter than it is told where its own
-//! evidence calls for that or where the operator is away.
+//! This node's part in each job's guard. It records windows, and is stricter than the operator asks when its own
+//! evidence calls for that or when the operator is unreachable.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -9,16 +9,16 @@ use super::{JobPlan, Progress};
 
 pub(super) struct Guards {
     node_cpus: usize,
-    /// By the job's UID.
+    /// Guards are keyed by the job's UID.
     jobs: HashMap<String, Guard>,
 }
 
 struct Guard {
     sampler: Sampler,
     evidence: Evidence,
-    /// The regime that this node's own evidence supports.
+    /// This node's own evidence supports this regime.
     own: Regime,
-    /// The newest window when that was last worked out, and whether there was a signal.
+    /// `own` was last computed with this newest window, and with or without a progress signal.
     judged: (Option<Duration>, bool),
 }
 
@@ -33,7 +33,7 @@ impl Guards {
         }
     }
 
-    /// Accounts for what borrowers did since the last turn, and returns what they may do now.
+    /// Accounts for what borrowers did since the last iteration, and returns what they may do now.
     pub fn turn(&mut self, jobs: &[JobPlan], progress: &Progress, borrowing: Borrowing) -> Restraint {
         self.jobs.retain(|uid, _| jobs.iter().any(|job| job.uid == *uid));
         let sampler = || Sampler::new(self.node_cpus);
@@ -65,7 +65,7 @@ impl Guard {
             let own = Regime { window: job.regime.window, ..self.own };
             self.own = own.next(progress.now, job.budget, &mut self.evidence, &[self.sampler.observations()]);
         }
-        // Often only the first rank shows progress, and then the operator speaks for it.
+        // Often only the first rank shows progress, so the other nodes rely on the operator's judgement.
         let is_vouched_for = progress.is_operator_watching && !progress.has_clock_jumped;
         let told = if has_signal || is_vouched_for { job.regime } else { job.regime.unmeasured() };
         let is_on_its_own = has_signal && !is_vouched_for && told.window.is_some();

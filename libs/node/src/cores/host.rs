@@ -7,25 +7,25 @@ use gleaner_policy::cores::{cpuset::CpuSet, demand::weight, topology::Topology};
 use super::Cgroups;
 use crate::error::read_text;
 
-/// `/proc/stat` is slow to make on a large node.
+/// The host's load is read only this often, since `/proc/stat` is slow to generate on a large node.
 const PERIOD: Duration = Duration::from_secs(2);
-/// Bursts, such as a container's start, are not worth moving cores for.
+/// The load is smoothed over this long, since bursts such as a container's start are not worth moving cores for.
 const SMOOTHING: Duration = Duration::from_secs(20);
-/// A CPU is the host's from when interrupts take the first share of it, until they take less than the second.
+/// A CPU is reserved for the host once interrupts take the first share of it, until they take less than the second.
 const INTERRUPTED: (f64, f64) = (0.5, 0.3);
-/// The unit of `/proc/stat`, in seconds, whatever the kernel's own tick.
+/// `/proc/stat` counts in units of this many seconds, whatever the kernel's own tick.
 const USER_TICK: f64 = 0.01;
 
 pub struct Host {
     pub cgroups: Cgroups,
     pub topology: Topology,
-    /// The CPUs that the kernel keeps from the scheduler.
+    /// The kernel keeps these CPUs from the scheduler.
     pub isolated: CpuSet,
-    /// Usually `/proc`.
+    /// procfs is mounted here, usually at `/proc`.
     pub procfs: PathBuf,
 }
 
-/// One CPU's totals, in seconds.
+/// Holds one CPU's totals, in seconds.
 #[derive(Clone, Copy, Default)]
 struct Totals {
     busy: f64,
@@ -35,7 +35,7 @@ struct Totals {
 #[derive(Default)]
 pub(super) struct HostLoad {
     last: Option<(Duration, BTreeMap<usize, Totals>)>,
-    /// What pods have used since then.
+    /// Pods have used this much CPU time since the last reading.
     pub of_pods: Duration,
     cpus: f64,
     interrupt_shares: BTreeMap<usize, f64>,
@@ -43,7 +43,7 @@ pub(super) struct HostLoad {
 }
 
 impl HostLoad {
-    /// What daemons, kernel threads and interrupts use.
+    /// Returns the number of CPUs that daemons, kernel threads and interrupts use.
     pub fn cpus(&self) -> f64 {
         self.cpus.max(0.0)
     }

@@ -19,7 +19,7 @@ const VERSION: u32 = 2;
 pub(super) struct Journal {
     path: PathBuf,
     pub entries: Entries,
-    /// What the file holds, if that is known.
+    /// The file holds these entries, if its content is known.
     saved: Option<Entries>,
 }
 
@@ -42,7 +42,7 @@ impl Journal {
         Ok(Self { path, entries, saved })
     }
 
-    /// Writes the entries if they have changed. The last one takes the file with it, which works on a full disk.
+    /// Writes the entries if they have changed. With none left it removes the file, which works on a full disk.
     pub fn save(&mut self) -> Result<()> {
         if self.saved.as_ref() != Some(&self.entries) {
             match self.entries.is_empty() {
@@ -60,14 +60,15 @@ enum Contents {
     Current(Entries),
 }
 
-/// The UIDs of the borrowers in the last plan that the agent stored.
+/// Returns the UIDs of the borrowers in the last plan that the agent stored.
 fn planned_borrowers(state_folder: &Path) -> HashSet<String> {
     let plan: Value = stored::read(&state_folder.join("plan.json")).ok().flatten().unwrap_or_default();
     let borrowers = plan["spec"]["cores"]["borrowers"].as_array().into_iter().flatten();
     borrowers.filter_map(|borrower| borrower["pod"]["uid"].as_str()).map(Into::into).collect()
 }
 
-/// A borrower that has left the plan is known by its quota, which no CPU limit gives.
+/// Finds the borrowers without a journal. One that has left the plan is recognised by its throttled
+/// quota, which no CPU limit gives.
 fn suspects(cgroups: &Cgroups, planned: &HashSet<String>) -> Entries {
     let is_throttled = |group: &PathBuf| {
         let throttled =

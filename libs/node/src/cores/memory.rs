@@ -11,15 +11,16 @@ use gleaner_policy::cores::memory::{Claim, Memory, Owner, Pressure, Usage};
 use super::{Cgroups, Host, Plan, cgroups::Knob};
 use crate::error::read_text;
 
-/// Reading every pod's statistics is slow, so that is done rarely. The node's own total is read at each turn.
+/// Admission runs only this often, since reading every pod's statistics is slow. The node's own total
+/// is read at each iteration.
 const ADMISSION_PERIOD: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct MemoryBudget {
     pub pressure: Pressure,
-    /// The UIDs of the borrowers whose caps fit.
+    /// The borrowers with these UIDs have memory caps that fit on the node.
     pub admitted: HashSet<String>,
-    /// The bytes that are left for more.
+    /// This many bytes are left for more borrowers.
     pub free: u64,
     next_admission: Duration,
 }
@@ -66,7 +67,7 @@ impl MemoryBudget {
     }
 }
 
-/// A node whose figures cannot be read has nothing to spare.
+/// Reads the node's memory. A node whose figures cannot be read has nothing to spare.
 fn of_node(procfs: &Path) -> Memory {
     let text = read_text(&procfs.join("meminfo")).unwrap_or_default();
     let bytes = |key| field(&text, key).unwrap_or(0) << 10;

@@ -21,7 +21,8 @@ use super::{
 
 /// A neighbour's threads are followed while it uses this many CPUs, since it may be a trainer that binds them.
 const BUSY_NEIGHBOUR_CPUS: f64 = 1.0;
-/// Its groups that want less than this keep no core, or a pool with a thread pinned to each would keep them all.
+/// A neighbour's thread groups that want fewer CPUs than this keep no core. Otherwise a pool with a thread pinned to
+/// each core would keep them all.
 const BUSY_GROUP_CPUS: f64 = 0.1;
 const MOST_CONTAINERS: usize = 16;
 
@@ -37,7 +38,7 @@ impl Role {
         let smoothing = match self {
             Self::Trainer => Duration::from_millis(200),
             Self::Borrower => Duration::from_secs(2),
-            // Their bursts, such as a container's start, are not worth moving cores for.
+            // Neighbours' bursts, such as a container's start, are not worth moving cores for.
             Self::Neighbour => Duration::from_secs(20),
         };
         Tuning { smoothing, hold, is_urgent: self == Self::Trainer }
@@ -48,16 +49,16 @@ struct Pod {
     role: Role,
     first_seen: Duration,
     usage: Usage,
-    /// The usage of a neighbour's containers that have exclusive CPUs, which is no demand on the shared pool.
+    /// A neighbour's containers that have exclusive CPUs are metered apart, since they take nothing of the shared pool.
     exclusive: HashMap<PathBuf, Usage>,
     totals: CpuTime,
     demand: Demand,
-    /// Its use between the last two measurements.
+    /// The pod used this much CPU time between the last two measurements.
     just_used: Duration,
     containers: BTreeMap<PathBuf, Container>,
 }
 
-/// A group of threads that was short of CPUs.
+/// Describes a group of threads that was short of CPUs.
 pub(super) struct Starvation {
     pub uid: String,
     pub mask: CpuSet,
@@ -68,7 +69,7 @@ pub(super) struct Meter {
     hold: Duration,
     pods: HashMap<String, Pod>,
     host: HostLoad,
-    /// The CPUs that lie outside the cgroup of all pods.
+    /// These CPUs lie outside the parent cgroup of all pods.
     outside_pods: CpuSet,
     watched_at: Option<Duration>,
 }
@@ -104,7 +105,7 @@ impl Meter {
         self.outside_pods = for_pods.map(|cpus| host.topology.cpus() - cpus).unwrap_or_default();
     }
 
-    /// Looks at trainers' threads. Returns true if a group of them is starved.
+    /// Samples trainers' threads. Returns true if a group of them is starved.
     pub fn watch(&mut self, host: &Host, now: Duration) -> bool {
         let is_new = self.watched_at.replace(now) != Some(now);
         let mut is_starved = false;
@@ -115,8 +116,8 @@ impl Meter {
         is_starved
     }
 
-    /// Measures borrowers, and after a survey everyone. A pod that cannot be read is forgotten, so a trainer is
-    /// then unsettled and keeps its request.
+    /// Measures borrowers, and after a survey every pod. A pod that cannot be read is forgotten, so a trainer then
+    /// counts as new and keeps its request.
     pub fn measure(&mut self, host: &Host, now: Duration, is_survey: bool) {
         self.pods.retain(|_, pod| {
             if pod.role != Role::Borrower && !is_survey {
@@ -143,7 +144,7 @@ impl Meter {
         starvations
     }
 
-    /// A borrower's recent peak use.
+    /// Returns a borrower's recent peak use, in CPUs.
     pub fn cpus(&self, uid: &str) -> f64 {
         self.pods.get(uid).map_or(0.0, |pod| pod.demand.cpus())
     }

@@ -17,7 +17,7 @@ pub enum Obstacle {
 }
 
 impl Obstacle {
-    /// For a condition.
+    /// Returns the obstacle's name, for the `reason` of a status condition.
     pub fn reason(&self) -> &'static str {
         match self {
             Self::UnsupportedCgroups(_) => "UnsupportedCgroups",

@@ -15,16 +15,16 @@ pub struct Plan {
     /// If false, the engine decides and reports, but lends nothing.
     pub enforce: bool,
     pub trainers: Vec<TrainerPlan>,
-    /// The jobs that the trainers belong to.
+    /// The trainers belong to these jobs.
     pub jobs: Vec<JobPlan>,
-    /// In the order in which they are served.
+    /// Borrowers are served in this order.
     pub borrowers: Vec<BorrowerPlan>,
-    /// The exclusive CPUs of neighbours, which are the pods that neither lend nor borrow.
+    /// These CPUs are exclusive to neighbours, which are the pods that neither lend nor borrow.
     pub foreign_exclusive: CpuSet,
-    /// What the larger neighbours have requested of the shared pool.
+    /// The larger neighbours have requested this many CPUs of the shared pool.
     pub neighbour_cpus: f64,
     pub neighbour_memory_bytes: u64,
-    /// The CPUs that the kubelet sets aside for the host.
+    /// The kubelet sets these CPUs aside for the host.
     pub reserved: CpuSet,
 }
 
@@ -33,24 +33,24 @@ pub struct TrainerPlan {
     pub uid: String,
     pub min_cores: usize,
     pub requested_cpus: f64,
-    /// Its memory request.
+    /// The pod requests this much memory.
     pub memory_bytes: u64,
-    /// It is more cautious than its node, and so keeps its request.
+    /// The trainer keeps its request because its mode is more cautious than its node's.
     pub keeps_request: bool,
-    /// It keeps its request, and may have no cgroup yet.
+    /// A trainer that is warming up keeps its request, and may have no cgroup yet.
     pub is_warming_up: bool,
-    /// The exclusive CPUs of all its containers.
+    /// The pod's containers hold these CPUs exclusively.
     pub exclusive: CpuSet,
-    /// The NUMA node of each of its GPUs.
+    /// The list has the NUMA node of each of the pod's GPUs.
     pub gpu_nodes: Vec<usize>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobPlan {
     pub uid: String,
-    /// The UIDs of its pods on this node.
+    /// The job's pods on this node have these UIDs.
     pub pods: Vec<String>,
-    /// The most slowdown, as a share.
+    /// The job may be slowed by at most this fraction.
     pub budget: f64,
     pub regime: Regime,
 }
@@ -61,7 +61,7 @@ pub struct BorrowerPlan {
     pub min_cores: usize,
     /// For offline work, zero means no limit.
     pub max_cores: usize,
-    /// It is given these, within its range, even if it seems to need fewer.
+    /// The borrower is given this many cores, within its range, even if it seems to need fewer.
     pub wanted_cores: usize,
     pub offline_slots: usize,
     pub priority: i32,
@@ -69,26 +69,26 @@ pub struct BorrowerPlan {
     pub freezable: bool,
 }
 
-/// What the guard goes by, beside the readings of each job's progress.
+/// Holds the guard's inputs other than the readings of each job's progress.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Progress {
-    /// Since the Unix epoch.
+    /// The time is counted from the Unix epoch.
     pub now: Duration,
     pub is_operator_watching: bool,
-    /// `now` has just been set, so times from before and after cannot be compared.
+    /// The wall clock has just been set, so times from before and after cannot be compared.
     pub has_clock_jumped: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
     pub partition: Partition,
-    /// One for each borrower of the plan.
+    /// Each borrower of the plan has a report, in the plan's order.
     pub borrowers: Vec<BorrowerReport>,
     pub training_demand_cpus: f64,
     pub restraint: Restraint,
-    /// The bytes of memory that are left for new borrowers.
+    /// This many bytes of memory are left for new borrowers.
     pub free_memory: u64,
-    /// The cores that this turn took back for starved threads.
+    /// Each entry records that this iteration took cores back for starved threads.
     pub reclaims: Vec<Reclaim>,
     pub obstacle: Option<Obstacle>,
 }
@@ -96,23 +96,23 @@ pub struct Report {
 #[derive(Clone, Debug, PartialEq)]
 pub struct BorrowerReport {
     pub grant: Grant,
-    /// Its cgroup exists and has been given the grant.
+    /// The borrower's cgroup exists and has been given the grant.
     pub confined: bool,
-    /// It should be evicted, since it has had no cores for too long or its memory is needed.
+    /// A starved borrower should be evicted, since it has had no cores for too long or its memory is needed.
     pub starved: bool,
-    /// Why it has no cores, if that is not for want of them.
+    /// The reason is given if something other than a shortage of cores keeps the borrower from running.
     pub blocked_reason: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reclaim {
-    /// The UID of the trainer that was starved.
+    /// The UID identifies the trainer that was starved.
     pub uid: String,
-    /// From the start of the look that showed it, until the borrowers had left.
+    /// The time runs from the start of the sample that showed the starvation until the borrowers had left.
     pub took: Duration,
 }
 
-/// A trainer's threads that share an affinity mask, with their averages over about ten seconds.
+/// Describes a trainer's threads that share an affinity mask, with their averages over about ten seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rank {
     pub mask: CpuSet,

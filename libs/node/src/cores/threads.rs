@@ -13,19 +13,19 @@ use gleaner_policy::cores::{cpuset::CpuSet, demand::CpuTime, topology::Topology}
 
 use super::counters::read_start;
 
-/// A thread's mask is read again once it has run for this long, or has run at all in the second.
+/// A thread's mask is read again once it has used this much CPU time, or after `PLACED_FOR` if it has run at all.
 const PLACED_FOR_USE: Duration = Duration::from_millis(5);
 const PLACED_FOR: Duration = Duration::from_secs(30);
 
 pub(super) struct Thread {
     folder: PathBuf,
     schedstat: File,
-    /// The kernel's totals at the last reading.
+    /// The kernel reported these totals at the last reading.
     pub totals: CpuTime,
     pub mask: CpuSet,
-    /// The NUMA node on which it last ran.
+    /// The thread last ran on this NUMA node.
     pub numa_node: usize,
-    /// The time and its use when those two were read.
+    /// The mask and the NUMA node were read at this time, when the thread had used this much CPU time.
     placed: Option<(Duration, Duration)>,
 }
 
@@ -37,7 +37,7 @@ impl Thread {
         Some(Self { folder, schedstat, totals, mask, numa_node: 0, placed: None })
     }
 
-    /// Updates its totals and returns their growth, or `None` once it has ended.
+    /// Updates the thread's totals and returns their growth, or `None` once it has ended.
     pub fn read(&mut self) -> Option<CpuTime> {
         let mut buffer = [0; 64];
         let mut numbers = read_start(&self.schedstat, &mut buffer)?.split_ascii_whitespace();
@@ -53,12 +53,12 @@ impl Thread {
         })
     }
 
-    /// A change to its container's cpuset moves even a thread that sleeps.
+    /// Marks the mask as stale. A change to the container's cpuset moves even a thread that sleeps.
     pub fn forget_place(&mut self) {
         self.placed = None;
     }
 
-    /// Reads its mask and its NUMA node. Returns `None` once it has ended.
+    /// Reads the thread's mask and NUMA node. Returns `None` once it has ended.
     pub fn place(&mut self, now: Duration, topology: &Topology) -> Option<()> {
         let status = self.text("status")?;
         let mask: CpuSet = status.rsplit_once("Cpus_allowed_list:")?.1.lines().next()?.parse().ok()?;
@@ -70,7 +70,7 @@ impl Thread {
         Some(())
     }
 
-    /// Both files hold the thread's name, which need not be UTF-8.
+    /// Reads `stat` or `status`. Both hold the thread's name, which need not be UTF-8.
     fn text(&self, file: &str) -> Option<String> {
         Some(String::from_utf8_lossy(&fs::read(self.folder.join(file)).ok()?).into_owned())
     }

@@ -9,7 +9,7 @@ use gleaner_policy::cores::{
 
 use crate::{Error, Result, error::read_text};
 
-/// `sysfs` is usually `/sys`.
+/// Reads the node's cores from `sysfs`, which is usually `/sys`.
 pub fn read_topology(sysfs: &Path) -> Result<Topology> {
     let folder = sysfs.join("devices/system/cpu");
     let online = read_cpus(&folder.join("online"))?;
@@ -26,7 +26,7 @@ pub fn read_topology(sysfs: &Path) -> Result<Topology> {
     Ok(Topology { cores })
 }
 
-/// The CPUs that `isolcpus` has taken from the scheduler.
+/// Returns the CPUs that `isolcpus` has taken from the scheduler.
 pub fn read_isolated(sysfs: &Path) -> CpuSet {
     read_cpus(&sysfs.join("devices/system/cpu/isolated")).unwrap_or_default()
 }
@@ -35,7 +35,7 @@ pub(super) fn read_cpus(path: &Path) -> Result<CpuSet> {
     read_text(path)?.parse().map_err(|error| Error::malformed(path, error))
 }
 
-/// A kernel without NUMA has no `nodeN` link.
+/// Returns a CPU's NUMA node, or 0 on a kernel without NUMA, which has no `nodeN` link.
 fn numa_node(cpu_folder: &Path) -> Result<usize> {
     let mut entries = cpu_folder.read_dir().map_err(Error::io(cpu_folder))?.flatten();
     Ok(entries.find_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok()).unwrap_or(0))

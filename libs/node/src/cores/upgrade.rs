@@ -1,4 +1,4 @@
-//! Migrates version 1 of the journal, which listed each edited file, those of fenced trainers among them.
+//! Migrates version 1 of the journal, which listed each edited file, including trainers' narrowed cpusets.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -17,12 +17,12 @@ use crate::Result;
 pub(super) struct Edit {
     original: String,
     ours: Vec<String>,
-    /// The file and the value of the weight that setting `cpu.idle` replaced.
+    /// Setting `cpu.idle` replaced the weight in this file, which had this value.
     #[serde(default)]
     weight: Option<(PathBuf, String)>,
 }
 
-/// By file.
+/// Maps each edited file to its edit.
 pub(super) type Edits = BTreeMap<PathBuf, Edit>;
 
 /// Carries the borrowers over as they are, and undoes every other edit.
@@ -44,7 +44,7 @@ pub(super) fn migrate(cgroups: &Cgroups, edits: Edits, borrowers: &HashSet<Strin
     Ok(entries)
 }
 
-/// A value that someone else has written since is left.
+/// Restores a file's original value, unless another program has written to it since.
 fn undo(root: &Path, file: &Path, edit: &Edit) -> Result<()> {
     let path = root.join(file);
     if read(&path).is_ok_and(|current| edit.ours.contains(&current)) {

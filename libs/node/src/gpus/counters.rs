@@ -16,9 +16,9 @@ use crate::{Error, Result};
 
 /// GPM needs over 100 ms between samples, and the GPU's thread can be woken sooner than that.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(200);
-/// How long a counter is left alone after a failure that may pass.
+/// A counter is not read for this long after a failure that may be transient.
 const RETRY_AFTER: Duration = Duration::from_secs(30);
-/// The scope that sums a field over all links.
+/// This scope sums a field over all links.
 const ALL_LINKS: u32 = u32::MAX;
 /// No GPU has this many NVLinks, so it only bounds a wrong count.
 const MOST_LINKS: u64 = 128;
@@ -62,7 +62,7 @@ impl<'a> CounterReader<'a> {
     }
 }
 
-/// How much a counter has grown since it was last read.
+/// Records how much a counter has grown since it was last read.
 struct Increase {
     at: Duration,
     amount: f64,
@@ -118,12 +118,12 @@ fn is_unsupported(error: &Error) -> bool {
     )
 }
 
-/// NVML fields that together count a GPU's traffic.
+/// Holds the NVML fields that together count a GPU's traffic.
 struct ByteFields {
     fields: Vec<Field>,
     bytes_per_unit: f64,
     wraps_at_32_bits: bool,
-    /// The last value of each field, which is empty before the first reading.
+    /// The list has the last value of each field, and is empty before the first reading.
     last: Vec<u64>,
 }
 
@@ -168,7 +168,7 @@ impl ByteFields {
     }
 }
 
-/// A sample of GPU Performance Monitoring (GPM), whose metrics are means between two samples.
+/// Holds a sample of GPU Performance Monitoring (GPM), whose metrics are means between two samples.
 struct TensorSample<'a> {
     sample: GpmSample<'a>,
     at: Duration,

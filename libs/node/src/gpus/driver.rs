@@ -24,7 +24,7 @@ const THROTTLED: ThrottleReasons = ThrottleReasons::SW_POWER_CAP
     .union(ThrottleReasons::HW_THERMAL_SLOWDOWN)
     .union(ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN);
 
-/// Where distributions and NVIDIA's driver container put the library.
+/// Distributions and NVIDIA's driver container put the library in these folders.
 const LIBRARY_FOLDERS: [&str; 6] = [
     "usr/lib64",
     "usr/lib/x86_64-linux-gnu",
@@ -36,11 +36,11 @@ const LIBRARY_FOLDERS: [&str; 6] = [
 
 pub struct Driver {
     nvml: Nvml,
-    /// By UUID.
+    /// The map gives each GPU's NVML index by its UUID.
     indices: HashMap<String, u32>,
 }
 
-/// One of NVML's field values. For NVLink's, the scope is a link.
+/// Identifies one of NVML's field values. For NVLink's fields, the scope is a link.
 #[derive(Clone, Copy)]
 pub(super) struct Field {
     pub id: u32,
@@ -67,7 +67,7 @@ impl Driver {
         self.indices.keys().map(String::as_str)
     }
 
-    /// By its index if possible, since a search by UUID fails if any GPU of the node is lost.
+    /// Looks a GPU up by its index if possible, since a search by UUID fails if any GPU of the node is lost.
     fn device(&self, uuid: &str) -> Result<Device<'_>> {
         Ok(self
             .indices
@@ -75,7 +75,7 @@ impl Driver {
             .map_or_else(|| self.nvml.device_by_uuid(uuid), |index| self.nvml.device_by_index(*index))?)
     }
 
-    /// A GPU that has fallen off the bus has no UUID to tell, and is listed by its index.
+    /// Lists the node's GPUs. One that has fallen off the bus reports no UUID, and is listed by its index.
     pub(super) fn gpus(&self) -> Result<Vec<Gpu>> {
         let describe = |index| -> Result<Gpu> {
             let device = self.nvml.device_by_index(index)?;
@@ -95,7 +95,8 @@ impl Driver {
             .collect())
     }
 
-    /// nvml-wrapper's own method silently gives nonsense for a GPU with more than 128 clocks.
+    /// Returns the graphics clocks that a GPU supports. nvml-wrapper's own method silently gives nonsense for a GPU
+    /// with more than 128 clocks.
     #[allow(unsafe_code)]
     fn supported_clocks(&self, device: &Device) -> Result<Supported> {
         let memory_mhz = device.supported_memory_clocks()?.into_iter().max().ok_or(NvmlError::NotSupported)?;
@@ -160,7 +161,7 @@ impl Driver {
         Ok(percent / 100.0 * f64::from(self.device(uuid)?.clock_info(Clock::SM)?) * 1e6)
     }
 
-    /// Their IDs on the host.
+    /// Returns the host PIDs of the compute processes on a GPU.
     pub(super) fn processes(&self, uuid: &str) -> Result<Vec<u32>> {
         Ok(self.device(uuid)?.running_compute_processes()?.iter().map(|process| process.pid).collect())
     }

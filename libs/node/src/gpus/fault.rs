@@ -2,7 +2,7 @@ use nvml_wrapper::error::NvmlError;
 
 use crate::Error;
 
-/// Why a GPU, or every GPU, is left at its default clock.
+/// Explains why a GPU, or every GPU, is left at its default clock.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fault {
     pub reason: &'static str,

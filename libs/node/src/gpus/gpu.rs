@@ -17,22 +17,22 @@ pub struct Gpu {
     pub fault: Option<Fault>,
 }
 
-/// Older GPUs lack some of these.
+/// Holds a GPU's latest readings. Older GPUs lack some of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Readings {
     pub clock_mhz: Option<u32>,
     /// A power cap or heat is holding the clock down.
     pub is_throttled: bool,
     pub watts: Option<f64>,
-    /// The share of the last moments in which it ran a kernel.
+    /// The GPU ran a kernel for this fraction of NVML's last sampling period.
     pub utilisation: Option<f64>,
-    /// Since the driver was loaded.
+    /// Energy is counted from when the driver was loaded.
     pub joules: Option<f64>,
-    /// These are read only while the GPU has no clock order.
+    /// The counters are read only while the GPU has no clock order.
     pub counters: Counters,
 }
 
-/// What a GPU has done since this process first read it.
+/// Counts the work that a GPU has done since this process first read it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counters {
     pub nvlink_bytes: Option<Total>,
@@ -42,7 +42,7 @@ pub struct Counters {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Total {
-    /// The middle of the call that read it, as the time since the Unix epoch.
+    /// The timestamp is the middle of the NVML call, as the time since the Unix epoch.
     pub at: Duration,
     pub value: f64,
 }

@@ -22,7 +22,8 @@ const HUNG_AFTER: Duration = Duration::from_secs(10);
 pub struct Hardware(Arc<Shared>);
 
 impl Hardware {
-    /// Resets whatever an earlier agent left locked, once the driver is found under one of the roots.
+    /// Starts the GPUs' threads. Once the driver is found under one of the roots, they reset whatever
+    /// an earlier agent left locked.
     pub fn start(
         driver_roots: Vec<PathBuf>,
         state_folder: &Path,
@@ -57,7 +58,8 @@ impl Hardware {
         self.0.change(|state| _ = state.orders.remove(uuid));
     }
 
-    /// While it is released, clocks are reset and the library is unloaded, so that the driver can be replaced.
+    /// Releases NVML or takes it back. While it is released, clocks are reset and the library is unloaded, so that the
+    /// driver can be replaced.
     pub fn set_released(&self, is_released: bool) {
         if self.0.state().is_released != is_released {
             // The fault stays until NVML is loaded again, so every thread stops, however brief the release.
@@ -66,7 +68,7 @@ impl Hardware {
         }
     }
 
-    /// The GPUs that are still locked after this long.
+    /// Resets every clock, waiting at most `timeout`, and returns the UUIDs of the GPUs that are still locked.
     pub fn restore(&self, timeout: Duration) -> Vec<String> {
         self.set_released(true);
         drop(self.0.wait_while(timeout, |state| state.is_loaded));

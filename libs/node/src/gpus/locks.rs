@@ -11,7 +11,7 @@ use nvml_wrapper::error::NvmlError::{InvalidArg, NoPermission, NotFound, NotSupp
 use super::Driver;
 use crate::{Error, Result, journal::Journal};
 
-/// MHz by UUID. It is never held during a call to NVML, which may hang.
+/// Records each locked clock in MHz, by the GPU's UUID. The mutex is never held during a call to NVML, which may hang.
 pub struct ClockLocks(Mutex<Journal<u32>>);
 
 impl ClockLocks {
@@ -23,7 +23,7 @@ impl ClockLocks {
         self.journal().has_changes()
     }
 
-    /// With a damaged journal, any GPU may be locked, at a clock that is not known.
+    /// Assumes, if the journal is damaged, that every GPU is locked at an unknown clock.
     pub(super) fn recover(&self, driver: &Driver) {
         self.journal().recover(|| driver.uuids().map(|uuid| (uuid.into(), 0)).collect());
     }
@@ -36,7 +36,7 @@ impl ClockLocks {
         self.journal().entries().keys().cloned().collect()
     }
 
-    /// All at once, so that a GPU that fails or hangs holds up no other.
+    /// Resets every locked GPU in parallel, so that one that fails or hangs holds up no other.
     pub fn reset_all(&self, driver: &Driver) -> Result<()> {
         self.recover(driver);
         let uuids = self.uuids();

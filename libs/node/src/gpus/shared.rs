@@ -8,12 +8,12 @@ use std::{
 
 use super::{ClockLocks, Fault, Gpu};
 
-/// What one pod's governor wants of a GPU. Unless it is given again in time, the clock is reset.
+/// Says what one pod's governor wants of a GPU. Unless the order is renewed before it expires, the clock is reset.
 #[derive(Clone, Debug)]
 pub struct Order {
     pub pod_uid: String,
     pub mhz: Option<u32>,
-    /// The time between readings.
+    /// The GPU is read at this interval.
     pub period: Duration,
     pub expires: Instant,
 }
@@ -28,10 +28,10 @@ pub(super) struct Shared {
 
 #[derive(Default)]
 pub(super) struct State {
-    /// By UUID, with when each one's thread last spoke.
+    /// GPUs are keyed by UUID, each with the time of its thread's last update.
     pub gpus: BTreeMap<String, (Gpu, Instant)>,
     pub orders: BTreeMap<String, Order>,
-    /// Why NVML is not loaded, or should be loaded again.
+    /// The fault says why NVML is not loaded, or should be loaded again.
     pub fault: Option<Fault>,
     pub is_released: bool,
     pub is_loaded: bool,

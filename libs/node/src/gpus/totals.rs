@@ -12,24 +12,24 @@ const FILE: &str = "busy.json";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GpuCounter {
-    /// Bytes sent over all NVLinks.
+    /// Counts the bytes sent over all NVLinks.
     NvlinkBytes,
-    /// Bytes sent and received over PCIe.
+    /// Counts the bytes sent and received over PCIe.
     PcieBytes,
-    /// SM cycles in which tensor cores were active. GPUs before Hopper lack it.
+    /// Counts the SM cycles in which tensor cores were active. GPUs before Hopper lack it.
     TensorActivity,
-    /// Seconds in which a kernel ran.
+    /// Counts the seconds in which a kernel ran.
     Utilisation,
 }
 
 /// The totals start again from zero when the GPUs agent restarts or loads NVML again.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct GpuTotals {
-    /// The time since the Unix epoch up to which `seconds` is summed.
+    /// `seconds` is summed up to this time since the Unix epoch.
     at: Duration,
-    /// Utilisation summed over time, by UUID.
+    /// Each GPU's utilisation is summed over time, and keyed by UUID.
     seconds: BTreeMap<String, f64>,
-    /// The other totals, by UUID. An older agent does not write them.
+    /// The other totals are keyed by UUID too. An older agent does not write them.
     #[serde(default)]
     counters: BTreeMap<String, Counters>,
 }

@@ -8,11 +8,12 @@ use super::{
     shared::{Shared, State},
 };
 
-/// The time between readings of a GPU that nobody governs, and of one that cannot be read.
+/// A GPU that nobody governs is read at this interval, and one that cannot be read is tried every `FAULT_PERIOD`.
 const SLOW_PERIOD: Duration = Duration::from_millis(250);
 const FAULT_PERIOD: Duration = Duration::from_secs(5);
 const USERS_PERIOD: Duration = Duration::from_secs(1);
-/// How long a GPU that refused a lock is left alone. Each refusal in a row doubles it, so many times.
+/// A GPU that refused a lock is left alone for this long. Each refusal in a row doubles the delay, up
+/// to this many times.
 const RETRY_AFTER: (Duration, u32) = (Duration::from_secs(30), 5);
 
 pub(super) struct Worker<'a> {
@@ -20,14 +21,14 @@ pub(super) struct Worker<'a> {
     driver: &'a Driver,
     gpu: Gpu,
     counters: CounterReader<'a>,
-    /// What no retry can cure, such as MIG.
+    /// No retry can cure this fault, as when MIG is on.
     lasting_fault: Option<Fault>,
     read_fault: Option<Fault>,
-    /// Until when it stands.
+    /// After the GPU refuses a clock change, the fault stands until this time.
     refusal: Option<(Instant, Fault)>,
     refusals: u32,
     next_reset: Instant,
-    /// When its processes were last checked, for which pod, and a stranger among them.
+    /// The last check of the GPU's processes is cached: its time, the pod's UID, and any fault that it found.
     users: Option<(Instant, String, Option<Fault>)>,
 }
 
@@ -49,7 +50,8 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Its first turn has no order, so it starts by resetting what an earlier agent left. It ends with a reset too.
+    /// Runs until NVML is released or fails. The first iteration has no order, so it resets what an earlier agent left
+    /// locked. The clock is reset at the end too.
     pub fn run(mut self) {
         let uuid = self.gpu.uuid.clone();
         let mut order = None;
@@ -117,7 +119,8 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// The kubelet does not know of a pod that reaches GPUs by `NVIDIA_VISIBLE_DEVICES`, or of the host's programs.
+    /// Checks that only the order's pod uses the GPU. The kubelet does not know of a pod that reaches GPUs by
+    /// `NVIDIA_VISIBLE_DEVICES`, or of the host's programs.
     fn check_users(&mut self, order: Option<&Order>) {
         self.users.take_if(|(at, uid, _)| at.elapsed() >= USERS_PERIOD || order.is_none_or(|it| it.pod_uid != *uid));
         if let Some(Order { pod_uid, .. }) = order.filter(|_| self.users.is_none()) {
@@ -131,7 +134,7 @@ impl<'a> Worker<'a> {
     }
 }
 
-/// One that cannot be found has just ended.
+/// Returns true if a process is outside the pod. One that cannot be found has just ended, and does not count.
 fn is_stranger(pid: u32, pod_uid: &str) -> bool {
     let groups = std::fs::read_to_string(format!("/proc/{pid}/cgroup"));
     groups.is_ok_and(|groups| !groups.replace('_', "-").contains(pod_uid))

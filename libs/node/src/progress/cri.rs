@@ -9,7 +9,7 @@ use std::time::Duration;
 
 /// A partial record this long may have been cut by the runtime, even within a number. A shorter one is a whole write.
 const CUT_BYTES: usize = 4096;
-/// The rest of an unfinished line is dropped.
+/// An unfinished line is cut off after this many bytes.
 const MOST_UNFINISHED_BYTES: usize = 16 << 10;
 
 struct Record<'a> {

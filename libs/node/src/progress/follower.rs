@@ -17,8 +17,8 @@ use super::{
     tail::Tail,
 };
 
-/// A pattern of a tenant's own can be made slow, so it sees only the start of each line, and is not tried again after
-/// this long in one reading. The log is then left alone for a hundred times as long as the reading took.
+/// A tenant's own pattern can be made slow, so it sees only the start of each line, and is not tried again after this
+/// long in one reading. The log is then left alone for a hundred times as long as the reading took.
 const PATTERN_TIME: Duration = Duration::from_millis(50);
 const PATTERN_BYTES: usize = 1024;
 
@@ -26,7 +26,7 @@ const PATTERN_BYTES: usize = 1024;
 pub struct LogFollower {
     pod_logs: PathBuf,
     pattern: Option<Regex>,
-    /// Each container's log, by its folder.
+    /// Each container's log is keyed by its folder.
     logs: BTreeMap<PathBuf, ContainerLog>,
     steps: StepCounter,
     rests_until: Instant,
@@ -106,7 +106,8 @@ impl ContainerLog {
     }
 }
 
-/// Rotated files have a timestamp after `.log`, and so are passed over.
+/// Returns the highest restart count among a container's logs. Rotated files have a timestamp after
+/// `.log`, and so are skipped.
 fn latest_restart(folder: &Path) -> Option<u32> {
     let restarts = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_suffix(".log")?.parse().ok();
     fs::read_dir(folder).ok()?.flatten().filter_map(restarts).max()

@@ -18,12 +18,12 @@ macro_rules! patterns {
 patterns! {
     ANSI_ESCAPE = r"\x1b\[[0-?]*[ -/]*[@-~]";
     MEGATRON = r"iteration +([0-9]+)/ *[0-9]+ \|";
-    /// Its validation line differs only by the word before.
+    /// torchtitan's validation line differs from its training line only by a leading word.
     TORCHTITAN = r"(?<validation>validate )?step: +(?<step>[0-9]+) +loss: ";
     TRAINER_METRICS = r"\{'loss': [^{}]*'learning_rate': ";
     /// Lightning draws this in place of tqdm if Rich is installed.
     RICH_BAR = r"Epoch [0-9]+(?:/-?[0-9]+)? [^0-9]*([0-9]+)/(?:[0-9]+|--) +[0-9:]+ •";
-    /// Bars that count bytes, examples, files or epochs have other units.
+    /// Only these units match, since bars that count bytes, examples, files or epochs have others.
     TQDM_BAR = &r"(?x)
         (?: (?:[0-9]+%)? (?:\|[^|]*\|)? \x20 (?<step>[0-9]+) / (?:(?<length>[0-9]+)|\?) | (?:^|\x20) (?<count>[0-9]+) UNIT )
         \x20\[ (?<elapsed>[0-9:]+) (?:<[0-9:?]+)? ,\x20+ [0-9.?]+ (?:UNIT/s|s/UNIT[,\]])"
@@ -48,23 +48,23 @@ pub enum Format {
     TrainerMetrics,
     RichBar,
     Tqdm {
-        /// A hash of the bar's description without its numbers, if it has one.
+        /// The label is a hash of the bar's description without its numbers, if it has one.
         label: Option<u64>,
         length: Option<u64>,
     },
 }
 
-/// What one line or redraw says of training.
+/// Holds what one line or redraw says of training.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LoggedStep {
     pub format: Format,
     pub step: Option<u64>,
-    /// How long the bar has run, in whole seconds.
+    /// The bar has run for this long, in whole seconds.
     pub elapsed: Option<Duration>,
 }
 
 impl Format {
-    /// Returns true if both belong to one sequence. Epochs can differ a little in length, but bars with no
+    /// Returns true if both formats belong to one sequence. Epochs can differ a little in length, but bars with no
     /// description have only their length to tell them apart.
     pub fn continues(self, earlier: Self) -> bool {
         match (self, earlier) {
@@ -80,7 +80,8 @@ impl Format {
     }
 }
 
-/// Only `pattern` is tried if there is one, and its first group is the step number.
+/// Returns the step that a line reports. If there is a `pattern`, only that is tried, and its first
+/// group is the step number.
 pub fn recognise(line: &str, pattern: Option<&Regex>) -> Option<LoggedStep> {
     let line = &*ANSI_ESCAPE.replace_all(line, "");
     let numbered = |format, step| LoggedStep { format, step: Some(step), elapsed: None };
@@ -117,14 +118,14 @@ fn tqdm(line: &str) -> Option<LoggedStep> {
     })
 }
 
-/// Numbers are left out, since a description often holds the epoch or the loss.
+/// Hashes a description without its numbers, since it often holds the epoch or the loss.
 fn hash_letters(description: &str) -> u64 {
     let mut hasher = DefaultHasher::new();
     description.bytes().filter(u8::is_ascii_alphabetic).for_each(|letter| hasher.write_u8(letter));
     hasher.finish()
 }
 
-/// A user's group may take in padding and thousands separators.
+/// Parses a step number. A user's capture group may include padding and thousands separators.
 fn step_number(group: regex::Match) -> Option<u64> {
     group.as_str().replace([',', '_', ' '], "").parse().ok()
 }

@@ -10,16 +10,16 @@ const LAG_STRIDES: u64 = 4;
 
 #[derive(Default)]
 pub struct Series {
-    /// The highest step of this epoch.
+    /// This epoch has reached this step.
     last: Option<u64>,
-    /// The highest step of the epoch before, which slower ranks may yet print.
+    /// The previous epoch ended at this step, which slower ranks may yet print.
     previous_end: Option<u64>,
     increases: VecDeque<u64>,
     has_skipped: bool,
 }
 
 impl Series {
-    /// Returns the steps done since the last number. `length` is that of an epoch.
+    /// Returns the steps done since the last number. `length` is the number of steps in an epoch.
     pub fn observe(&mut self, step: u64, length: Option<u64>) -> u64 {
         let last = *self.last.get_or_insert(step);
         let has_skipped = std::mem::take(&mut self.has_skipped);
@@ -51,7 +51,8 @@ impl Series {
         if increase <= stride.saturating_mul(MOST_STRIDES) { increase } else { 0 }
     }
 
-    /// A lower step is from a slower rank, a new epoch, or a return to a checkpoint.
+    /// Returns the steps done when the number falls, which means a slower rank, a new epoch or a return
+    /// to a checkpoint.
     fn fall(&mut self, last: u64, step: u64, length: Option<u64>) -> u64 {
         let stride = self.stride();
         let lag = if step > last / 2 { stride.saturating_mul(LAG_STRIDES) } else { stride };
@@ -65,7 +66,7 @@ impl Series {
         [unshown, step].into_iter().filter(|steps| *steps <= stride).fold(0, u64::saturating_add)
     }
 
-    /// Returns the usual increase between two numbers. The largest of late is left out, as it may be a resume.
+    /// Returns the usual increase between two numbers. The largest recent one is left out, as it may be a resume.
     fn stride(&self) -> u64 {
         let mut increases = Vec::from(self.increases.clone());
         increases.sort_unstable();

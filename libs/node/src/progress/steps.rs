@@ -16,9 +16,9 @@ use super::{
 const MOST_CANDIDATES: usize = 32;
 /// Credited time fades with this time constant, so that a sequence that has ended is overtaken.
 const MEMORY: Duration = Duration::from_secs(3600);
-/// A sequence needs this many times the leader's time to take over, so that two alike do not take turns.
+/// A sequence needs this many times the leader's time to take over, so that two similar ones do not alternate.
 const TAKEOVER_RATIO: f64 = 2.0;
-/// The share of its time that is credited to a sequence that does not say it counts training steps.
+/// A sequence that does not say it counts training steps is credited with only this share of its time.
 const UNLABELLED_SHARE: f64 = 0.25;
 
 /// Identifies one of a pod's containers.
@@ -35,10 +35,10 @@ struct Candidate {
     container: ContainerId,
     format: Format,
     series: Series,
-    /// The time of its last report, and what its bar then gave as elapsed.
+    /// The sequence last reported at this time, and its bar then showed `elapsed`.
     seen_at: Duration,
     elapsed: Duration,
-    /// Its credited time in seconds, as of `seen_at`.
+    /// The credited time is in seconds, as of `seen_at`.
     credit: f64,
     is_leader: bool,
 }
@@ -46,7 +46,7 @@ struct Candidate {
 /// Shares out a container's time among its sequences.
 struct Clock {
     last_advance: Duration,
-    /// What is left of the time before that advance. One record can hold many advances.
+    /// This much of the time before the last advance is not yet credited. One record can hold many advances.
     unclaimed: Duration,
 }
 

@@ -7,10 +7,10 @@ use std::{
     path::Path,
 };
 
-/// The most that is read from a file at once. It holds several of containerd's longest records, of 16 KiB.
+/// At most this much is read from a file at once. It holds several of containerd's longest records, of 16 KiB.
 const MOST_BYTES: u64 = 128 << 10;
 
-/// It keeps the file open, so that the last records can be read after the kubelet has rotated it.
+/// Keeps a log file open, so that the last records can be read after the kubelet has rotated it.
 pub struct Tail {
     file: File,
     inode: u64,
@@ -21,7 +21,7 @@ pub struct Tail {
 pub struct Appended {
     /// Each record ends in a newline. After a skip, the first may lack its start.
     pub records: Vec<u8>,
-    /// Is true if records before these went unread.
+    /// The flag is set if records before these went unread.
     pub has_skipped: bool,
 }
 

@@ -13,7 +13,8 @@ pub fn network_bytes(procfs: &Path, pid: u32) -> Option<f64> {
     bytes_sent(&String::from_utf8_lossy(&table))
 }
 
-/// Each row has an interface's name, a colon, eight counts of what it received, and then the bytes that it sent.
+/// Sums the bytes sent in `/proc/net/dev`. Each row has an interface's name, a colon, eight counts of what it received,
+/// and then the bytes that it sent.
 fn bytes_sent(table: &str) -> Option<f64> {
     let sent = |row: &str| row.split_once(':')?.1.split_whitespace().nth(8)?.parse::<u64>().ok();
     table.lines().filter_map(sent).map(|bytes| bytes as f64).reduce(|sum, bytes| sum + bytes)
@@ -25,7 +26,8 @@ pub fn rdma_bytes(sysfs: &Path) -> Option<f64> {
     ports.filter_map(|port| port_bytes(&port)).reduce(|sum, bytes| sum + bytes)
 }
 
-/// InfiniBand and RoCE count in words of four bytes. EFA has only its own counter, in bytes.
+/// Returns the bytes sent on a port. InfiniBand and RoCE count in words of four bytes. EFA has only its
+/// own counter, in bytes.
 fn port_bytes(port: &Path) -> Option<f64> {
     let count = |name| Some(fs::read_to_string(port.join(name)).ok()?.trim().parse::<u64>().ok()? as f64);
     count("counters/port_xmit_data").map(|words| words * 4.0).or_else(|| count("hw_counters/tx_bytes"))

@@ -113,7 +113,7 @@ fn while_the_journal_cannot_be_written_every_borrower_is_throttled() {
     assert_eq!((rig.states(), rig.cpusets()), (["running"; 2], LENT.map(String::from)));
 }
 
-/// The files are those that the first release wrote, with two trainers fenced and two borrowers confined.
+/// The files are those that the first release wrote, with two trainers' cpusets narrowed and two borrowers confined.
 #[test]
 fn an_upgrade_undoes_the_fences_of_the_first_release() {
     let mut rig = Rig::new(Version::V2);

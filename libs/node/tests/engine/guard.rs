@@ -7,7 +7,7 @@ use crate::rig::{Rig, Version};
 
 const WINDOW: Duration = Duration::from_millis(1024);
 
-/// The operator has told the node this dose.
+/// Returns a rig whose job the operator has given these shares of running and of soaking windows.
 fn dosed(duty: f64, soak: f64, slowdown: Option<f64>) -> Rig {
     let mut rig = Rig::lending(Version::V2);
     rig.plan.jobs[0].regime =
@@ -21,7 +21,7 @@ fn run_until(rig: &mut Rig, reach: Reach) -> Report {
     (0..400).map(|_| rig.run(0.05)).find(|report| report.restraint.reach == reach).unwrap()
 }
 
-/// The share of this many seconds for which the worker ran.
+/// Runs for this many seconds, and returns the share of them for which the worker ran.
 fn duty(rig: &mut Rig, seconds: u32) -> f64 {
     let runs = |_: &u32| {
         rig.run(0.25);

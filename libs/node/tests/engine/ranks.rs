@@ -6,7 +6,7 @@ use gleaner_node::cores::PERIOD;
 
 use crate::rig::{Rig, Thread, Version};
 
-/// A shared-pool trainer with a rank on each socket. Each has a main thread and a loader that sleeps.
+/// Returns a shared-pool trainer with a rank on each socket. Each has a main thread and a loader that sleeps.
 fn two_ranks() -> Rig {
     let mut rig = Rig::new(Version::V2);
     rig.plan.trainers[0].exclusive = Default::default();
@@ -17,7 +17,7 @@ fn two_ranks() -> Rig {
     rig
 }
 
-/// Looks as the agent does, and returns how many looks it took until a turn gave cores back.
+/// Samples threads as the agent does, and returns how many samples it took until cores were given back.
 fn looks_until_reclaimed(rig: &mut Rig) -> Option<u32> {
     (1..=5).find(|_| {
         rig.advance(PERIOD);

@@ -23,7 +23,7 @@ pub enum Version {
     V2,
 }
 
-/// One of the trainer's threads, with the shares of the time for which it runs and waits.
+/// Describes one of the trainer's threads, with the shares of the time for which it runs and waits.
 #[derive(Clone, Copy)]
 pub struct Thread {
     pub mask: &'static str,
@@ -37,17 +37,17 @@ pub struct Rig {
     pub plan: Plan,
     pub progress: Progress,
     pub threads: Vec<Thread>,
-    /// What offline work costs the job, if the job has a counter.
+    /// Offline work slows the job by this fraction. With `None`, the job has no progress counter.
     pub slowdown: Option<f64>,
     pub version: Version,
     steps: f64,
-    /// By thread or cgroup.
+    /// Totals are keyed by thread ID or cgroup.
     totals: BTreeMap<String, CpuTime>,
 }
 
 impl Rig {
     pub fn new(version: Version) -> Self {
-        // In memory, since a run rewrites its files thousands of times.
+        // The folder is in memory, since a run rewrites its files thousands of times.
         let folder = tempfile::tempdir_in("/dev/shm").unwrap();
         let root = folder.path().join("cgroup");
         for name in ["state", "proc", "cgroup"] {
@@ -164,7 +164,7 @@ impl Rig {
         write(self.folder.path().join("proc").join(file), value);
     }
 
-    /// The node has 100 GiB.
+    /// Sets how much of the node's 100 GiB is available.
     pub fn set_available_memory(&self, gibibytes: u64) {
         self.write_proc(
             "meminfo",
@@ -172,7 +172,7 @@ impl Rig {
         );
     }
 
-    /// Those of the replica and of the worker. On v2 a pod's container must have the same.
+    /// Returns the cpusets of the replica and the worker. On v2, it checks that a pod's container has the same.
     pub fn cpusets(&self) -> [String; 2] {
         ["podonline", "podoffline"].map(|pod| {
             let cpus = self.read(&format!("{pod}/main/cpuset.cpus"));
@@ -181,7 +181,7 @@ impl Rig {
         })
     }
 
-    /// Whether the replica and the worker run, are throttled or are frozen.
+    /// Returns whether the replica and the worker are running, throttled or frozen.
     pub fn states(&self) -> [&'static str; 2] {
         ["podonline", "podoffline"].map(|pod| self.state_of(pod))
     }
@@ -245,7 +245,7 @@ impl Rig {
         }
     }
 
-    /// Returns what the watchdog does: true if there were borrowers to stop.
+    /// Stops abandoned borrowers as the watchdog does. Returns true if there were any.
     pub fn act_as_the_watchdog(&self) -> bool {
         let cgroups = Cgroups::open(&self.folder.path().join("cgroup")).unwrap();
         Confinement::open(&cgroups, &self.state("")).unwrap().stop_abandoned().unwrap()

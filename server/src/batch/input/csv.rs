@@ -13,14 +13,14 @@ use csv::{ByteRecord, ReaderBuilder};
 use crate::batch::row::{Fields, MAX_ROW_BYTES, NOT_UTF8, Row, Rows, find_column};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
-/// With one column, nothing is a delimiter. Text does not hold this byte.
+/// A file with one column is read with this delimiter, which text never holds.
 const NO_DELIMITER: u8 = 0x1f;
 const MAX_TITLE_LINES: usize = 50;
-/// A last record of our own. If it is not read as one, a quote was left open.
+/// This sentinel record is appended to the input. If it is not read as a record, a quote was left open.
 const END: &str = "\0end of input\0";
 
 struct Header {
-    /// The lines above it.
+    /// This many lines come before the header.
     skip: usize,
     delimiter: u8,
     names: Vec<String>,
@@ -112,7 +112,7 @@ fn find_header(head: &[u8], column: &str) -> Result<Header> {
 }
 
 impl Header {
-    /// Files joined with `cat` have the header again in the middle.
+    /// Returns true if a record repeats the header, as it does in the middle of files joined with `cat`.
     fn is_repeated_in(&self, record: &ByteRecord) -> bool {
         let cells = record.iter().map(|cell| cell.strip_prefix("\u{feff}".as_bytes()).unwrap_or(cell).trim_ascii());
         self.names.len() > 1 && cells.eq(self.names.iter().map(String::as_bytes))

@@ -31,14 +31,14 @@ use crate::{
 
 const TABLE_EXTENSIONS: [&str; 8] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet", "pq", "jsonlines"];
 const IMAGE_EXTENSIONS: [&str; 3] = ["jpg", "jpeg", "png"];
-/// Up to this size, local files are known by their content, and may be copied or touched between runs.
+/// Up to this total size, local files are identified by their content, and may be copied or touched between runs.
 const HASHED_BYTES: u64 = 1 << 30;
 
 pub struct Input<'a> {
     pub store: Store,
     pub files: Vec<Entry>,
     options: &'a Options,
-    /// How far the readers have got, in bytes as stored.
+    /// The readers have consumed this many bytes, as stored.
     consumed: Arc<AtomicU64>,
 }
 
@@ -55,7 +55,7 @@ impl<'a> Input<'a> {
         self.options.model.task == Task::ImageClassification
     }
 
-    /// The things whose rows are cut into chunks: each file, or all the images together.
+    /// Returns the number of tables whose rows are cut into chunks. Each file is one, or all the images together are.
     pub fn tables(&self) -> usize {
         if self.is_images() { 1 } else { self.files.len() }
     }
@@ -68,7 +68,7 @@ impl<'a> Input<'a> {
         self.consumed.load(Relaxed)
     }
 
-    /// The file that a row came from.
+    /// Returns the file that a row came from.
     pub fn file_of(&self, table: usize, row: &Row) -> &Entry {
         &self.files[if self.is_images() { row.line as usize - 1 } else { table }]
     }
@@ -83,7 +83,7 @@ impl<'a> Input<'a> {
         Ok(Box::new(rows.map(move |row| row.with_context(|| format!("cannot read {name}")))))
     }
 
-    /// A mistyped column stops the run at once, before it has rejected a whole file.
+    /// Checks that the wanted columns exist, so that a mistyped one stops the run before it has rejected a whole file.
     pub fn check_columns(&self, table: usize, first_chunk: &[Row]) -> Result<()> {
         let options = self.options;
         let mut wanted: Vec<_> = options.keep.iter().map(|column| ("keep", column)).collect();
@@ -104,7 +104,7 @@ impl<'a> Input<'a> {
         }
     }
 
-    /// Changes if any file does.
+    /// Returns a digest that changes if any file does.
     pub fn fingerprint(&self) -> Result<String> {
         let is_small = self.files.iter().map(|file| file.size).sum::<u64>() <= HASHED_BYTES;
         let mut digest = Sha256::new();
@@ -151,7 +151,7 @@ impl<'a> Input<'a> {
     }
 }
 
-/// The lower-case extension, under any `.gz`.
+/// Returns the lower-case extension, ignoring any `.gz`.
 fn extension(name: &str) -> String {
     let name = name.to_lowercase();
     name.trim_end_matches(".gz").rsplit_once('.').map(|(_, extension)| extension.into()).unwrap_or_default()

@@ -10,7 +10,7 @@ use crate::batch::row::{Row, Rows, find_column};
 
 const ROWS_AT_ONCE: usize = 256;
 
-/// How many rows there are, and the rows.
+/// Returns the number of rows in a Parquet file, and the rows.
 pub(super) fn rows(file: File, column: &str) -> Result<(u64, Rows<'static>)> {
     let builder = ParquetRecordBatchReaderBuilder::try_new(file)?;
     let names: Vec<_> = builder.schema().fields().iter().map(|field| field.name().as_str()).collect();

@@ -4,7 +4,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::text;
 
-/// Each row's line, and its text or why it has none.
+/// Returns each row's line number, with its text or the reason why it has none.
 fn read(content: &[u8], extension: &str) -> Result<Vec<(u64, String)>, String> {
     let rows = text::rows(content, extension, "text", None).and_then(|rows| rows.collect::<anyhow::Result<Vec<_>>>());
     let describe = |row: crate::batch::row::Row| {

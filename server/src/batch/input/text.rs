@@ -10,21 +10,22 @@ use flate2::read::MultiGzDecoder;
 use super::{csv, jsonl};
 use crate::batch::row::Rows;
 
-/// Enough to find a header under a title.
+/// This much of a file is enough to find a header under a title.
 const HEAD_BYTES: u64 = 64 << 10;
 
 pub fn encoding(label: &str) -> Result<&'static Encoding> {
     Encoding::for_label(label.as_bytes()).context("that is not the name of an encoding")
 }
 
-/// The first bytes, and a reader that still gives them.
+/// Returns the first `count` bytes, and a reader that still yields them.
 pub(super) fn peek<R: Read>(mut reader: R, count: u64) -> io::Result<(Vec<u8>, impl Read + use<R>)> {
     let mut head = Vec::new();
     reader.by_ref().take(count).read_to_end(&mut head)?;
     Ok((head.clone(), Cursor::new(head).chain(reader)))
 }
 
-/// The extension says whether it is JSONL or CSV, and failing that, the first character does.
+/// Returns the rows of a text file. The extension says whether it is JSONL or CSV, and failing that,
+/// the first character does.
 pub(super) fn rows<'a>(
     file: impl Read + 'a,
     extension: &str,

@@ -24,7 +24,7 @@ const LISTING: &str = "_listing.json";
 const SUCCESS: &str = "_SUCCESS";
 const SHARDS: &str = "_shards";
 
-/// Its parts sort in the input's order.
+/// Identifies a chunk. Part files are named after it, so that they sort in the input's order.
 #[derive(Clone, Copy, Debug)]
 pub struct ChunkId {
     pub table: usize,
@@ -43,7 +43,7 @@ pub struct Tally {
     pub rejected: u64,
 }
 
-/// What a row gains.
+/// Holds the model's result, which is added to a row.
 pub enum Prediction {
     Embedding(Vec<f32>),
     Label(String, f32),
@@ -69,7 +69,7 @@ pub struct Answered {
 #[derive(Serialize)]
 pub struct Rejection {
     pub file: String,
-    /// An image has none.
+    /// An image has no line number.
     pub line: Option<u64>,
     pub reason: String,
 }
@@ -77,13 +77,13 @@ pub struct Rejection {
 pub struct Output<'a> {
     store: Store,
     options: &'a Options,
-    /// What was there when this run began.
+    /// The folder held these files when this run began.
     found: HashMap<String, Entry>,
-    /// This shard's parts, whichever run wrote them.
+    /// This shard has this many parts, whichever run wrote them.
     parts: AtomicUsize,
 }
 
-/// Says that a shard has finished, with enough to tell if that is no longer so.
+/// Marks a shard as finished, with enough detail to tell if that is no longer so.
 #[derive(Serialize, Deserialize)]
 struct ShardMarker {
     job: String,
@@ -103,7 +103,8 @@ impl<'a> Output<'a> {
         self.store.describe(name)
     }
 
-    /// A folder with no results in it is free to take, so a run that failed at once can be corrected.
+    /// Claims the folder for this job. One with no results in it is free to take, so a run that failed
+    /// at once can be corrected.
     pub fn claim(&self, manifest: &Manifest) -> Result<()> {
         if self.can_go_on(|stored| manifest.check_against(stored))? {
             return Ok(());
@@ -121,7 +122,7 @@ impl<'a> Output<'a> {
         self.found.get(LISTING).map(read).transpose()
     }
 
-    /// Whether the stored manifest passes this check. If it does not and there are results, that is an error.
+    /// Returns true if the stored manifest passes `check`. If it does not and there are results, that is an error.
     fn can_go_on(&self, check: impl FnOnce(&[u8]) -> Result<()>) -> Result<bool> {
         let stored = self.store.stat(MANIFEST)?.map(|entry| self.store.read(&entry)).transpose()?;
         let verdict = stored.context(format!("it holds results but no {MANIFEST}")).and_then(|stored| check(&stored));
@@ -135,7 +136,7 @@ impl<'a> Output<'a> {
             .with_context(|| format!("cannot go on in {}; empty it, or choose another --output", self.store))
     }
 
-    /// How many of its rows were rejected, if this chunk was done before this run.
+    /// Returns the number of a chunk's rejected rows if an earlier run finished it, and otherwise `None`.
     pub fn done_before(&self, chunk: ChunkId, rows: usize) -> Result<Option<u64>> {
         let rejections =
             self.found.get(&rejected_name(chunk)).map(|entry| self.store.read(entry)).transpose()?.unwrap_or_default();
@@ -145,7 +146,7 @@ impl<'a> Output<'a> {
         Ok((has_part || rejected == rows).then_some(rejected as u64))
     }
 
-    /// The part comes last, since it is what marks the chunk as done.
+    /// Writes a chunk's rejections and results. The part file comes last, since it is what marks the chunk as done.
     pub fn write_chunk(&self, chunk: ChunkId, answered: &[Answered], rejections: &[Rejection]) -> Result<()> {
         if !rejections.is_empty() || self.found.contains_key(&rejected_name(chunk)) {
             self.store.write(&rejected_name(chunk), jsonl::rejections(rejections)?.into())?;
@@ -161,7 +162,7 @@ impl<'a> Output<'a> {
         self.store.write(&self.part_name(chunk), content?.into())
     }
 
-    /// The whole job's tally, if every shard has now finished.
+    /// Marks this shard as finished, and returns the whole job's tally if every shard now is.
     pub fn finish_shard(&self, manifest: &Manifest, tally: Tally) -> Result<Option<Tally>> {
         let Options { shard, shards, .. } = *self.options;
         if shards == 1 {
@@ -187,7 +188,7 @@ impl<'a> Output<'a> {
     }
 
     pub fn mark_success(&self, whole: Tally) -> Result<()> {
-        // Two shards that end together both get here, and one may sweep away the other's draft.
+        // Two shards that end together both get here, and one may delete the other's temporary file.
         let write = || self.store.write(SUCCESS, format!("{}\n", serde_json::json!(whole)).into());
         write().or_else(|_| write())?;
         self.store.sweep("");
@@ -203,8 +204,8 @@ fn rejected_name(chunk: ChunkId) -> String {
     format!("rejected-{chunk}.jsonl")
 }
 
-/// The index and the output name of each field that is kept. One whose name a result needs, such
-/// as a true `label`, is kept as `input_label`.
+/// Returns the index and the output name of each field that is kept. One whose name a result needs, such as a true
+/// `label`, is kept as `input_label`.
 fn kept<'a>(names: impl Iterator<Item = &'a str> + Clone, keep: &[String], gained: &[&str]) -> Vec<(usize, String)> {
     let wanted: Vec<_> = keep.iter().filter_map(|column| find_column(names.clone(), column)).collect();
     let rename = |name: &str| {

@@ -1,4 +1,4 @@
-//! Parquet in keeps its own types. For JSONL and CSV, each part's types are inferred from its rows.
+//! Writes Parquet. Parquet input keeps its own types. For JSONL and CSV, each part's types are inferred from its rows.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use super::{Answered, Prediction, kept};
 
 type Column = (String, ArrayRef);
 
-/// There must be at least one row.
+/// Encodes rows as a Parquet file. There must be at least one row.
 pub(super) fn part(rows: &[Answered], keep: &[String]) -> Result<Vec<u8>> {
     let inputs = if rows[0].typed.is_some() { own_columns(rows)? } else { inferred_columns(rows) };
     let kept = kept(inputs.iter().map(|(name, _)| name.as_str()), keep, rows[0].prediction.names());
