@@ -35,7 +35,7 @@ const STALL: Duration = Duration::from_secs(45);
 /// A pass covers the whole cluster, so in a large one, what can wait waits longer. Each wait has a millisecond for
 /// each pod of the cluster, within its range.
 struct Pace {
-    /// This follows each trigger, so that changes that come close together are handled in one pass.
+    /// This wait follows each trigger, so that changes that come close together are handled in one pass.
     debounce_ms: RangeInclusive<u64>,
     /// A pass is run this often with no trigger, since loads change, and warm-ups end, with no event to say so.
     resync_ms: RangeInclusive<u64>,
@@ -44,7 +44,7 @@ struct Pace {
 impl Pace {
     const PLANS: Self = Self { debounce_ms: 50..=50, resync_ms: 2000..=5000 };
     const SERVICES: Self = Self { debounce_ms: 50..=50, resync_ms: 2000..=2000 };
-    /// In a large cluster that never rests, these must leave the others time.
+    /// In a large cluster that changes constantly, the slow loops must leave time for the others.
     const SLOW: Self = Self { debounce_ms: 250..=4000, resync_ms: 2000..=2000 };
 }
 
@@ -57,7 +57,7 @@ struct Loops<'a> {
     cluster: &'a Cluster,
     durations: HistogramVec,
     errors: CounterVec,
-    /// When each loop last began to wait for its next pass.
+    /// Each loop records here when it last began to wait for its next pass.
     last_passes: RefCell<HashMap<&'static str, Instant>>,
 }
 
@@ -123,7 +123,7 @@ impl Loops<'_> {
         }
     }
 
-    /// A leader with a stalled loop is not ready, which is how `gleaner doctor` learns of it.
+    /// Marks the leader as not ready while a loop has stalled, which is how `gleaner doctor` learns of it.
     async fn report_stalls(&self, component: &Component) {
         let help = "1 for a loop that has finished no pass for 45 s.";
         let stalled = component.gauge("gleaner_operator_loop_stalled", help, &["loop"]);

@@ -75,7 +75,8 @@ async fn run(options: &'static Options) -> anyhow::Result<()> {
     outcome
 }
 
-/// The caches are filled only after the election, so that they show all that the last leader did.
+/// Waits to win the election, and then runs the loops. The caches are filled only after the election, so that they show
+/// all that the last leader did.
 async fn stand_by_and_lead(
     client: Client,
     options: &'static Options,

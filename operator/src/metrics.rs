@@ -49,7 +49,7 @@ impl Metrics {
         }
     }
 
-    /// Call it within [`Component::between_scrapes`].
+    /// Sets every gauge from the snapshot. Call it within [`Component::between_scrapes`].
     pub fn update(&self, snapshot: &Snapshot) {
         self.jobs.iter().chain(&self.services).chain([&self.power_phase, &self.agent_ready]).for_each(GaugeVec::reset);
         snapshot.all.training_jobs.iter().for_each(|job| self.set_job(job));
@@ -63,7 +63,8 @@ impl Metrics {
         }
     }
 
-    /// A pod that never starts is never scraped, so Prometheus cannot tell that it is down.
+    /// Reports an agent's readiness. A pod that never starts is never scraped, so Prometheus cannot tell by itself that
+    /// it is down.
     fn set_agent(&self, snapshot: &Snapshot, pod: &Pod) {
         let agent = [names::CORES_AGENT, names::GPUS_AGENT].into_iter().find(|name| snapshot.is_agent(pod, name));
         if let Some((node, agent)) = pods::node(pod).zip(agent) {

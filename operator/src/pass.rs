@@ -15,11 +15,11 @@ use crate::{
 
 const CONCURRENT_OBJECTS: u32 = 16;
 
-/// What one loop keeps between its passes.
+/// A reconciler holds what one loop keeps between its passes.
 pub struct Reconciler<'a> {
     cluster: &'a Cluster,
     writer: Rc<Writer>,
-    /// Each is keyed by what it does, in words. Its output is true if it succeeded.
+    /// Each task is keyed by a description of what it does. Its output is true if it succeeded.
     tasks: Tasks<String, bool>,
     failures: usize,
 }
@@ -50,7 +50,7 @@ impl<'a> Reconciler<'a> {
         self.cluster.snapshot()
     }
 
-    /// Returns once the tasks that the pass started have finished, or have proved slow.
+    /// Runs a pass, and returns once the tasks that it started have finished or gone into the background.
     pub async fn run(&mut self, snapshot: Snapshot, pass: impl AsyncFnOnce(&mut Pass)) {
         let Self { writer, tasks, failures, .. } = self;
         pass(&mut Pass { snapshot: Rc::new(snapshot), writer, tasks, failures }).await;
@@ -84,7 +84,8 @@ impl Pass<'_> {
         self.start_action(action, async move |writer, snapshot| work(writer, snapshot, &object).await).await;
     }
 
-    /// `action` says what the task does, and to which object.
+    /// Starts a task, unless one with the same `action` is still running. `action` says what the task does, and to
+    /// which object.
     pub async fn start_action(
         &mut self,
         action: String,

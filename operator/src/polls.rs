@@ -26,13 +26,13 @@ use crate::{
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 const CONCURRENT_POLLS: u32 = 64;
-/// How long an answer stands in for a pod that has stopped answering.
+/// A pod's last answer is used for this long after it stops answering.
 const KEPT_FOR: Duration = Duration::from_secs(30);
 
-/// Each pod's last answer, by its UID.
+/// Each pod's last answer is kept under the pod's UID.
 pub struct Answers<T>(HashMap<String, (Instant, Arc<T>)>);
 
-/// Each is `None` until its pods have all been asked once.
+/// Each field is `None` until its pods have all been polled once.
 #[derive(Clone, Default)]
 pub struct Polled {
     pub agents: Option<Arc<Answers<GuardSamples>>>,
@@ -52,7 +52,7 @@ impl<T> Answers<T> {
 }
 
 impl Answers<GuardSamples> {
-    /// By each job's UID, one for each node that reports on it.
+    /// Groups the samples by the job's UID. A job has one entry for each node that reports on it.
     pub fn by_job(&self) -> HashMap<&str, Vec<&JobSamples>> {
         let mut by_job = HashMap::<_, Vec<_>>::new();
         for (uid, samples) in self.0.values().flat_map(|(_, samples)| &samples.jobs) {

@@ -1,4 +1,5 @@
-//! A ReplicaSet replaces a borrower that the kubelet turned away, but never removes it. So they would pile up.
+//! Removes borrowers that the kubelet rejected. A ReplicaSet replaces them but never deletes them, so they would pile
+//! up.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,7 +11,7 @@ use crate::{
     pass::Pass,
 };
 
-/// Long enough to be noticed.
+/// A rejected pod is kept for this long, so that it can be noticed.
 const KEPT_FOR: Duration = Duration::from_secs(60);
 
 pub async fn clear_away(pass: &mut Pass<'_>) {

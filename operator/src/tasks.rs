@@ -19,13 +19,13 @@ pub struct Tasks<K, T> {
     slot_count: u32,
     running: JoinSet<Finished<K, T>>,
     finished: Vec<Finished<K, T>>,
-    /// A key is busy from the start of its task until `take_finished` returns the task's output.
+    /// A key is busy from when its task first has to wait until `take_finished` returns the task's output.
     busy: HashSet<K>,
 }
 
 pub struct Finished<K, T> {
     pub key: K,
-    /// This is `None` if the task timed out.
+    /// The output is `None` if the task timed out.
     pub output: Option<T>,
 }
 

@@ -13,7 +13,7 @@ use crate::{
 
 const WITH_CONDITIONS: [&str; 3] = ["TrainingJob", "OnlineInference", "OfflineInference"];
 
-/// The complaints that have been made, by the object's UID and generation.
+/// Each object is reported once for each generation. The set holds the UIDs and generations that have been reported.
 #[derive(Default)]
 pub struct Complaints(Rc<RefCell<HashSet<Version>>>);
 

@@ -34,7 +34,7 @@ pub struct Options {
     timeout: Duration,
 }
 
-/// Never fails: each agent also restores its node when it is stopped.
+/// Drains the cluster. It never fails, since each agent also restores its node when it is stopped.
 pub async fn run(client: Client, options: &Options, defaults: &'static Defaults) -> anyhow::Result<()> {
     match tokio::time::timeout(options.timeout, drain(&client, options, defaults)).await {
         Ok(Ok(())) => tracing::info!("every borrower has gone, and every node is on"),
@@ -85,7 +85,7 @@ async fn drain(client: &Client, options: &Options, defaults: &'static Defaults) 
     }
 }
 
-/// Returns once its pod has gone, so that it cannot undo our work.
+/// Scales the operator to zero, and returns once its pods have gone, so that it cannot undo our work.
 async fn stop_operator(client: &Client, name: &str) -> anyhow::Result<()> {
     let deployments = Api::<Deployment>::default_namespaced(client.clone());
     let to_zero = Patch::Merge(serde_json::json!({"spec": {"replicas": 0}}));

@@ -40,7 +40,7 @@ pub type Result<T = ()> = std::result::Result<T, Error>;
 pub enum Error {
     #[error("{0} already exists and belongs to something else")]
     NameTaken(String),
-    /// This holds the server's own words.
+    /// The string is the server's own message.
     #[error("{0}")]
     Refused(String),
     #[error("{0}")]
@@ -65,10 +65,11 @@ impl<K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Deb
 {
 }
 
-/// What one of the [`Children`] should be. Digesting it is most of the cost of checking it, so it can be kept.
+/// This holds the desired state of one of the [`Children`]. Computing its digest is most of the cost of checking it, so
+/// callers can keep it between passes.
 pub struct Desired<K> {
     child: K,
-    /// This is its kind and its key.
+    /// The ID is the child's kind and key.
     id: (String, Key),
     digest: String,
 }
@@ -81,15 +82,15 @@ impl<K: Namespaced> Desired<K> {
     }
 }
 
-/// Each loop has its own, so that it waits to see only its own writes.
+/// Each loop has its own writer, so that it waits to see only its own writes.
 pub struct Writer {
     client: Client,
     events: Recorder,
     children: Children,
-    /// By kind and key, the revision at which each child was last known to be right.
+    /// Each child's kind and key map to the revision at which it was last known to be right.
     checked: RefCell<HashMap<(String, Key), u64>>,
     written: RefCell<Positions>,
-    /// The key names the object, and has the digest of what was to be written.
+    /// A key names the object, and includes the digest of what was to be written.
     failures: RefCell<HashMap<String, Failure>>,
 }
 
@@ -155,7 +156,7 @@ impl Writer {
         Box::pin(self.delete(child.as_ref())).await
     }
 
-    /// Names are deterministic, so creating again from a stale cache does no harm.
+    /// Creates the child. Names are deterministic, so creating it again from a stale cache does no harm.
     pub async fn create<K: Namespaced>(&self, child: &K) -> Result {
         match self.api(child).create(&PostParams { field_manager: Some(MANAGER.into()), dry_run: false }, child).await {
             Ok(created) => tracing::info!("created {}", describe(&self.note(created))),
@@ -180,7 +181,8 @@ impl Writer {
         )
     }
 
-    /// Unlike a deletion, an eviction is not charged to a Job's failure budget. A first refusal is an Event of the pod.
+    /// Evicts the pod, and records the first refusal as an Event on it. Unlike a deletion, an eviction is not charged
+    /// to a Job's failure budget.
     pub async fn evict(&self, pod: &Pod, why: &str) -> Result {
         let key = format!("eviction {}", pod.uid().unwrap_or_default());
         let has_failed_before = self.failures.borrow().contains_key(&key);
@@ -222,7 +224,7 @@ impl Writer {
         unless_gone(self.api(object).patch_status(&object.name_any(), &params, &patch).await.map(|it| self.note(it)))
     }
 
-    /// For an object whose status cannot be read, and so must otherwise stay as it is.
+    /// Sets one condition on an object whose status cannot be decoded, and leaves the rest of the status as it is.
     pub async fn add_condition(&self, object: &Undecodable, condition: Condition) -> Result {
         let namespace = object.metadata.namespace.as_deref();
         let name = object.metadata.name.as_deref();
@@ -248,7 +250,7 @@ impl Writer {
         Ok(())
     }
 
-    /// False if the node has changed since the patch's `resourceVersion`.
+    /// Patches the node. Returns false if it has changed since the patch's `resourceVersion`.
     pub async fn patch_node(&self, node: &Node, patch: Value) -> Result<bool> {
         let api = Api::<Node>::all(self.client.clone());
         match api.patch(&node.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await {
@@ -257,7 +259,7 @@ impl Writer {
         }
     }
 
-    /// An Event. Losing one is no reason to fail.
+    /// Records an Event. A failure is only logged, since losing an Event is no reason to fail.
     pub async fn announce(&self, object: &ObjectReference, is_warning: bool, reason: &str, mut note: String) {
         note.truncate(note.floor_char_boundary(1000));
         let type_ = if is_warning { EventType::Warning } else { EventType::Normal };
@@ -269,8 +271,8 @@ impl Writer {
         }
     }
 
-    /// Passes can come twenty times a second, and a refusal usually lasts. So until its backoff has passed, a write
-    /// fails at once as it did before.
+    /// Runs the write, or repeats its last error at once if its backoff has not passed. Passes can come twenty times a
+    /// second, and a refusal usually lasts.
     async fn with_backoff<T>(&self, key: String, write: impl Future<Output = Result<T>>) -> Result<T> {
         let backoff = match self.failures.borrow().get(&key) {
             Some(last) if last.at.elapsed() < last.backoff => return Err(Error::Refused(last.message.clone())),
@@ -307,7 +309,7 @@ impl Writer {
     }
 }
 
-/// The metadata of a child that is deleted with its owner.
+/// Returns the metadata of a child that is deleted with its owner.
 pub fn child_metadata(owner: &impl Resource<DynamicType = ()>, name: &str) -> ObjectMeta {
     ObjectMeta {
         name: Some(name.into()),
@@ -318,7 +320,7 @@ pub fn child_metadata(owner: &impl Resource<DynamicType = ()>, name: &str) -> Ob
     }
 }
 
-/// Eight hex digits that change when the value does.
+/// Returns eight hex digits that change when the value does.
 pub fn digest(value: &impl Serialize) -> String {
     let hash = Sha256::digest(serde_json::to_vec(value).unwrap_or_default());
     hash[..4].iter().map(|byte| format!("{byte:02x}")).collect()
@@ -333,7 +335,8 @@ pub fn describe<K: Resource<DynamicType = ()>>(object: &K) -> String {
     format!("{} {namespace}{}", K::kind(&()), object.name_any())
 }
 
-/// A conflict is a failed UID precondition: the name now belongs to a successor.
+/// Treats an object that has gone as a success. A conflict is a failed UID precondition: the name now belongs to a
+/// successor.
 fn unless_gone<T>(outcome: kube::Result<T>) -> Result {
     match outcome {
         Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => Ok(()),

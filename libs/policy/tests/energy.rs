@@ -9,7 +9,7 @@ fn servers(nodes: u32) -> Pool {
     Pool { spare_devices: 0, nodes, devices_per_node: 1, node_watts: 200.0 }
 }
 
-/// With one capacity for each pool, and 100 to 300 W.
+/// Returns a service with one capacity for each pool, whose replicas draw 100 to 300 W.
 fn service(rate: f64, capacities: &[f64]) -> Service {
     let offer = |(pool, &capacity): (usize, &f64)| {
         Offer::new(pool, Curve::new(capacity, |rate| 100.0 + 200.0 * rate / capacity).unwrap())
@@ -25,7 +25,7 @@ fn plan(fleet: &Fleet) -> Counts {
     solve(fleet, Effort { time: Duration::MAX, ..Effort::default() }).counts
 }
 
-/// Whatever was already running becomes ready.
+/// Sets the running counts. Whatever was already running becomes ready.
 fn apply(fleet: &mut Fleet, counts: &Counts) {
     for (offer, count) in fleet.services.iter_mut().flat_map(|it| &mut it.offers).zip(counts.iter().flatten()) {
         (offer.ready, offer.running) = (offer.running.min(*count), *count);

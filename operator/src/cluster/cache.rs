@@ -1,4 +1,4 @@
-//! One kind's objects, kept fresh by a watch, and how fresh that is.
+//! A cache of one kind's objects, kept fresh by a watch, with a record of how fresh it is.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -15,26 +15,26 @@ use kube::{
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
-/// A namespace and a name.
+/// An object is keyed by its namespace and its name.
 pub type Key = (String, String);
 
-/// How far a kind's watch has come, or a write that it has yet to show.
+/// A position marks how far a kind's watch has come, or a write that the watch has yet to show.
 #[derive(Clone, Copy)]
 pub struct Position {
     pub version: u64,
-    /// When its last list began, or when the write was made.
+    /// A watch's position dates from the start of its last list, and a write's from when it was made.
     pub at: Instant,
 }
 
-/// By kind.
+/// Positions are keyed by kind.
 pub type Positions = HashMap<String, Position>;
 
-/// What every watch tells the loops.
+/// Every watch notifies the loops through these channels.
 #[derive(Clone, Default)]
 pub struct Signals {
-    /// It has a position for each kind that has been listed.
+    /// A kind has a position here once it has been listed.
     pub seen: watch::Sender<Positions>,
-    /// Something has changed that should not wait for a loop's next turn.
+    /// A message here triggers a pass, for a change that should not wait for the next resync.
     pub changes: watch::Sender<()>,
 }
 
@@ -56,7 +56,8 @@ pub fn version(object: &impl Resource) -> u64 {
 pub struct Cache<T>(Arc<Mutex<BTreeMap<Key, T>>>);
 
 impl<T: Clone + Send + 'static> Cache<T> {
-    /// It holds what `keep` makes of each object. One that comes or goes triggers a pass, as does a change that `is_relevant`.
+    /// Starts a watch, and caches what `keep` makes of each object. Adding or deleting an object triggers a pass, as
+    /// does a change for which `is_relevant` returns true.
     pub fn follow<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static>(
         kind: String,
         api: Api<K>,

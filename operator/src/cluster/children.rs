@@ -17,9 +17,9 @@ use super::{
     controller, only_ours,
 };
 
-/// The operator's name as a field manager.
+/// The operator uses this name as its field manager.
 pub const MANAGER: &str = "gleaner-operator";
-/// Of what the operator last made the child to be.
+/// This annotation holds the digest of the child as the operator last wrote it.
 pub const DIGEST_ANNOTATION: &str = "gleaner.dev/digest";
 
 #[derive(Clone)]
@@ -28,11 +28,11 @@ pub struct Child {
     pub owner_uid: Option<String>,
     pub digest: Option<String>,
     pub revision: u64,
-    /// Someone else has set some field, which may be one of ours.
+    /// Another field manager has set some field, which may be one of ours.
     pub has_other_editor: bool,
 }
 
-/// By kind.
+/// Each kind of child has its own cache.
 #[derive(Clone)]
 pub struct Children(HashMap<String, Cache<Child>>);
 
@@ -48,7 +48,7 @@ impl Children {
         ];
         let follow = |resource: ApiResource| {
             let api = Api::<PartialObjectMeta<DynamicObject>>::all_with(client.clone(), &resource);
-            // Most changes are our own. Another's edit is put right at the next turn.
+            // Most changes are our own, so they trigger no pass. Anyone else's edit is reverted in the next pass.
             let cache = Cache::follow(
                 resource.kind.clone(),
                 api,
@@ -82,7 +82,7 @@ impl Child {
             uid: object.uid(),
             owner_uid: controller(object).map(Into::into),
             digest: object.annotations().get(DIGEST_ANNOTATION).cloned(),
-            // Where there is a generation, it does not move with the status.
+            // The generation is preferred, since it does not change with the status.
             revision: object.meta().generation.map_or_else(|| cache::version(object), i64::unsigned_abs),
             has_other_editor: editors.any(|entry| entry.manager.as_deref() != Some(MANAGER)),
         }

@@ -10,10 +10,10 @@ const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DrainClass {
-    /// It is part of the node, and stops with it.
+    /// The pod is part of the node, and stops with it.
     PartOfNode,
     Evictable,
-    /// It keeps the node on.
+    /// The pod keeps the node on.
     Work,
 }
 

@@ -46,10 +46,10 @@ pub use self::{
     snapshot::{Objects, Snapshot, beside, learned_profile_name},
 };
 
-/// A write that no watch has shown by then never will be.
+/// A write that no watch has shown within this time never will be shown.
 const LONGEST_LAG: Duration = Duration::from_secs(120);
 
-/// An object that this release cannot read. It holds up no other.
+/// This release cannot decode the object. Other objects are reconciled regardless.
 pub struct Undecodable {
     pub resource: ApiResource,
     pub metadata: ObjectMeta,
@@ -81,7 +81,8 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Returns once every cache is full, since half a view would undo plans that are still right.
+    /// Starts the watches and returns once every cache is full, since a partial view would undo plans that are still
+    /// right.
     pub async fn watch(client: &Client) -> Self {
         let signals = Signals::default();
         let mut watches = Watches { client, signals: &signals, kinds: 0 };
@@ -96,7 +97,7 @@ impl Cluster {
             services: watches.all(),
             batches: watches.all(),
             profiles: watches.all(),
-            // A plan's spec is our own word, and counts once the agents have answered it.
+            // The operator writes a plan's spec itself, so only the agents' answer in the status triggers a pass.
             plans: watches.sifting(|_| (), |before: &NodePlan, after| before.status != after.status),
             nodes: watches.sifting(nodes::trim, nodes::is_relevant),
             namespaces: watches.all(),
@@ -117,7 +118,8 @@ impl Cluster {
         self.signals.changes.subscribe()
     }
 
-    /// A pass that did not see the last one's writes would do their work again, or undo it.
+    /// Waits until the watches show these writes, or `LONGEST_LAG` has passed. A pass that did not see the last one's
+    /// writes would do their work again, or undo it.
     pub async fn catch_up_with(&self, writes: Positions) {
         let shows_all =
             |seen: &Positions| writes.iter().all(|(kind, write)| seen.get(kind).is_none_or(|it| it.shows(write)));
@@ -216,12 +218,12 @@ pub fn controller(object: &impl Resource) -> Option<&str> {
     object.owner_references().iter().find(|reference| reference.controller == Some(true)).map(|it| it.uid.as_str())
 }
 
-/// Whether `owner` is the controller of `object`.
+/// Returns true if `owner` is the controller of `object`.
 pub fn is_controlled_by(object: &impl Resource, owner: &impl Resource) -> bool {
     controller(object).is_some_and(|uid| Some(uid) == owner.meta().uid.as_deref())
 }
 
-/// An object that is being deleted gets no new children.
+/// Returns the objects that are not being deleted. Only those get new children.
 pub fn live<K: Resource>(objects: &[Arc<K>]) -> impl Iterator<Item = &K> {
     live_shared(objects).map(Arc::as_ref)
 }

@@ -13,7 +13,8 @@ pub(super) fn trim(node: &mut Node) {
     }
 }
 
-/// Of trimmed nodes. A thousand kubelets that have nothing new to tell still write three times a second.
+/// Returns true if two trimmed nodes differ in more than their resource version. A thousand kubelets with no change to
+/// report still write three times a second.
 pub(super) fn is_relevant(before: &Node, after: &Node) -> bool {
     let unversioned = |node: &Node| ObjectMeta { resource_version: None, ..node.metadata.clone() };
     (unversioned(before), &before.spec, &before.status) != (unversioned(after), &after.spec, &after.status)
@@ -27,7 +28,8 @@ pub fn gpu_product(node: &Node) -> Option<&str> {
     node.labels().get(names::NVIDIA_GPU_PRODUCT).map(String::as_str)
 }
 
-/// By the positions of NVIDIA's GPU operator, or by ours for an upgrade by hand.
+/// Returns true if the labels of NVIDIA's GPU operator, or our annotation for a manual upgrade, say that the node's
+/// driver is being replaced.
 pub fn is_replacing_driver(node: &Node) -> bool {
     let is_mark = |(key, value): (&String, &String)| match key.as_str() {
         "nvidia.com/gpu-driver-upgrade-state" => {
@@ -48,7 +50,8 @@ pub fn is_ready(node: &Node) -> bool {
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
-/// Selectors, required node affinity and taints. A node that is cordoned or not ready has a taint.
+/// Returns true if the pod's node selector, required node affinity and tolerations allow this node. A node that is
+/// cordoned or not ready has a taint.
 pub fn admits(node: &Node, pod: &PodSpec) -> bool {
     admits_despite(node, pod, |_| false)
 }

@@ -1,4 +1,4 @@
-//! Whose a pod is. A tenant can give a pod any label or annotation, so none of Gleaner's own is believed until it has
+//! Who owns a pod. A tenant can give a pod any label or annotation, so none of Gleaner's own is trusted until it has
 //! been checked here.
 
 use gleaner_crds::{OfflineInference, OnlineInference, names};
@@ -7,15 +7,15 @@ use kube::ResourceExt;
 
 use super::{Snapshot, is_controlled_by, pods, snapshot::named};
 
-/// The value of a router's role label.
+/// A router's role label has this value.
 pub const ROUTER_ROLE: &str = "router";
 
-/// What a service's replica runs on.
+/// A role says what a service's replica runs on.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
-    /// It runs on lent cores.
+    /// The replica runs on lent cores.
     Surplus,
-    /// It runs on ordinary CPU requests, while there is no surplus.
+    /// The replica runs on ordinary CPU requests, while there is no surplus.
     Reserved,
     Gpu,
 }
@@ -50,18 +50,19 @@ impl Snapshot {
         self.service_named_by(pod).filter(|service| is_controlled_by(pod, *service))
     }
 
-    /// Returns `None` unless a service controls the pod.
+    /// Returns the pod's role, or `None` unless a service controls the pod.
     pub fn replica_role(&self, pod: &Pod) -> Option<Role> {
         Role::of(pod).filter(|_| self.service_of(pod).is_some())
     }
 
-    /// A router's controller is a ReplicaSet, so this only checks that its service exists in its own namespace.
+    /// Returns true if the pod is labelled as the router of a service in its own namespace. Ownership is not checked,
+    /// since a router's controller is a ReplicaSet.
     pub fn is_router(&self, pod: &Pod) -> bool {
         pods::has_label(pod, (names::ROLE_LABEL, ROUTER_ROLE)) && self.service_named_by(pod).is_some()
     }
 
-    /// Returns the batch job that the pod's label names in its own namespace, unless that is being deleted. Most
-    /// workers are controlled by its Job, and not by it.
+    /// Returns the batch job that the pod's label names in its own namespace, unless that job is being deleted. The
+    /// label is used since most workers are controlled by a Job, not by the `OfflineInference`.
     pub fn batch_of(&self, pod: &Pod) -> Option<&OfflineInference> {
         let name = pod.labels().get(names::OFFLINE_INFERENCE_LABEL)?;
         let batch = named(&self.all.batches, pod.metadata.namespace.as_deref(), name);

@@ -15,9 +15,9 @@ use super::{controller, pods};
 
 #[derive(Clone, Copy, Hash)]
 pub(super) enum Mention<'a> {
-    /// One that it is on or has been sent to, while it has not finished.
+    /// An unfinished pod mentions the node that it is on or has been sent to.
     Node(&'a str),
-    /// By UID.
+    /// A pod mentions its controller by UID.
     Controller(&'a str),
     Label {
         namespace: &'a str,
@@ -26,7 +26,8 @@ pub(super) enum Mention<'a> {
     },
 }
 
-/// Places in the list of pods, by hash. That saves copying the names, and callers check what they are given.
+/// The index maps the hash of each mention to positions in the list of pods. Hashing saves copying the names, and
+/// callers check the pods that they get.
 pub(super) struct PodIndex {
     hasher: RandomState,
     places: HashMap<u64, Vec<u32>>,
@@ -51,10 +52,10 @@ impl PodIndex {
     }
 }
 
-/// Made when it is first needed.
+/// The index is built when it is first needed.
 pub(super) type SharedIndex = Rc<OnceCell<PodIndex>>;
 
-/// Most passes find the pods as the last one did, and can use its index.
+/// The latest index is kept, since most passes find the pods unchanged and can reuse it.
 #[derive(Default)]
 pub(super) struct LatestIndex {
     pods: Vec<Arc<Pod>>,

@@ -12,15 +12,15 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 
-/// The node that a replica's affinity sends it to.
+/// This annotation names the node that a replica's affinity sends it to.
 pub const PLANNED_NODE_ANNOTATION: &str = "gleaner.dev/planned-node";
-/// This keeps sums of caps from overflowing.
+/// Memory caps are clamped to this many bytes, so that their sums cannot overflow.
 const LARGEST_CAP: u64 = 1 << 50;
 
 pub(super) fn trim(pod: &mut Pod) {
     let Some(spec) = &mut pod.spec else { return };
     spec.volumes = None;
-    // A pod that waits may have a node woken for it.
+    // A pending pod keeps these, since they decide which node may be woken for it.
     if spec.node_name.is_some() {
         (spec.affinity, spec.tolerations) = (None, None);
     }
@@ -37,17 +37,18 @@ pub fn node(pod: &Pod) -> Option<&str> {
     pod.spec.as_ref()?.node_name.as_deref()
 }
 
-/// The annotation is not checked, so use `Snapshot::claimed_node` unless the pod is known to be the operator's own.
+/// Returns the pod's node, or else its planned node. The annotation is not checked, so use `Snapshot::claimed_node`
+/// unless the pod is known to be the operator's own.
 pub fn intended_node(pod: &Pod) -> Option<&str> {
     node(pod).or_else(|| pod.annotations().get(PLANNED_NODE_ANNOTATION).map(String::as_str))
 }
 
-/// Its IP address, if this port there is its own.
+/// Returns the pod's IP address, if the pod owns this port at that address.
 pub fn address(pod: &Pod, port: i32) -> Option<&str> {
     pod.status.as_ref()?.pod_ip.as_deref().filter(|_| owns_port(pod, port))
 }
 
-/// On the host's network, only one that it declares.
+/// Returns true if the port belongs to the pod. On the host's network, a pod owns only the ports that it declares.
 pub fn owns_port(pod: &Pod, port: i32) -> bool {
     pod.spec.as_ref().is_some_and(|spec| spec.host_network != Some(true) || declares_port(spec, port))
 }
@@ -68,7 +69,7 @@ fn container_statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     pod.status.iter().flat_map(|it| it.container_statuses.iter().chain(&it.init_container_statuses).flatten())
 }
 
-/// How the first container that failed ended, or else the first that succeeded.
+/// Returns how the first container that failed ended, or else the first that succeeded.
 pub fn exit(pod: &Pod) -> Option<&ContainerStateTerminated> {
     let exits = container_statuses(pod).filter_map(|status| status.state.as_ref()?.terminated.as_ref());
     exits.min_by_key(|exit| exit.exit_code == 0)
@@ -78,20 +79,21 @@ pub fn is_disruption_target(pod: &Pod) -> bool {
     condition(pod, "DisruptionTarget").is_some_and(|it| it.status == "True")
 }
 
-/// Since when the scheduler has refused it, and why.
+/// Returns since when the scheduler has refused the pod, and why.
 pub fn unschedulable(pod: &Pod) -> Option<(&Time, &str)> {
     let refusal = condition(pod, "PodScheduled").filter(|it| it.status == "False")?;
     Some((refusal.last_transition_time.as_ref()?, refusal.message.as_deref().unwrap_or_default()))
 }
 
-/// Its end, if that was its own doing: it was not evicted, deleted, rejected or lost with its node.
+/// Returns the failed container's exit if the pod failed by itself, and was not evicted, deleted, rejected or lost with
+/// its node.
 pub fn crash(pod: &Pod) -> Option<&ContainerStateTerminated> {
     let is_disrupted = is_terminating(pod) || is_disruption_target(pod);
     let exit = exit(pod).filter(|_| has_finished(pod) && !has_succeeded(pod) && !is_disrupted)?;
     (exit.exit_code != 0 && exit.reason.as_deref() != Some("ContainerStatusUnknown")).then_some(exit)
 }
 
-/// Its name, and the last words of a container that crashed or why one cannot start.
+/// Returns the pod's name with the last message of a container that crashed, or with the reason that one cannot start.
 pub fn trouble(pod: &Pod) -> Option<String> {
     let last_words = |exit: &ContainerStateTerminated| {
         let said = exit.message.as_deref().and_then(|log| log.lines().last()).filter(|_| exit.exit_code <= 128);
@@ -106,7 +108,7 @@ pub fn trouble(pod: &Pod) -> Option<String> {
     Some(format!("{}: {why}", pod.name_any()))
 }
 
-/// `None` if it asks for none, or for one that is out of bounds.
+/// Returns the clock sweep that the pod's annotation asks for, or `None` if there is none or it is out of bounds.
 pub fn sweep(pod: &Pod) -> Option<ClockSweep> {
     let sweep: ClockSweep = serde_json::from_str(pod.annotations().get(names::SWEEP_ANNOTATION)?).ok()?;
     sweep.to_policy().map(|_| sweep)
@@ -116,13 +118,13 @@ pub fn has_label(pod: &Pod, (key, value): (&str, &str)) -> bool {
     pod.labels().get(key).is_some_and(|own| own == value)
 }
 
-/// Of the first container.
+/// Returns the number of the first container's port with this name.
 pub fn named_port(pod: &Pod, name: &str) -> Option<u16> {
     let ports = pod.spec.as_ref()?.containers.first()?.ports.as_ref()?;
     ports.iter().find(|port| port.name.as_deref() == Some(name))?.container_port.try_into().ok()
 }
 
-/// On a node, and not finished.
+/// Returns true if the pod is on a node and has not finished.
 pub fn is_placed(pod: &Pod) -> bool {
     node(pod).is_some() && !has_finished(pod)
 }
@@ -139,7 +141,7 @@ pub fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
     pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
 }
 
-/// When its youngest container started. `None` unless one runs and none is waiting to.
+/// Returns when the pod's youngest container started, or `None` unless one is running and none is waiting.
 pub fn running_since(pod: &Pod) -> Option<&Time> {
     let states = || {
         pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten()).flat_map(|status| &status.state)
@@ -156,7 +158,7 @@ pub fn requested(pod: &Pod, resource: &str) -> f64 {
     pod.spec.as_ref().map_or(0.0, |spec| requested_by(spec, resource))
 }
 
-/// Over the containers that run side by side.
+/// Returns the pod-level request, or else the sum over the containers that run side by side.
 pub fn requested_by(spec: &PodSpec, resource: &str) -> f64 {
     let of_containers = || long_running(spec).filter_map(|container| requested_by_container(container, resource)).sum();
     spec.resources.as_ref().and_then(|resources| request(resources, resource)).unwrap_or_else(of_containers)
@@ -166,12 +168,12 @@ pub fn requested_by_container(container: &Container, resource: &str) -> Option<f
     request(container.resources.as_ref()?, resource)
 }
 
-/// A limit with no request counts as one.
+/// Returns the request. A limit with no request counts as one.
 fn request(resources: &ResourceRequirements, resource: &str) -> Option<f64> {
     amount(&resources.requests, resource).or(amount(&resources.limits, resource))
 }
 
-/// What the pod has a right to. While it is being resized, that is the greater of the old and the new request.
+/// Returns the amount that the pod is entitled to. During a resize, that is the greater of the old and the new request.
 pub fn reserved(pod: &Pod, resource: &str) -> f64 {
     let of_container = |container: &Container| {
         let status = container_statuses(pod).find(|status| status.name == container.name);
@@ -182,8 +184,8 @@ pub fn reserved(pod: &Pod, resource: &str) -> f64 {
     requested(pod, resource).max(pod.spec.iter().flat_map(long_running).map(of_container).sum())
 }
 
-/// The limit that the kubelet puts on the whole pod. It is `None` unless the pod, or each container that runs for
-/// long, has one.
+/// Returns the memory limit that the kubelet puts on the whole pod, or `None` unless the pod, or each long-running
+/// container, has one.
 fn memory_limit(pod: &Pod) -> Option<f64> {
     let spec = pod.spec.as_ref()?;
     let limit = |resources: &Option<ResourceRequirements>| amount(&resources.as_ref()?.limits, "memory");
@@ -202,7 +204,7 @@ fn memory_limit(pod: &Pod) -> Option<f64> {
     Some(limit(&spec.resources).or_else(of_containers)? + amount(&spec.overhead, "memory").unwrap_or(0.0))
 }
 
-/// The bytes to which a borrower is capped: its memory limit, or else its annotation, or else the default.
+/// Returns a borrower's memory cap in bytes: its memory limit, or else its annotation, or else the default.
 pub fn memory_cap(pod: &Pod) -> u64 {
     let asked = || quantity_value(&Quantity(pod.annotations().get(names::MEMORY_ANNOTATION)?.clone()));
     let cap = memory_limit(pod).or_else(asked).filter(|bytes| *bytes > 0.0);

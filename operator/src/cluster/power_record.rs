@@ -18,10 +18,10 @@ pub struct PowerRecord {
     version: u32,
     #[serde(with = "PhaseName")]
     pub phase: Phase,
-    /// In seconds since the Unix epoch, as the cycles' starts are.
+    /// The phase began at this time. It is in seconds since the Unix epoch, as are the starts in `cycles`.
     since: u64,
     cycles: Vec<u64>,
-    /// As they were while it was on.
+    /// The GPU count, the boot ID and the taints are recorded as they were while the node was on.
     pub gpus: u32,
     boot_id: String,
     taints: Vec<String>,
@@ -39,7 +39,7 @@ enum PhaseName {
 }
 
 impl PowerRecord {
-    /// One that cannot be read is of a node that is on, which is then left alone if it is cordoned.
+    /// Reads the node's record. If it cannot be read, the node counts as on, and so is left alone if it is cordoned.
     pub fn of(node: &Node) -> Self {
         let stored = node.annotations().get(names::POWER_ANNOTATION).and_then(|text| serde_json::from_str(text).ok());
         stored.filter(|record: &Self| record.version <= VERSION).unwrap_or_default()
@@ -74,19 +74,21 @@ impl PowerRecord {
         if self.is_asleep() { self.gpus } else { nodes::allocatable(node, names::NVIDIA_GPU) as u32 }
     }
 
-    /// Many programs taint a node that is down, so taints that came after it went to sleep are ignored.
+    /// Returns true if the pod could run on the node once it is awake. Many programs taint a node that is down, so
+    /// taints that were added after it went to sleep are ignored.
     pub fn admits_once_awake(&self, node: &Node, pod: &PodSpec) -> bool {
         nodes::admits_despite(node, pod, |taint| self.is_asleep() && !self.taints.contains(&taint.key))
     }
 
-    /// A node that has just gone off still looks ready.
+    /// Returns true if the node is ready, has rebooted and has its GPUs back. Readiness alone is not enough, since a
+    /// node that has just gone off still looks ready.
     pub fn has_returned(&self, node: &Node) -> bool {
         let has_gpus = self.gpus == 0 || nodes::allocatable(node, names::NVIDIA_GPU) > 0.0;
         nodes::is_ready(node) && boot_id(node) != self.boot_id && has_gpus
     }
 }
 
-/// How soon a node in this phase can take pods, the soonest first.
+/// Ranks a phase by how soon a node in it can take pods. The lowest rank is the soonest.
 pub fn readiness(phase: Phase) -> usize {
     [Phase::On, Phase::Draining, Phase::Waking, Phase::Off, Phase::Stopping]
         .into_iter()

@@ -52,9 +52,9 @@ impl Objects {
 
 /// Every list is sorted by namespace and name, so that ties break the same way in every pass.
 pub struct Snapshot {
-    /// For comparing with the API's times.
+    /// The wall-clock time is for comparing with the API's timestamps.
     pub now: Timestamp,
-    /// For every wait that only this process knows of, since the time of day can jump.
+    /// The uptime measures every wait that only this process knows of, since the wall clock can jump.
     pub uptime: Duration,
     pub config: GleanerConfigSpec,
     pub all: Objects,
@@ -90,12 +90,12 @@ impl Snapshot {
         self.node(pods::node(pod)?)
     }
 
-    /// The pods that it controls.
+    /// Returns the pods that `owner` controls.
     pub fn pods_of<'a, K: Resource>(&'a self, owner: &'a K) -> impl Iterator<Item = &'a Pod> + Clone {
         self.controlled(owner.meta().uid.as_deref(), &owner.meta().namespace)
     }
 
-    /// The pods that have its controller, itself included.
+    /// Returns the pods that have the same controller as this pod, itself included.
     pub fn siblings<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Pod> {
         self.controlled(controller(pod), &pod.metadata.namespace)
     }
@@ -110,7 +110,7 @@ impl Snapshot {
         pods.filter(move |pod| pod.metadata.namespace == *namespace && controller(*pod) == uid)
     }
 
-    /// Those in this object's namespace. A selector that is not valid selects nothing.
+    /// Returns the pods in this object's namespace that the selector matches. An invalid selector matches nothing.
     pub fn pods_selected<'a>(&'a self, object: &impl Resource, selector: &LabelSelector) -> Vec<&'a Pod> {
         let Ok(rules) = Selector::try_from(selector.clone()) else { return Vec::new() };
         let is_selected = |pod: &&Pod| pod.metadata.namespace == object.meta().namespace && rules.matches(pod.labels());
@@ -129,7 +129,7 @@ impl Snapshot {
         }
     }
 
-    /// The unfinished pods that are on this node, or that the operator has sent there.
+    /// Returns the unfinished pods that are on this node, or that the operator has sent there.
     pub fn pods_for<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a Pod> {
         let name = nodes::name(node);
         let pods = self.mentions(Mention::Node(name)).iter().map(|place| self.pod_at(place));
@@ -152,7 +152,8 @@ impl Snapshot {
         named(&self.all.jobs, owner.meta().namespace.as_deref(), name).filter(|job| is_controlled_by(*job, owner))
     }
 
-    /// The nodes that lend, each with the surplus that no borrower has to itself. The roomiest are first.
+    /// Returns the nodes that lend, each with the surplus cores that are not dedicated to a borrower. Those with the
+    /// most come first.
     pub fn lenders(&self) -> &[(Arc<Node>, u32)] {
         self.lenders.get_or_init(|| {
             let rooms =
@@ -163,20 +164,20 @@ impl Snapshot {
         })
     }
 
-    /// The node's surplus, less the dedicated cores of these of its pods.
+    /// Returns the node's surplus, less the dedicated cores of the pods for which `counts` returns true.
     pub fn room_beside(&self, node: &Node, counts: impl Fn(&Pod) -> bool) -> Option<u32> {
         let surplus = self.surplus_cores(nodes::name(node))?;
         let grants = self.pods_for(node).filter(|pod| counts(pod)).filter_map(|pod| self.grant(pod));
         Some(surplus.saturating_sub(grants.map(|grant| grant.dedicated_cores.unsigned_abs()).sum()))
     }
 
-    /// The cores that replicas may have, or `None` unless the node lends.
+    /// Returns the number of cores that replicas may have, or `None` unless the node lends.
     pub fn surplus_cores(&self, node: &str) -> Option<u32> {
         let plan = self.plan(node).filter(|plan| plan.spec.cores.mode == Mode::Enforce)?;
         Some(plan.cores_status()?.cores_for_replicas())
     }
 
-    /// What its node's agent says that a borrower has.
+    /// Returns a borrower's grant, as its node's agent reports it.
     pub fn grant(&self, pod: &Pod) -> Option<&GrantStatus> {
         let grants = &self.plan(pods::node(pod)?)?.cores_status()?.grants;
         grants.iter().find(|grant| Some(&grant.pod.uid) == pod.metadata.uid.as_ref())
@@ -192,7 +193,7 @@ impl Snapshot {
         selector.is_none_or(|selector| namespace.is_some_and(|namespace| selects(selector, namespace.labels())))
     }
 
-    /// `None` if this namespace may not borrow.
+    /// Returns the rule that applies to this namespace, or `None` if it may not borrow.
     pub fn borrower_rule(&self, namespace: &str) -> Option<BorrowerRule> {
         if self.config.borrowers.is_empty() {
             return Some(BorrowerRule::default());
@@ -201,7 +202,7 @@ impl Snapshot {
         rules.find(|rule| self.is_namespace_selected(rule.namespace_selector.as_ref(), namespace)).cloned()
     }
 
-    /// What is known of the service's model on this node's GPUs.
+    /// Returns the profile of the service's model on this node's GPUs. A given profile is preferred to a learned one.
     pub fn gpu_profile(&self, service: &OnlineInference, node: &Node) -> Option<&GpuProfile> {
         self.given_profile(service, node).or_else(|| self.learned_profile(service, node))
     }
@@ -220,19 +221,19 @@ impl Snapshot {
         profile.filter(|profile| is_controlled_by(*profile, service))
     }
 
-    /// What the GPUs agent of this pod's node says.
+    /// Returns the status that the GPUs agent reports from this pod's node.
     pub fn gpus_beside(&self, pod: &Pod) -> Option<&GpusStatus> {
         self.plan(pods::node(pod)?)?.gpus_status()
     }
 
-    /// For how long its node has not been ready.
+    /// Returns for how long the pod's node has not been ready.
     pub fn node_down_for(&self, pod: &Pod) -> Option<Duration> {
         let conditions = self.node_of(pod)?.status.as_ref()?.conditions.as_ref()?;
         let down = conditions.iter().find(|condition| condition.type_ == "Ready" && condition.status != "True")?;
         Some(self.age(down.last_transition_time.as_ref()?))
     }
 
-    /// Well past the end of its grace period, as it stays when its node has gone.
+    /// Returns true if the pod is well past the end of its grace period, as happens when its node has gone.
     pub fn is_stranded(&self, pod: &Pod) -> bool {
         pod.metadata.deletion_timestamp.as_ref().is_some_and(|end| self.age(end) > Duration::from_secs(30))
     }
@@ -250,7 +251,7 @@ pub fn learned_profile_name(service: &OnlineInference) -> String {
     format!("{}-learned", service.name_any())
 }
 
-/// Those of a snapshot's list that are in this object's namespace.
+/// Returns the items of a snapshot's list that are in this object's namespace.
 pub fn beside<'a, K: Resource, O: Resource>(
     list: &'a [Arc<K>],
     object: &O,
@@ -269,7 +270,7 @@ pub(super) fn named<'a, K: Resource>(list: &'a [Arc<K>], namespace: Option<&str>
 
 #[cfg(test)]
 impl Snapshot {
-    /// From YAML documents, at 2030-01-01T00:10:00Z. An object's UID is its name.
+    /// Builds a snapshot from YAML documents, at 2030-01-01T00:10:00Z. An object's UID is its name.
     pub fn from_yaml(documents: &str) -> Self {
         fn add<K: Resource<DynamicType = ()> + serde::de::DeserializeOwned>(
             list: &mut Vec<Arc<K>>,

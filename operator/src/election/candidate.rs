@@ -2,23 +2,24 @@
 
 use std::time::Duration;
 
-/// One reading of the lease.
+/// A sighting is one reading of the lease.
 pub struct Sighting<'a> {
     pub holder: Option<&'a str>,
-    /// Changes with every renewal.
+    /// The version changes with every renewal.
     pub version: &'a str,
-    /// How long its holder asked to be left alone.
+    /// The holder asked to keep the lease for this long after each renewal.
     pub duration: Duration,
 }
 
 #[derive(Default)]
 pub struct Candidate {
-    /// The last version seen, and since when.
+    /// The last version that was seen is kept with the time at which it first appeared.
     seen: Option<(String, Duration)>,
 }
 
 impl Candidate {
-    /// `now` is monotonic.
+    /// Returns true if the lease is free, is ours, or has been seen unchanged for its duration. `now` must be
+    /// monotonic.
     pub fn may_take(&mut self, identity: &str, lease: &Sighting, now: Duration) -> bool {
         self.seen.take_if(|(version, _)| version != lease.version);
         let (_, since) = self.seen.get_or_insert_with(|| (lease.version.into(), now));
@@ -26,7 +27,7 @@ impl Candidate {
     }
 }
 
-/// A leader that has not renewed for this long stops, well before anyone may take its place.
+/// Returns how long a leader may go without renewing. It then stops, well before anyone may take its place.
 pub fn renewal_deadline(duration: Duration) -> Duration {
     duration * 2 / 3
 }

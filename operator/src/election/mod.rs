@@ -38,7 +38,7 @@ pub struct Election<'a> {
     options: &'a Options,
     candidate: Candidate,
     start: Instant,
-    /// When we must stop acting, unless the lease is renewed first.
+    /// The leader must stop acting at this time, unless the lease is renewed first.
     deadline: Instant,
 }
 
@@ -55,7 +55,7 @@ impl<'a> Election<'a> {
         tracing::info!("leading");
     }
 
-    /// Returns when the lead may be someone else's.
+    /// Keeps renewing the lease, and returns once another replica may be leading.
     pub async fn keep(&mut self) {
         loop {
             let deadline = self.deadline;
@@ -69,7 +69,7 @@ impl<'a> Election<'a> {
         }
     }
 
-    /// Spares a successor the wait. It is never needed, so it may fail.
+    /// Releases the lease, so that a successor need not wait for it to expire. A failure is harmless, and is ignored.
     pub async fn resign(&self) {
         let release = async {
             let mut lease = self.leases.get(names::OPERATOR).await.ok()?;

@@ -19,7 +19,7 @@ use crate::{
     writer::child_metadata,
 };
 
-/// At most one in each pass, and one for each shard.
+/// Returns the backup pod to create, if any. There is at most one in each pass, and one for each shard.
 pub(super) fn wanted(context: &Context, stage: Stage, workers: &Workers) -> Option<Pod> {
     backup(context, stage, straggler(context, stage, workers)?)
 }

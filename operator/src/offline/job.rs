@@ -38,8 +38,8 @@ impl Stage {
         format!("{}-{}", batch.name_any(), if self == Self::Plan { "plan" } else { "batch" })
     }
 
-    /// Workers beyond their namespace's allowance would hold slots and never start. One is always made, so that the
-    /// job goes on as soon as there is room.
+    /// Returns how many pods to run at once. Workers beyond their namespace's allowance would hold slots and never
+    /// start. One is always made, so that the job goes on as soon as there is room.
     pub fn parallelism(self, Context { snapshot, batch, .. }: &Context) -> i32 {
         let allowance = snapshot.borrower_rule(&batch.namespace().unwrap_or_default()).map(|rule| rule.allowance());
         let is_own = |pod: &Pod| snapshot.batch_of(pod).is_some_and(|owner| owner.metadata.uid == batch.metadata.uid);
@@ -71,7 +71,8 @@ pub(super) fn job(context: &Context, stage: Stage) -> Job {
     Job { metadata: child_metadata(context.batch, &stage.job_name(context.batch)), spec: Some(spec), status: None }
 }
 
-/// The planner borrows too, so that a claim that binds to its first pod's node binds to one that lends.
+/// Returns the pod template of a stage. The planner borrows too, so that a claim that binds to its first pod's node
+/// binds to one that lends.
 pub(super) fn template(context: &Context, stage: Stage) -> Template {
     let Context { snapshot, defaults, batch, .. } = *context;
     let mut template = worker(defaults, batch, stage);

@@ -29,7 +29,7 @@ use crate::{
     writer::{self, Writer},
 };
 
-/// One job in one pass.
+/// A context holds what one pass knows about one job.
 struct Context<'a> {
     snapshot: &'a Snapshot,
     defaults: &'a Defaults,
@@ -37,11 +37,11 @@ struct Context<'a> {
     reports: Option<&'a Answers<ShardProgress>>,
 }
 
-/// What to write.
+/// A decision holds what a pass is to write for one job.
 struct Decision<'a> {
     status: OfflineInferenceStatus,
     progress: JobState,
-    /// The present stage's Job, and whether it should run.
+    /// This Job belongs to the current stage, and `runs` says whether it should run.
     job: Option<&'a Job>,
     stage: Stage,
     runs: bool,
@@ -109,7 +109,8 @@ fn decide<'a>(context: &Context<'a>) -> Decision<'a> {
     Decision { status, progress, job, stage, runs, backup, spent: workers.spent(runs) }
 }
 
-/// The output's markers are laid out by shard, so their number never changes.
+/// Returns the job's stage. The number of shards never changes once it is set, since the output's markers are laid out
+/// by shard.
 fn stage(context: &Context, stored_shards: i32) -> Stage {
     let Context { snapshot, batch, .. } = *context;
     let job = |stage: Stage| snapshot.job_of(batch, &stage.job_name(batch));
@@ -169,7 +170,7 @@ async fn act(writer: &Writer, context: &Context<'_>, decision: &Decision<'_>) ->
     Ok(())
 }
 
-/// A Job that has nothing left to run is left to finish by itself.
+/// Returns true if the Job's spec must change. A Job that has nothing left to run is left to finish by itself.
 fn needs_patch(job: &Job, parallelism: i32, suspend: bool, shards: i32) -> bool {
     let has_work = job.status.as_ref().and_then(|status| status.succeeded).unwrap_or(0) < shards.max(1);
     has_work && job.spec.as_ref().is_some_and(|it| (it.parallelism, it.suspend) != (Some(parallelism), Some(suspend)))

@@ -26,7 +26,7 @@ fn pod(name: &str, owner: &str, shard: u32, status: &str) -> String {
     )
 }
 
-/// After running for a minute.
+/// Returns the status of a pod that exited after running for a minute.
 fn exited(code: u32, message: &str) -> String {
     format!(
         "phase: {}, containerStatuses: [{{state: {{terminated: {{exitCode: {code}, message: '{message}',
@@ -43,7 +43,7 @@ fn running(minutes: u32) -> String {
     )
 }
 
-/// The pod named `live` reports that it is half done.
+/// Checks the decision for these objects. The pod named `live` reports that it is half done.
 fn check(documents: &[String], check: impl FnOnce(Decision)) {
     let snapshot = Snapshot::from_yaml(&documents.join("\n---\n"));
     let half = ShardProgress { rows: 500, rejected: 1, rows_per_second: 10.0, share: 0.5, is_whole: false };

@@ -22,7 +22,7 @@ use crate::{
 };
 
 pub(super) struct Workers<'a> {
-    /// The Job's own pods.
+    /// The Job controls these pods, whereas the `OfflineInference` controls the backups.
     pub regular: Vec<&'a Pod>,
     pub backups: Vec<&'a Pod>,
     pub finished: BTreeSet<i32>,
@@ -72,7 +72,7 @@ impl<'a> Workers<'a> {
 
         status.workers = self.running() as i32;
         status.completed_shards = status.completed_shards.max(self.finished.len() as i32);
-        // A worker's count goes with it, and its successor's starts from the last part.
+        // The counts never fall, though a worker's count is lost with it and its successor's starts from the last part.
         let rows = sum(|it| it.rows);
         let rejected = sum(|it| it.rejected);
         status.rows_done = status.rows_done.max(rows.saturating_sub(rejected) as i64);
@@ -81,7 +81,8 @@ impl<'a> Workers<'a> {
         status.time_left = shards::time_left(rows, share, rate).map(|left| Span(coarse(left)));
     }
 
-    /// Evictions, lost nodes and admission rejections are not crashes.
+    /// Returns why the job has failed, if it has. Evictions, lost nodes and admission rejections do not count as
+    /// crashes.
     pub fn failure(&self, context: &Context, stage: Stage) -> Option<String> {
         // A claim may be applied a moment after its job.
         let lacks_claim = |(since, why): &(&Time, &str)| {
@@ -96,7 +97,7 @@ impl<'a> Workers<'a> {
         for pod in self.regular.iter().filter(|pod| !self.finished.contains(&shard(pod))) {
             crashes.entry(shard(pod)).or_default().extend(pods::crash(pod).map(|crash| (crash.exit_code, *pod)));
         }
-        // What the planner finds wrong is in the spec, so it is tried only once.
+        // An error that the planner reports comes from the spec, so it is not retried.
         let is_fatal = |crashes: &Vec<(i32, &Pod)>| {
             shards::has_failed(crashes.iter().map(|it| it.0))
                 || (stage == Stage::Plan && crashes.iter().any(|it| it.0 == 1))
@@ -114,7 +115,8 @@ impl<'a> Workers<'a> {
         JobState::Blocked("Waiting", format!("no worker is running yet{}", refusal.unwrap_or_default()))
     }
 
-    /// Pods that crashed or succeeded are kept, since they are the count.
+    /// Returns the pods to delete. Pods that crashed or succeeded are kept, since crashes and progress are counted from
+    /// them.
     pub fn spent(&self, job_runs: bool) -> Vec<&'a Pod> {
         let was_turned_away = |pod: &&Pod| pods::has_finished(pod) && pods::crash(pod).is_none();
         let is_needless = |pod: &&Pod| !pods::has_finished(pod) && (!job_runs || self.finished.contains(&shard(pod)));

@@ -7,16 +7,16 @@ use std::{
 
 use gleaner_crds::ConditionUpdate;
 
-/// One service's next step.
+/// An assignment is one service's next step towards the plan.
 #[derive(Clone, Debug)]
 pub(super) struct Assignment {
-    /// The replicas to have among each group of nodes.
+    /// Each entry has a group of nodes, and the number of replicas to run among them.
     pub gpus: Vec<(Rc<BTreeSet<String>>, u32)>,
-    /// The nodes that replicas are to leave.
+    /// Replicas are to leave these nodes.
     pub emptying: HashSet<String>,
-    /// It is short, and one pod should wait for any node, so that an autoscaler adds one.
+    /// The service is short of GPUs, so one pod should stay pending for any node, which makes an autoscaler add one.
     pub needs_scale_up: bool,
-    /// `None` while it is not known whether they are any use.
+    /// The number of lent cores is `None` until it is known whether they are of any use.
     pub cores: Option<u32>,
     pub rate: Option<f64>,
     pub condition: ConditionUpdate,

@@ -7,7 +7,7 @@ const LONGEST_DELAY: Duration = Duration::from_secs(120);
 /// A failure older than this no longer counts.
 pub const MEMORY: Duration = Duration::from_secs(600);
 
-/// Whether it is time, given the times of earlier failures.
+/// Returns true if the backoff has passed, given the times of earlier failures.
 pub fn may_retry(now: Duration, failures: impl Iterator<Item = Duration>) -> bool {
     let recent: Vec<_> = failures.filter(|at| now.saturating_sub(*at) < MEMORY).collect();
     let Some(last) = recent.iter().max() else { return true };

@@ -10,7 +10,7 @@ use kube::ResourceExt;
 use super::Context;
 use crate::cluster::{beside, pods};
 
-/// Parts of the names that DCGM, Triton and the clouds give to the share of time in which a GPU is busy.
+/// DCGM, Triton and the clouds use these words in the names of their metrics for GPU utilisation.
 const UTILISATION_NAMES: [&str; 5] = ["gpu_util", "gr_engine_active", "sm_active", "duty_cycle", "gpu_usage"];
 
 pub(super) fn governed(context: &Context, on_gpus: &[&Pod]) -> ConditionUpdate {
@@ -27,7 +27,7 @@ pub(super) fn governed(context: &Context, on_gpus: &[&Pod]) -> ConditionUpdate {
                 &format!("{} is on the host's network, and must declare port {port}", pod.name_any()),
             );
         }
-        // An agent's last report outlives it.
+        // An agent's last report outlives it, so its pod must be ready too.
         let mut neighbours = snapshot.node_of(pod).into_iter().flat_map(|node| snapshot.pods_for(node));
         let has_agent = neighbours.any(|it| snapshot.is_agent(it, names::GPUS_AGENT) && pods::is_ready(it));
         let Some(report) = snapshot.gpus_beside(pod).filter(|_| has_agent) else {
@@ -67,7 +67,8 @@ pub(super) fn autoscaler_conflict(context: &Context, on_gpus: &[&Pod]) -> Option
     Some(ConditionUpdate::new("AutoscalerConflict", true, "ScalesOnGpuUtilisation", message))
 }
 
-/// A Deployment's ReplicaSet has its name, and the hash that its pods carry.
+/// Returns true if this workload owns the pod. A Deployment's ReplicaSet is named after the Deployment and the hash
+/// that its pods carry.
 fn is_run_by(pod: &Pod, workload: &str) -> bool {
     let replica_set = pod.labels().get("pod-template-hash").map(|hash| format!("{workload}-{hash}"));
     pod.owner_references().iter().any(|owner| owner.name == workload || Some(&owner.name) == replica_set.as_ref())

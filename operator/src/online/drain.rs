@@ -1,4 +1,4 @@
-//! A replica that is to go leaves the routers' list first, and is deleted once they have let go of it.
+//! A replica that is to be deleted first leaves the routers' list, and is deleted once they have stopped using it.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -8,10 +8,10 @@ use kube::ResourceExt;
 use super::Context;
 use crate::cluster::pods;
 
-/// Bounds the wait for an endless stream, or for a router that cannot be asked.
+/// This limit ends the wait for an endless stream, or for a router that cannot be polled.
 const LONGEST_DRAIN: Duration = Duration::from_secs(60);
 
-/// When each replica's drain began, by its name.
+/// The map gives the time at which each replica's drain began, by the replica's name.
 #[derive(Default)]
 pub(super) struct Drains(HashMap<String, Duration>);
 

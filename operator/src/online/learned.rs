@@ -8,10 +8,10 @@ use crate::{
     writer::child_metadata,
 };
 
-/// A smaller change than this is not worth a write, and a new plan for every node.
+/// A relative change smaller than this is not worth a write, and a new plan for every node.
 const NOTABLE: f64 = 0.1;
 
-/// `None` while the stored one will do.
+/// Returns the profile to write, or `None` while the stored one is close enough.
 pub(super) fn update(context: &Context) -> Option<ModelProfile> {
     let Context { snapshot, service, .. } = *context;
     let stored = snapshot.learned_profiles(service).map(|profile| profile.spec.clone()).unwrap_or_default();
@@ -21,7 +21,7 @@ pub(super) fn update(context: &Context) -> Option<ModelProfile> {
         let product = nodes::gpu_product(snapshot.node(pods::node(pod)?)?)?;
         Some(GpuProfile { product: product.into(), ..report.learned.clone()? })
     });
-    // Each type's first replica speaks for it, so that two never take turns.
+    // Only the first replica on each GPU type is used, so that two never overwrite each other's profile.
     let mut reports: Vec<_> = reports.collect();
     reports.sort_by(|a, b| a.product.cmp(&b.product));
     reports.dedup_by(|a, b| a.product == b.product);

@@ -39,7 +39,8 @@ use crate::{
 
 #[derive(Default)]
 pub struct Memory {
-    /// By each service's UID. Losing it in a restart only shortens a backoff, or lengthens a wait to shrink.
+    /// Services are keyed by UID. Losing this state in a restart only shortens a backoff, or lengthens a wait to
+    /// shrink.
     services: HashMap<Option<String>, Rc<Mutex<Recent>>>,
     pub planner: Planner,
 }
@@ -56,16 +57,16 @@ struct Recent {
 #[derive(Clone, Debug)]
 struct Failure {
     at: Duration,
-    /// The generation of the service that failed. An edit is tried at once.
+    /// A failure counts only against this generation of the service, so an edit is tried at once.
     generation: Option<i64>,
     role: Role,
-    /// `None` if the pod could not even be created.
+    /// The UID is `None` if the pod could not even be created.
     pod_uid: Option<String>,
     node: Option<String>,
     message: String,
 }
 
-/// One service in one pass.
+/// A context holds what one pass knows about one service.
 #[derive(Clone, Copy)]
 struct Context<'a> {
     snapshot: &'a Snapshot,
@@ -120,7 +121,7 @@ async fn reconcile_one(
     let standbys = standbys::choose(context, &delete, active);
     let status =
         |shortfall| status::status(context, size, &standbys, assignment.map(|it| it.condition.clone()), shortfall);
-    // The next leader starts from the size in the status, and would remove a replica that was made ahead of it.
+    // The size is written first, since the next leader starts from it and would remove any replica beyond it.
     let resized = (sizing::stored(service) != Some(size)).then(|| status(shortfall.clone()));
     if let Some(resized) = &resized {
         writer.write_status(service, None, resized).await?;
@@ -166,7 +167,7 @@ async fn announce_if_new(writer: &Writer, service: &OnlineInference, Assignment 
     }
 }
 
-/// The unfinished pods whose GPUs this service wants governed.
+/// Returns the unfinished pods whose GPUs this service wants governed.
 pub fn gpu_pods<'a>(snapshot: &'a Snapshot, service: &'a OnlineInference) -> impl Iterator<Item = &'a Pod> {
     let pods = match service.spec.gpu.as_ref().and_then(|gpu| gpu.selector.as_ref()) {
         Some(selector) => snapshot.pods_selected(service, selector),
@@ -192,7 +193,7 @@ impl<'a> Context<'a> {
         self.service.spec.mode.min(self.snapshot.config.mode)
     }
 
-    /// No more than `GleanerConfig` allows its namespace.
+    /// Returns the service's priority, capped at what `GleanerConfig` allows its namespace.
     fn priority(&self) -> i32 {
         let rule = self.snapshot.borrower_rule(&self.service.namespace().unwrap_or_default());
         self.service.spec.priority.min(rule.map_or(0, |rule| rule.max_priority.unwrap_or(i32::MAX)))
@@ -222,7 +223,7 @@ impl<'a> Context<'a> {
         self.loads?.of(router).filter(|load| load.makes_sense())
     }
 
-    /// `None` unless every ready router has told its part.
+    /// Returns the ready routers' loads, or `None` unless there is a ready router and each has reported.
     fn router_loads(&self) -> Option<Vec<&'a RouterLoad>> {
         let reports = self.routers().filter(|router| pods::is_ready(router)).map(|router| self.load_of(router));
         reports.collect::<Option<Vec<_>>>().filter(|reports| !reports.is_empty())
@@ -235,19 +236,21 @@ impl<'a> Context<'a> {
             .is_some_and(|sweep| self.snapshot.unix_time() < sweep.end())
     }
 
-    /// A GPU replica can take longer to start than a request can wait, so a service with no CPU side keeps one.
+    /// Returns the minimum number of GPU replicas. One can take longer to start than a request can wait, so a service
+    /// with no CPU side keeps at least one.
     fn fewest_gpu_replicas(&self) -> u32 {
         let spec = &self.service.spec;
         let gpu = spec.gpu.as_ref().filter(|gpu| gpu.template.is_some());
         gpu.map_or(0, |gpu| gpu.min_replicas.max(spec.cpu.is_none().into()) as u32)
     }
 
-    /// A running borrower whose agent says that training has taken its dedicated cores.
+    /// Returns true for a running borrower whose agent says that training has taken its dedicated cores.
     fn is_displaced(&self, pod: &Pod) -> bool {
         pods::running_since(pod).is_some() && self.snapshot.grant(pod).is_some_and(|grant| grant.dedicated_cores == 0)
     }
 
-    /// A displaced replica can, as long as it has the offline zone.
+    /// Returns true if the replica can take requests. A displaced replica can, as long as its grant still has some
+    /// CPUs.
     fn can_serve(&self, pod: &Pod) -> bool {
         pods::is_ready(pod) && self.snapshot.grant(pod).is_none_or(|grant| !grant.cpus.is_empty())
     }

@@ -14,12 +14,13 @@ use crate::cluster::{
     nodes, pods,
 };
 
-/// Remembers the pods placed in this pass, which the snapshot does not have yet.
+/// The placer remembers the pods placed in this pass, which the snapshot does not have yet.
 #[derive(Default)]
 pub(super) struct Placer {
-    /// By resource, each node of the snapshot as it is for any service. Made when first needed.
+    /// Each resource has a candidate for every node of the snapshot, shared by all services and built when first
+    /// needed.
     candidates: HashMap<&'static str, Vec<Candidate>>,
-    /// By a service's UID, the nodes of its new pods.
+    /// The nodes of each service's new pods are listed under its UID.
     placed: HashMap<Option<String>, Vec<String>>,
 }
 

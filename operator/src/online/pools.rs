@@ -10,12 +10,12 @@ use kube::ResourceExt;
 use super::{Context, Failure, Role, assignment::Assignment, backoff, placement::Placer, replica::Revision};
 use crate::cluster::{beside, pods};
 
-/// How long the scheduler may refuse a replica's planned node before another is tried.
+/// The scheduler may refuse a replica's planned node for this long before another node is tried.
 const UNSCHEDULABLE_FOR: Duration = Duration::from_secs(30);
-/// Long enough for a kubelet to restart.
+/// A replica is lost once its node has not been ready for this long, which is enough for a kubelet to restart.
 const NODE_DOWN_FOR: Duration = Duration::from_secs(60);
 
-/// Why the service has fewer replicas than it should: a reason and a message.
+/// A reason and a message say why the service has fewer replicas than it should.
 pub(super) type Shortfall = (&'static str, String);
 
 #[derive(Default)]
@@ -44,7 +44,7 @@ pub(super) fn actions<'a>(
     pools.actions
 }
 
-/// How many replicas may borrow, and why, if that is fewer than are wanted.
+/// Returns how many replicas may borrow, with the reason if that is fewer than `wanted`.
 pub(super) fn allowance(context: &Context, wanted: usize) -> (usize, Option<Shortfall>) {
     let Context { snapshot, service, .. } = *context;
     let limited = |count: usize, reason, message: &str| (count, (count < wanted).then(|| (reason, message.to_owned())));
@@ -71,15 +71,15 @@ pub(super) fn allowance(context: &Context, wanted: usize) -> (usize, Option<Shor
     )
 }
 
-/// Replicas of one role that are counted together.
+/// A group holds the replicas of one role that are counted together.
 struct Group<'a, 'b> {
     role: Role,
-    /// The last are the first to go.
+    /// The last members are the first to be deleted.
     members: Vec<&'a Pod>,
     wanted: usize,
-    /// Bounds the pods that exist at once, old ones included.
+    /// At most this many pods may exist at once, old ones included.
     allowed: usize,
-    /// The nodes that they may be on. With none, the scheduler alone places them.
+    /// The predicate tells which nodes the replicas may be on. Without one, the scheduler alone places them.
     is_open: Option<&'b dyn Fn(&str) -> bool>,
 }
 
@@ -127,7 +127,7 @@ impl<'a> Pools<'a, '_> {
         }
     }
 
-    /// Returns true if a rollout waits for room.
+    /// Adds the actions that bring the group to its wanted size. Returns true if a rollout is waiting for room.
     fn fill(&mut self, Group { role, members, wanted, allowed, is_open }: Group<'a, '_>) -> bool {
         let context = self.context;
         if members.is_empty() && wanted == 0 {
@@ -196,7 +196,7 @@ impl<'a> Pools<'a, '_> {
         }
     }
 
-    /// Records a lost replica as a failure, once.
+    /// Returns the replica's health, and records a lost replica as a failure, once.
     fn health(&mut self, role: Role, pod: &Pod) -> Health {
         if pods::is_terminating(pod) {
             return if self.context.snapshot.is_stranded(pod) { Health::Stranded } else { Health::Terminating };
@@ -238,7 +238,7 @@ fn why_lost(context: &Context, pod: &Pod) -> Option<String> {
     if context.snapshot.node_down_for(pod).is_some_and(|time| time >= NODE_DOWN_FOR) {
         return Some("its node is not ready".into());
     }
-    // A replica that has no planned node may summon one by staying pending.
+    // A replica that has no planned node stays pending, so that an autoscaler may add a node for it.
     let (since, why) = pods::unschedulable(pod).filter(|_| pods::intended_node(pod).is_some())?;
     (context.snapshot.age(since) >= UNSCHEDULABLE_FOR).then(|| why.into())
 }

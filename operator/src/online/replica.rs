@@ -18,19 +18,19 @@ use crate::{
     writer::{child_metadata, digest},
 };
 
-/// Assumed where no agent has reported a node's topology.
+/// This many threads are assumed where no agent has reported a node's topology.
 const THREADS_PER_CORE: u64 = 2;
 
-/// What all the replicas of one role have in common.
+/// A revision holds what all the replicas of one role have in common.
 pub(super) struct Revision {
     pub role: Role,
     pub template: Template,
-    /// Their names, up to the slot. It changes whenever they must be replaced.
+    /// A replica's name is this prefix and then its slot. The prefix changes whenever the replicas must be replaced.
     prefix: String,
 }
 
 impl Revision {
-    /// `None` if the service has no such replicas.
+    /// Returns `None` if the service has no replicas of this role.
     pub fn new(context: &Context, role: Role) -> Option<Self> {
         let spec = &context.service.spec;
         let mut template = match role {
@@ -64,7 +64,8 @@ impl Revision {
         pod.name_any().strip_prefix(&self.prefix)?.parse().ok()
     }
 
-    /// `siblings` is the number of pods being made together, which share what the quota has left.
+    /// Builds a replica's pod. `siblings` is the number of pods being made together, which share what the quota has
+    /// left.
     pub fn pod(&self, context: &Context, slot: usize, node: Option<&str>, siblings: usize) -> Pod {
         let mut template = self.template.clone();
         if let Some(cpu) = context.service.spec.cpu.as_ref().filter(|_| self.role != Role::Gpu) {
@@ -84,7 +85,7 @@ impl Revision {
         }
         match node {
             Some(node) => template.pin_to(node),
-            // It is to summon a new node. The plan has refused it every GPU that there is.
+            // This pod is meant to make an autoscaler add a node, since the plan has refused it every existing GPU.
             None if self.role == Role::Gpu => {
                 let with_gpus =
                     context.snapshot.all.nodes.iter().filter(|node| PowerRecord::of(node).gpus_of(node) > 0);
@@ -120,7 +121,7 @@ fn gpu_template(gpu: &GpuServing) -> Option<Template> {
         template.main().ports = Some([port("http", preset.request_port.into())].into_iter().chain(grpc).collect());
     }
     if let Some(number) = super::metrics_port(gpu).filter(|number| !pods::declares_port(&template.spec, *number)) {
-        // Never the first, to which requests would go.
+        // The metrics port must never be the first, since requests would go to it.
         template
             .main()
             .ports

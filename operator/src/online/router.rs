@@ -1,4 +1,4 @@
-//! A service's front door: routers, their list of backends, and the Service before them.
+//! A service's routers, their list of backends, and the Service in front of them.
 
 use std::net::SocketAddr;
 
@@ -28,7 +28,7 @@ use crate::{
 
 const LIST_FOLDER: &str = "/etc/gleaner";
 
-/// A service's children that change only when it, or its namespace's limits, are edited.
+/// These children of a service change only when the service, or its namespace's limits, are edited.
 pub(super) struct FrontDoor {
     generation: Option<i64>,
     rules: Rules,
@@ -107,7 +107,7 @@ fn config_map(metadata: &ObjectMeta, backends: &Backends) -> ConfigMap {
     ConfigMap { metadata: metadata.clone(), data: Some(data.into()), ..ConfigMap::default() }
 }
 
-/// A router may read its own list, and nothing else.
+/// Returns a Role that lets a router read its own list of backends, and nothing else.
 fn role(context: &Context, metadata: &ObjectMeta) -> Role {
     let rule = PolicyRule {
         api_groups: Some(vec![String::new()]),
@@ -163,7 +163,7 @@ fn deployment(context: &Context, metadata: &ObjectMeta, rules: &Rules) -> Deploy
     Deployment { metadata: metadata.clone(), spec: Some(spec), status: None }
 }
 
-/// Its labels and its port `metrics` are what the chart's ServiceMonitor selects.
+/// Returns the routers' Service. The chart's ServiceMonitor selects it by its labels and its `metrics` port.
 fn service(context: &Context) -> Service {
     let port = |name: &str, port| ServicePort {
         name: Some(name.into()),

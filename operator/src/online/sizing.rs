@@ -51,8 +51,9 @@ pub(super) fn goals(context: &Context) -> Vec<Goal> {
     latencies.map(|it| Goal { seconds: it.target.0.as_secs_f64(), late_share: 1.0 - it.percentile / 100.0 }).collect()
 }
 
-/// The surplus that others do not hold on each node that has room for a replica: first the nodes of ours, and then
-/// the roomiest. It stops at the number of nodes that so many cores could be spread over.
+/// Returns the surplus that other borrowers do not hold, for each node that has room for a replica. The nodes of the
+/// service's own replicas come first, and then those with the most room. The list stops at the number of nodes that
+/// `cores` could be spread over.
 pub(super) fn rooms(context: &Context, cpu: &CpuServing, cores: u32) -> Vec<u32> {
     let Context { snapshot, service, .. } = *context;
     let floor = cpu.cores_per_replica.min as u32;

@@ -8,7 +8,8 @@ use kube::ResourceExt;
 use super::{Context, Role, assignment::Assignment};
 use crate::cluster::pods;
 
-/// None, unless the load and every replica's profile are known, and a router can tell when one is needed.
+/// Returns the standbys. There are none unless the load and every replica's profile are known, and the service has a
+/// latency target by which a router can tell when one is needed.
 pub(super) fn choose<'a>(context: &Context<'a>, leaving: &[&Pod], active: &mut ActiveReplicas) -> Vec<&'a Pod> {
     let Context { snapshot, service, .. } = *context;
     let targets = gleaner_crds::targets(&service.spec.slo);
@@ -30,7 +31,8 @@ pub(super) fn choose<'a>(context: &Context<'a>, leaving: &[&Pod], active: &mut A
     replicas.into_iter().skip(count).map(|(pod, _)| pod).collect()
 }
 
-/// Lent cores come first if the plan uses them or has yet to measure them, and last if it has found them wanting.
+/// Returns the replica's routing tier. Lent cores come first if the plan uses them or has yet to measure them, and last
+/// if it has decided against them.
 pub(super) fn tier(pod: &Pod, standbys: &[&Pod], assignment: Option<&Assignment>) -> u32 {
     match (Role::of(pod), assignment.and_then(|it| it.cores)) {
         (Some(Role::Gpu), _) => {

@@ -46,7 +46,7 @@ pub(super) fn status(
     }
 }
 
-/// Ready means that requests are answered. The reason still tells of any replica that is missing.
+/// Returns the `Ready` condition, which is true if requests are answered. Its reason still reports any missing replica.
 fn readiness(
     context: &Context,
     replicas: &[&Pod],
@@ -69,7 +69,7 @@ fn readiness(
     ConditionUpdate::new("Ready", (ready > 0 || is_asleep) && has_router, reason, message)
 }
 
-/// While a router's load is not known, the service neither grows nor shrinks.
+/// Returns the `Held` condition while a router's load is not known, since the service then neither grows nor shrinks.
 fn held(context: &Context) -> Option<ConditionUpdate> {
     let has_been_asked = |router: &&Pod| {
         let ready_since = pods::condition(router, "Ready").and_then(|it| it.last_transition_time.as_ref());

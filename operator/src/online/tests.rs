@@ -19,7 +19,7 @@ fn lender(name: &str, allocatable: u32, surplus: u32) -> String {
     )
 }
 
-/// Each new pod's role and node, the names of the pods to delete, and the shortfall's reason.
+/// Returns each new pod's role and node, the names of the pods to delete, and the shortfall's reason.
 fn plan(documents: &[&str], failures: &mut Vec<Failure>) -> (Vec<String>, Vec<String>, Option<&'static str>) {
     let snapshot = Snapshot::from_yaml(&documents.join("\n---\n"));
     let context = Context {
@@ -74,7 +74,7 @@ fn a_rejected_replica_is_deleted_and_replaced_only_after_a_pause() {
     assert_eq!(failures.len(), 1);
 }
 
-/// A ready pod of the service `s`.
+/// Returns a ready pod of the service `s`.
 pub(super) fn ready(name: &str, role: &str) -> String {
     let (owner, cores) = if role == "router" { ("other", 0) } else { ("s", 1) };
     format!(
@@ -105,7 +105,8 @@ fn an_old_replica_goes_first_only_if_that_makes_room_and_another_serves() {
     assert_eq!(edit("cpu: {minReplicas: 2}, pod: {nodeSelector: {zone: typo}}", 2, 2, 9), (String::new(), 0, false));
 }
 
-/// A service, one replica and two routers, at this many minutes. Each router has this report, or one has none.
+/// Runs `work` on a service with one replica and two routers, after this many minutes. Both routers report `load`, or
+/// if that is `None`, one of them does not report.
 fn with_routers<T>(minutes: u64, load: Option<RouterLoad>, work: impl FnOnce(&Context) -> T) -> T {
     let service = service("model: {uri: 'hf://a/b'}, cpu: {minReplicas: 0, maxReplicas: 3}");
     let documents = [
@@ -212,7 +213,7 @@ fn a_replica_is_deleted_once_every_router_has_let_go_or_time_is_up() {
 const GPU_NODE: &str = "{kind: Node, metadata: {name: n, labels: {nvidia.com/gpu.product: A100}}}";
 const POINTS: &str = "idleWatts: 50, points: [{clockMHz: 900, requestsPerSecond: 200, latency: 5ms, watts: 150}]";
 
-/// The first document is the service. Its one router, `r`, has sent this rate to GPUs.
+/// Runs `work` on the service in the first document. Its one router, `r`, has sent this rate to GPUs.
 fn on_gpus<T>(documents: &[&str], rate: Option<f64>, work: impl FnOnce(&Context) -> T) -> T {
     let snapshot = Snapshot::from_yaml(&[documents, &[GPU_NODE, &ready("r", "router")]].concat().join("\n---\n"));
     let loads =

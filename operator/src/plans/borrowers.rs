@@ -12,7 +12,7 @@ use crate::cluster::{Snapshot, pods};
 
 const MAX_CORES: u32 = 1024;
 
-/// The borrowers that `GleanerConfig` admits: highest priority first, then oldest first.
+/// Returns each node's borrowers that `GleanerConfig` admits, highest priority first and then oldest first.
 pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedBorrower>> {
     let mut by_namespace = BTreeMap::<String, Vec<&Pod>>::new();
     for pod in snapshot.all.pods.iter().filter(|pod| pods::is_placed(pod) && pods::is_borrower(pod)) {
@@ -45,7 +45,8 @@ pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedBorrowe
     by_node
 }
 
-/// Each slot of offline work counts as a core, and it would grow to any number.
+/// Returns what the pod asks to borrow. Each slot of offline work counts as a core, and such work would grow to any
+/// size.
 fn request(pod: &Pod) -> Request {
     let floor = pods::requested(pod, names::SURPLUS_CORES) as u32;
     let is_offline = floor == 0;
@@ -59,7 +60,7 @@ fn request(pod: &Pod) -> Request {
     }
 }
 
-/// An even share of what its service needs.
+/// Returns the replica's even share of the cores that its service needs.
 fn wanted_cores(snapshot: &Snapshot, pod: &Pod) -> Option<u32> {
     let status = snapshot.service_of(pod)?.status.as_ref()?;
     Some(status.wanted_cores.unsigned_abs().div_ceil(status.wanted_replicas.max(1) as u32))
@@ -80,8 +81,8 @@ fn planned(snapshot: &Snapshot, pod: &Pod, ceiling: u32, allowance: Allowance, p
     }
 }
 
-/// A frozen pod cannot start a container, handle SIGTERM or answer a probe. Our own replicas
-/// should fail their readiness probe while they have no cores.
+/// Returns true if the pod can safely be frozen. A frozen pod cannot start a container, handle SIGTERM or answer a
+/// probe. Our own replicas should fail their readiness probe while they have no cores.
 fn is_freezable(pod: &Pod) -> bool {
     let is_ours = pod.labels().contains_key(names::ONLINE_INFERENCE_LABEL);
     let is_probed = |container: &Container| {

@@ -9,7 +9,8 @@ use crate::{
     online, training,
 };
 
-/// A pod that trains, or that two services claim, keeps its default clocks.
+/// Returns each node's GPU servers. A pod that trains, or that two services claim, is left out and keeps its default
+/// clocks.
 pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedGpuServer>> {
     let training_pods = live(&snapshot.all.training_jobs).flat_map(|job| training::selected_pods(snapshot, job));
     let mut excluded: HashSet<_> = training_pods.map(ResourceExt::uid).collect();

@@ -8,7 +8,7 @@ use crate::{
     training::{self, guard},
 };
 
-/// Every node of a job gets the same regime, so that they pause together.
+/// Returns each node's training jobs. Every node of a job gets the same regime, so that they pause together.
 pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedJob>> {
     let mut jobs = BTreeMap::<(&str, String), PlannedJob>::new();
     for job in live(&snapshot.all.training_jobs) {

@@ -42,7 +42,7 @@ pub async fn reconcile(pass: &mut Pass<'_>) {
     }
 }
 
-/// By node name.
+/// Returns each node's plan, keyed by the node's name.
 fn specs(snapshot: &Snapshot) -> HashMap<String, NodePlanSpec> {
     let mut trainers = trainers::by_node(snapshot);
     let mut jobs = jobs::by_node(snapshot);
@@ -73,7 +73,8 @@ fn specs(snapshot: &Snapshot) -> HashMap<String, NodePlanSpec> {
     specs.collect()
 }
 
-/// One tenant's opting in must not lend what another has reserved. Smaller pods, which come and go, count by their use.
+/// Returns the sum of the other pods' requests, since one tenant's opting in must not lend what another has reserved.
+/// Pods that request less than `least` come and go, so they count by their use instead.
 fn of_neighbours(snapshot: &Snapshot, node: &Node, trainers: &[PlannedTrainer], resource: &str, least: f64) -> f64 {
     let is_neighbour = |pod: &&Pod| {
         let trains = trainers.iter().any(|trainer| Some(&trainer.pod.uid) == pod.metadata.uid.as_ref());

@@ -5,7 +5,7 @@ const JOB: &str =
     "{kind: TrainingJob, metadata: {name: j, namespace: a}, spec: {selector: {matchLabels: {app: train}}}}";
 const BORROWS: &str = "gleaner.dev/surplus-cores: 2";
 
-/// A ready pod whose container started at this minute. The snapshot is taken at minute 10.
+/// Returns a ready pod whose container started at this minute. The snapshot is taken at minute 10.
 fn pod(name: &str, namespace: &str, metadata: &str, limits: &str, minute: u32) -> String {
     let time = format!("'2030-01-01T00:{minute:02}:00Z'");
     format!(
@@ -24,7 +24,7 @@ fn config(spec: &str) -> String {
     format!("{{kind: GleanerConfig, metadata: {{name: default}}, spec: {spec}}}")
 }
 
-/// The node's plan, and the names of the pods to evict.
+/// Returns the node's plan, and the names of the pods to evict.
 fn plan(documents: &[&str]) -> (NodePlanSpec, Vec<String>) {
     let snapshot = Snapshot::from_yaml(&[&[NODE], documents].concat().join("\n---\n"));
     let spec = specs(&snapshot).remove("n").unwrap();

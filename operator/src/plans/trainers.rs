@@ -7,7 +7,7 @@ use crate::{
     training,
 };
 
-/// Where several jobs select one pod, the strictest of each setting holds.
+/// Returns each node's trainers. Where several jobs select one pod, the strictest of each setting applies.
 pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedTrainer>> {
     let mut trainers = BTreeMap::<(&str, String), PlannedTrainer>::new();
     for job in live(&snapshot.all.training_jobs) {

@@ -34,18 +34,18 @@ use crate::{
 };
 
 const VERB: &str = "manage the power of";
-/// The least time between calls to one BMC, and between repeats of a command or after a failure.
+/// Calls to one BMC are at least `LOOK_PAUSE` apart, or `RETRY_PAUSE` after a power command or a failure.
 const LOOK_PAUSE: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_secs(30);
 
-/// Losing it in a restart only delays a node's going off.
+/// Losing this state in a restart only delays powering a node off.
 pub struct Power {
     secrets: Api<Secret>,
     unneeded_since: HashMap<String, Duration>,
     next_look: Rc<RefCell<HashMap<String, Duration>>>,
 }
 
-/// One node in one pass.
+/// A case holds what one pass knows about one node.
 struct Case {
     node: Arc<Node>,
     listed: PoweredNode,
@@ -58,11 +58,11 @@ impl Power {
         Self { secrets, unneeded_since: HashMap::new(), next_look: Rc::default() }
     }
 
-    /// `planned` has the nodes that the energy plan needs.
+    /// Reconciles the power of the managed nodes. `planned` has the nodes that the energy plan needs.
     pub async fn reconcile(&mut self, pass: &mut Pass<'_>, planned: &HashSet<String>) {
         let snapshot = pass.snapshot.clone();
         let settings = snapshot.config.node_power.as_ref();
-        // Which nodes are managed is then not known, and none must be forgotten while it is off.
+        // Without a readable config, the managed nodes are unknown, and none must be forgotten while it is off.
         if snapshot.all.has_undecodable_config() {
             return;
         }
@@ -105,7 +105,7 @@ fn failure(error: anyhow::Error) -> writer::Error {
     writer::Error::Refused(format!("{error:#}"))
 }
 
-/// The nodes about which something may have to be done.
+/// Returns the nodes that may need some action.
 fn cases<'a>(
     snapshot: &'a Snapshot,
     settings: &'a NodePower,
@@ -161,7 +161,7 @@ fn cases<'a>(
     listed.into_iter().zip(verdicts).filter_map(case).collect()
 }
 
-/// Returns the time until the node's next turn.
+/// Takes the node's next step, and returns how long to wait before reconciling it again.
 async fn reconcile_node(
     writer: &Writer,
     secrets: &Api<Secret>,

@@ -42,7 +42,7 @@ impl System {
         Ok(system)
     }
 
-    /// One that is on its way off still is.
+    /// Returns true unless the system is off. One that is still powering off counts as powered.
     pub fn is_powered(&self) -> bool {
         self.description["PowerState"] != "Off"
     }

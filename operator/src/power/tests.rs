@@ -16,7 +16,8 @@ fn pod(metadata: &str, spec: &str) -> String {
     )
 }
 
-/// What is to happen to the nodes `a` and `b`: `-` before one that may stop, and `+` before one that is wanted.
+/// Returns what is to happen to the nodes `a` and `b`, with `-` before one that may stop and `+` before one that is
+/// wanted.
 fn moves(config: &str, power: &str, documents: &[&str]) -> String {
     let nodes = "[{name: a, redfish: 'https://a'}, {name: b, redfish: 'https://b'}]";
     let config = format!(

@@ -17,8 +17,8 @@ pub(super) fn has_work(snapshot: &Snapshot, node: &Node) -> bool {
     trains || snapshot.pods_for(node).any(|pod| drain_class(snapshot, pod) == DrainClass::Work)
 }
 
-/// The nodes, of these, that GPU pods wait for. Those that are on or waking are counted first, since the
-/// pods may be waiting only for the rest of their gang.
+/// Returns the candidates that pending GPU pods are waiting for. Nodes that are on or waking are counted first, since
+/// the pods may be waiting only for the rest of their gang.
 pub(super) fn wanted_by_pending_pods(snapshot: &Snapshot, candidates: &[&Node]) -> HashSet<String> {
     let mut candidates: Vec<_> = candidates.iter().map(|node| (*node, PowerRecord::of(node))).collect();
     candidates.retain(|(_, record)| record.phase != super::Phase::Failed);

@@ -3,7 +3,7 @@
 use gleaner_crds::TrainingJobStatus;
 use gleaner_policy::cores::guard::{Dose, Regime};
 
-/// A smaller cut of the duty is fine tuning.
+/// A cut that leaves at least this share of the duty is fine tuning, and gets no Event.
 const NOTABLE_CUT: f64 = 0.75;
 
 #[derive(Debug, PartialEq)]

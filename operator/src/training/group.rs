@@ -22,7 +22,7 @@ enum Action<'a> {
     Delete(&'a Job),
 }
 
-/// Updates the counts in `status`.
+/// Creates or restarts the Job as needed, and updates the counts in `status`.
 pub(super) async fn reconcile(
     writer: &Writer,
     snapshot: &Snapshot,
@@ -42,7 +42,8 @@ pub(super) async fn reconcile(
     Ok(progress)
 }
 
-/// A restart is counted in the status before its Job is deleted, so an operator that dies between counts it once.
+/// Decides the next action. A restart is counted in the status before its Job is deleted, so an operator that dies in
+/// between counts it once.
 fn decide<'a>(snapshot: &'a Snapshot, owner: &TrainingJob, status: &mut TrainingJobStatus) -> (JobState, Action<'a>) {
     let job = snapshot.job_of(owner, &job::name(owner));
     let restarting = |why: String| JobState::Blocked("Restarting", why);
@@ -69,8 +70,8 @@ fn decide<'a>(snapshot: &'a Snapshot, owner: &TrainingJob, status: &mut Training
     }
 }
 
-/// Why the group has stopped, and whether it is to blame. A worker's peers crash when it is taken away,
-/// and the Job says nothing while a pod is stuck on a lost node, so the pods are asked first.
+/// Returns why the group has stopped, and whether that is its own fault. A worker's peers crash when it is taken away,
+/// and the Job reports nothing while a pod is stuck on a lost node, so the pods are checked first.
 fn stop(snapshot: &Snapshot, job: &Job) -> Option<(String, bool)> {
     let own = || snapshot.pods_of(job).filter(|pod| !pods::has_succeeded(pod));
     let was_rejected = |pod: &Pod| pods::has_finished(pod) && pods::exit(pod).is_none() && !pods::is_terminating(pod);
@@ -89,7 +90,8 @@ fn stop(snapshot: &Snapshot, job: &Job) -> Option<(String, bool)> {
 mod tests {
     use super::*;
 
-    /// The reason, the step, and the new counts of restarts and failures. `job` is its count and why it failed.
+    /// Returns the reason, the action, and the new counts of restarts and failures. `job` has the Job's restart count
+    /// and the reason that it failed.
     fn after(restarts: i32, failures: i32, job: Option<(i32, &str)>) -> (String, &'static str, i32, i32) {
         let job = job.map(|(count, reason)| {
             format!(

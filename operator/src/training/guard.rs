@@ -1,4 +1,4 @@
-//! Moves each job's guard on, and tells what it has measured.
+//! Updates each job's guard, and reports what it has measured.
 
 use std::time::Duration;
 
@@ -23,7 +23,8 @@ pub fn regime(job: &TrainingJob) -> Regime {
     stored(job).map(|guard| guard.regime.to_policy()).unwrap_or_default()
 }
 
-/// Returns `None` for a job that has no signal, and of which nothing has been learned.
+/// Returns the guard's next status. It is `None` unless the mode is `Enforce`, and for a job that has no signal and of
+/// which nothing has been learned.
 pub(super) fn next(snapshot: &Snapshot, job: &TrainingJob, nodes: &[Observations]) -> Option<GuardStatus> {
     if !is_enforced(snapshot, job) {
         return None;
@@ -46,7 +47,8 @@ pub(super) fn next(snapshot: &Snapshot, job: &TrainingJob, nodes: &[Observations
     })
 }
 
-/// While a regime holds, an estimate that moves within its own margin is not worth a write.
+/// Returns true if the new status should be written. While a regime holds, an estimate that moves within its own margin
+/// is not worth a write.
 pub(super) fn is_worth_writing(job: &TrainingJob, old: Option<&GuardStatus>, new: Option<&GuardStatus>) -> bool {
     let Some((old, new)) = old.zip(new) else { return true };
     let regime = new.regime.to_policy();
@@ -143,7 +145,7 @@ mod tests {
             Self(snapshot, job)
         }
 
-        /// One pass of the operator, through the stored form of the status. Returns the condition.
+        /// Runs one pass of the operator, through the stored form of the status, and returns the condition.
         fn pass(&mut self, nodes: &[Observations]) -> ConditionUpdate {
             let guard = next(&self.0, &self.1, nodes);
             let status = serde_json::to_string(&TrainingJobStatus { guard, ..TrainingJobStatus::default() }).unwrap();
@@ -151,7 +153,7 @@ mod tests {
             condition(&self.0, &self.1, stored(&self.1))
         }
 
-        /// A node on which offline work ran in every other one of the last windows, at this cost.
+        /// Returns a node on which offline work ran in every other one of the last windows, at this cost.
         fn node(&self, trials: u32, cost: f64) -> Observations {
             let first = Duration::from_secs(self.0.now.as_second() as u64) - WINDOW * 64;
             let window = |number: u32| Window {

@@ -41,7 +41,7 @@ pub(super) fn restarts_before(job: &Job) -> i32 {
     job.annotations().get(RESTARTS_ANNOTATION).and_then(|count| count.parse().ok()).unwrap_or(0)
 }
 
-/// The reason for which it has failed, or will have once its pods have stopped.
+/// Returns the reason that the Job has failed, or will have once its pods have stopped.
 pub(super) fn failure(job: &Job) -> Option<&str> {
     let mut conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
     let failed =
@@ -49,7 +49,7 @@ pub(super) fn failure(job: &Job) -> Option<&str> {
     Some(failed.reason.as_deref().unwrap_or_default())
 }
 
-/// So that the Job's reason tells of a disruption whose pod has gone.
+/// Returns a policy that fails the Job on a disruption, so that the Job's reason shows it even after the pod has gone.
 fn fail_on_disruption() -> PodFailurePolicy {
     let pattern = PodFailurePolicyOnPodConditionsPattern { type_: "DisruptionTarget".into(), status: "True".into() };
     let on_pod_conditions = Some(vec![pattern]);
@@ -58,7 +58,7 @@ fn fail_on_disruption() -> PodFailurePolicy {
     }
 }
 
-/// It fails with its first pod, which stops the rest.
+/// Builds the Job. It fails as soon as one pod does, which stops the rest.
 pub(super) fn job(snapshot: &Snapshot, job: &TrainingJob, template: &PodTemplateSpec, restarts: i32) -> Job {
     let name = name(job);
     let workers = job.spec.workers;
@@ -97,7 +97,7 @@ pub(super) fn job(snapshot: &Snapshot, job: &TrainingJob, template: &PodTemplate
     Job { metadata, spec: Some(spec), status: None }
 }
 
-/// Unless the template has preferences of its own.
+/// Adds node preferences for the GPU types that inference needs least, unless the template has preferences of its own.
 fn prefer_gpus_that_inference_needs_least(snapshot: &Snapshot, template: &mut Template) {
     let types: BTreeMap<_, _> =
         snapshot.all.nodes.iter().filter_map(|node| Some((nodes::gpu_product(node)?, node))).collect();

@@ -32,7 +32,7 @@ pub(super) async fn reconcile(pass: &mut Pass<'_>) {
     }
 }
 
-/// By namespace and name. The first rule that matches a pod has it.
+/// Returns the jobs that should exist, keyed by namespace and name. A pod follows the first rule that matches it.
 fn wanted(snapshot: &Snapshot, config: &GleanerConfig) -> BTreeMap<(String, String), TrainingJob> {
     let mut jobs = BTreeMap::new();
     for pod in snapshot.all.pods.iter().filter(|pod| !pods::has_finished(pod)) {
@@ -70,7 +70,7 @@ fn spec(rule: &LenderRule, group: &str) -> TrainingJobSpec {
     }
 }
 
-/// A label's value may hold capitals and underscores, which a name may not.
+/// Returns a valid name for the group's job. A label's value may hold capitals and underscores, which a name may not.
 fn name(group: &str, spec: &TrainingJobSpec) -> String {
     let readable = group.to_lowercase().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
     format!("{readable}-{}", digest(&spec.selector)).trim_start_matches('-').into()

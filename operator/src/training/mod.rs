@@ -43,7 +43,7 @@ pub async fn reconcile(pass: &mut Pass<'_>, samples: Option<&Answers<GuardSample
     }
 }
 
-/// The job's unfinished pods that are on a node.
+/// Returns the job's unfinished pods that are on a node and are not borrowers.
 pub fn selected_pods<'a>(snapshot: &'a Snapshot, job: &TrainingJob) -> impl Iterator<Item = &'a Pod> + use<'a> {
     snapshot
         .pods_selected(job, &selector(job))

@@ -1,4 +1,5 @@
-//! Jobs that select the same pod. The plan gives it the strictest of each setting, and this tells their owners so.
+//! Finds jobs that select the same pod, and tells their owners. The plan gives such a pod the strictest of each
+//! setting.
 
 use std::collections::HashMap;
 
@@ -9,7 +10,7 @@ use kube::ResourceExt;
 use super::selected_pods;
 use crate::cluster::{Snapshot, live};
 
-/// By a job's UID, the first pod that it shares, and with whom.
+/// Each job's UID maps to the first pod that it shares, and the job that it shares it with.
 pub(super) struct Overlaps<'a>(HashMap<&'a Option<String>, (&'a Pod, &'a TrainingJob)>);
 
 impl<'a> Overlaps<'a> {

@@ -8,7 +8,7 @@ use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use crate::cluster::Snapshot;
 
 const SHORTEST_PERIOD: Duration = Duration::from_secs(60);
-/// This keeps the cluster to a quarter of a write a second.
+/// The period grows by this much for each job, which keeps the cluster to a quarter of a write a second.
 const PERIOD_PER_JOB: Duration = Duration::from_secs(4);
 
 pub(super) fn update(snapshot: &Snapshot, status: &mut TrainingJobStatus, nodes: &[&JobSamples]) {

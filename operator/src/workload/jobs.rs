@@ -14,14 +14,15 @@ pub const INDEX_ANNOTATION: &str = "batch.kubernetes.io/job-completion-index";
 #[derive(Debug, PartialEq)]
 pub enum JobState {
     Absent,
-    /// A reason and a message.
+    /// The fields are a condition's reason and message.
     Blocked(&'static str, String),
     Running,
     Complete,
     Failed(&'static str, String),
 }
 
-/// An end is remembered in the owner's conditions, so that work is not run again when its Job is deleted.
+/// Returns the job's state. Its end is remembered in the owner's conditions, so that work is not run again when its Job
+/// is deleted.
 pub fn progress(job: Option<&Job>, owner_conditions: &[Condition]) -> JobState {
     let of_job = job.iter().flat_map(|job| &job.status).flat_map(|status| status.conditions.iter().flatten());
     let of_job =
@@ -59,7 +60,7 @@ impl JobState {
     }
 }
 
-/// A variable that holds the pod's index in its Indexed Job.
+/// Returns an environment variable that holds the pod's index in its Indexed Job.
 pub fn completion_index(name: &str) -> EnvVar {
     let field =
         ObjectFieldSelector { field_path: format!("metadata.annotations['{INDEX_ANNOTATION}']"), api_version: None };

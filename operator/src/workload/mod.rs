@@ -41,7 +41,7 @@ pub fn variable(name: &str, value: impl ToString) -> EnvVar {
     EnvVar { name: name.into(), value: Some(literal(&value.to_string())), value_from: None }
 }
 
-/// The kubelet would expand `$(NAME)` in an argument or a variable.
+/// Escapes the text, since the kubelet would expand `$(NAME)` in an argument or a variable.
 pub fn literal(text: &str) -> String {
     text.replace('$', "$$")
 }

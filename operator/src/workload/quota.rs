@@ -10,7 +10,7 @@ use crate::{
 
 const COMPUTE: [&str; 6] = ["cpu", "memory", "requests.cpu", "requests.memory", "limits.cpu", "limits.memory"];
 
-/// The rules of the namespace that this object is in.
+/// Returns the rules of the namespace that this object is in.
 pub fn rules(snapshot: &Snapshot, object: &impl Resource) -> Rules {
     let quotas: Vec<_> = beside(&snapshot.all.quotas, object).collect();
     let ranges = beside(&snapshot.all.limit_ranges, object);

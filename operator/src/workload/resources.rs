@@ -1,36 +1,36 @@
 //! The CPU and memory values that get a pod past its namespace's ResourceQuotas and LimitRanges.
 
-/// Small enough not to matter to the scheduler or to training.
+/// This request is small enough not to matter to the scheduler or to training.
 const TOKEN_MILLICPUS: u64 = 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Bounds {
     pub min: Option<u64>,
     pub max: Option<u64>,
-    /// The most that a limit may be, as a multiple of its request.
+    /// A limit may be at most this multiple of its request.
     pub max_ratio: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Rules {
-    /// Something requires or adds CPU or memory values, so no pod can be BestEffort.
+    /// A quota or a LimitRange requires or adds CPU or memory values, so no pod can be BestEffort.
     pub forbid_best_effort: bool,
-    /// Something requires or adds a CPU limit.
+    /// A quota or a LimitRange requires or adds a CPU limit.
     pub need_cpu_limit: bool,
     pub millicpus: Bounds,
     pub memory_bytes: Bounds,
-    /// What the quotas have left for CPU limits.
+    /// The quotas have this much left for CPU limits.
     pub spare_limit_millicpus: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct ResourceRequest {
-    /// `None` for a borrower, which reserves nothing if it can help it.
+    /// The request is `None` for a borrower, which reserves nothing unless the rules require it.
     pub request_millicpus: Option<u64>,
-    /// The most that it could use.
+    /// The pod could use at most this much CPU.
     pub peak_millicpus: u64,
     pub memory_bytes: u64,
-    /// How many such pods are about to be made.
+    /// This many such pods are about to be made.
     pub pods: u64,
 }
 
@@ -38,11 +38,11 @@ pub struct ResourceRequest {
 pub struct Resources {
     pub request_millicpus: u64,
     pub limit_millicpus: Option<u64>,
-    /// Both request and limit.
+    /// Memory has the same request and limit.
     pub memory_bytes: u64,
 }
 
-/// `None` means BestEffort: no values at all.
+/// Returns values that satisfy the rules, or `None` for a BestEffort pod, which has no values at all.
 pub fn fit(wanted: ResourceRequest, rules: &Rules) -> Option<Resources> {
     let request = wanted.request_millicpus.or(rules.forbid_best_effort.then_some(TOKEN_MILLICPUS))?;
     let request = rules.millicpus.clamp(request);

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{
 use super::{Defaults, Template, literal, variable};
 
 const CACHE: &str = "/var/cache/gleaner";
-/// The image's group.
+/// The image runs with this group ID.
 const GROUP: i64 = 65532;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -18,7 +18,7 @@ pub enum Purpose {
     Output,
 }
 
-/// `command` is `serve` or `batch`.
+/// Returns a template that runs `gleaner-server` with `command`, which is `serve` or `batch`.
 pub fn template(defaults: &Defaults, command: &str, model: &Model) -> Template {
     let mut template = Template::of_program(defaults, "server", "gleaner-server");
     template.main().args = Some(vec![command.into()]);
@@ -49,7 +49,8 @@ pub fn template(defaults: &Defaults, command: &str, model: &Model) -> Template {
 }
 
 impl Template {
-    /// Joined by `=`, so that a value that starts with a dash is still a value.
+    /// Adds a flag to the main container. It is joined by `=`, so that a value that starts with a dash is still a
+    /// value.
     pub fn flag(&mut self, name: &str, value: impl ToString) {
         self.main().args.get_or_insert_default().push(format!("--{name}={}", literal(&value.to_string())));
     }
@@ -81,7 +82,8 @@ impl Template {
         }
     }
 
-    /// A claim that two volumes name keeps a pod from starting, so each is mounted once.
+    /// Mounts the claim and returns its folder. Each claim is mounted once, since a claim that two volumes name keeps a
+    /// pod from starting.
     fn mount_claim(&mut self, claim: &str, writable: bool) -> String {
         let folder = format!("/mnt/gleaner/{claim}");
         let volumes = self.spec.volumes.get_or_insert_default();

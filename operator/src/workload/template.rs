@@ -37,7 +37,7 @@ impl From<Template> for PodTemplateSpec {
 }
 
 impl Template {
-    /// One of Gleaner's own programs, within the restricted Pod Security profile.
+    /// Returns a template that runs one of Gleaner's own programs, within the restricted Pod Security profile.
     pub fn of_program(defaults: &Defaults, container_name: &str, program: &str) -> Self {
         let container = Container {
             name: container_name.into(),
@@ -74,7 +74,7 @@ impl Template {
         Pod { metadata, spec: Some(self.spec), status: None }
     }
 
-    /// The first container. A template that has none gets a blank one, which the API server refuses.
+    /// Returns the first container. A template that has none gets a blank one, which the API server refuses.
     pub fn main(&mut self) -> &mut Container {
         if self.spec.containers.is_empty() {
             self.spec.containers.push(Container::default());
@@ -90,7 +90,7 @@ impl Template {
         self.metadata.annotations.get_or_insert_default().insert(key.into(), value.to_string());
     }
 
-    /// Sets these in every container that does not set them itself.
+    /// Sets these variables in every container that does not set them itself.
     pub fn default_variables(&mut self, variables: &[EnvVar]) {
         self.default_variables_for_each(|_| variables.iter().cloned());
     }
@@ -112,7 +112,7 @@ impl Template {
         });
     }
 
-    /// The options that say what a pod is called and where it runs. Routers get only these.
+    /// Applies the options for a pod's metadata, its placement and its pull secrets. Routers get only these.
     pub fn apply_placement(&mut self, options: &PodOptions) {
         self.metadata.labels.get_or_insert_default().extend(options.labels.clone());
         self.metadata.annotations.get_or_insert_default().extend(options.annotations.clone());
@@ -168,7 +168,7 @@ impl Template {
         }
     }
 
-    /// An affinity, not `nodeName`, so that the scheduler still checks everything else.
+    /// Pins the pod to a node. It uses an affinity, not `nodeName`, so that the scheduler still checks everything else.
     pub fn pin_to(&mut self, node: &str) {
         self.annotate(pods::PLANNED_NODE_ANNOTATION, node);
         let name = NodeSelectorRequirement {
@@ -188,7 +188,8 @@ impl Template {
         }
     }
 
-    /// At least one. A node must match any one of them.
+    /// Returns the required node affinity's terms, adding an empty one if there is none. A node must match any one of
+    /// them.
     fn required_terms(&mut self) -> impl Iterator<Item = &mut NodeSelectorTerm> {
         let affinity = self.spec.affinity.get_or_insert_default().node_affinity.get_or_insert_default();
         let terms = &mut affinity

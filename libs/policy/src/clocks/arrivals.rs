@@ -1,17 +1,17 @@
-//! The rate of arrivals: steady under chance, and quick after a real rise.
+//! An estimate of the arrival rate that ignores random variation, and follows a real rise quickly.
 
 use super::blend;
 
-/// The lengths of the two averages, in targets.
+/// The two averages span these multiples of the latency target.
 const MEMORIES: [f64; 2] = [5.0, 100.0];
-/// The standard deviations by which the recent one may be above the other by chance, and below it.
+/// By chance, the recent average may be this many standard deviations above the long-run one, and below it.
 const CHANCE: (f64, f64) = (2.5, 3.75);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Arrivals {
-    /// The seconds over which each average is taken.
+    /// Each average is taken over this many seconds.
     memories: [f64; 2],
-    /// Recent, and long-run.
+    /// The recent average comes first, and the long-run one second.
     averages: [f64; 2],
 }
 

@@ -18,7 +18,8 @@ impl StockWindows {
         self.window_at(now).is_some_and(|(_, is_stock)| is_stock)
     }
 
-    /// The number of its cycle, and whether it is the stock window or the governed one before that.
+    /// Returns the cycle's number, with true in the stock window and false in the governed one before it. Returns
+    /// `None` outside both.
     fn window_at(&self, now: Duration) -> Option<(u128, bool)> {
         let every = self.every.as_millis();
         let length = self.length.as_millis();
@@ -34,16 +35,16 @@ struct Usage {
     joules: f64,
 }
 
-/// One replica's pair of windows.
+/// A comparison accumulates one replica's pair of windows.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Comparison {
     cycle: Option<u128>,
-    /// Governed, and stock.
+    /// The governed window comes first, and the stock one second.
     windows: [Usage; 2],
 }
 
 impl Comparison {
-    /// Takes what happened since the last call. When a pair of whole windows with like loads has ended, gives
+    /// Records what happened since the last call. When a pair of whole windows with similar loads has ended, returns
     /// the joules of the governed one and of the stock one.
     pub fn observe(
         &mut self,

@@ -1,28 +1,29 @@
-//! By what factor a guess is wrong at each clock: a Kalman filter, in which near clocks are wrong alike.
+//! The factor by which an estimate is wrong at each clock: a Kalman filter in which nearby clocks have similar errors.
 
 use super::blend;
 
-/// How wrong a whole curve may be at first, and how much more a part of it.
+/// A whole curve's scale, and its shape on top of that, start with these standard deviations.
 const SCALE_DOUBT: f64 = 0.3;
 const SHAPE_DOUBT: f64 = 0.1;
-/// The share of the top clock over which a curve's errors are alike.
+/// A curve's errors are correlated over this share of the top clock.
 const SMOOTHNESS: f64 = 0.6;
-/// The share of the first doubt that comes back with each measurement, since a workload changes.
+/// This share of the initial covariance is added back with each measurement, since a workload changes.
 const DRIFT: f64 = 0.001;
 const MOST_NOISE: f64 = 0.3;
 
 #[derive(Clone, Debug)]
 pub(super) struct Belief {
     factors: Vec<f64>,
-    /// Row by row.
+    /// The matrix is stored row by row.
     covariance: Vec<f64>,
     first_covariance: Vec<f64>,
-    /// The mean square of recent surprises, as shares.
+    /// This tracks the mean square of recent relative prediction errors.
     surprise: f64,
 }
 
 impl Belief {
-    /// Of this many independent curves, one after the other, each over these shares of the top clock.
+    /// Creates a filter for this many independent curves, stored one after the other. `clocks` are shares of the top
+    /// clock.
     pub fn new(curves: usize, clocks: &[f64]) -> Self {
         let states: Vec<_> = (0..curves).flat_map(|curve| clocks.iter().map(move |clock| (curve, *clock))).collect();
         let between = |a: (usize, f64), b: (usize, f64)| {
@@ -37,7 +38,8 @@ impl Belief {
         self.factors[index]
     }
 
-    /// `guessed` has each clock's part in the measurement, were the guess right. `noise` is its least relative error.
+    /// Updates the factors from one measurement. `guessed` has each clock's part in it, were the guess right. `noise`
+    /// is the least relative error of the measurement.
     pub fn observe(&mut self, guessed: &[f64], measured: f64, noise: f64) {
         let dot = |values: &[f64]| values.iter().zip(guessed).map(|(value, part)| value * part).sum::<f64>();
         let size = self.factors.len();

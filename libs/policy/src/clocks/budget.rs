@@ -3,27 +3,28 @@
 use super::{blend, reading::Timed};
 use crate::clocks::profile::{Metric, OperatingPoint, Target};
 
-/// The share of the allowed late answers that is aimed at.
+/// The governor aims to use this share of the allowed late answers.
 const AIM: f64 = 0.75;
-/// In late answers: the most that is remembered either way, and what changes caution by a factor of e.
+/// These are in late answers. The balance stays within `MOST_BALANCE` either way, and a debt or a credit of one scale
+/// changes the caution by a factor of e.
 const MOST_BALANCE: f64 = 60.0;
 const DEBT_SCALE: f64 = 20.0;
 const CREDIT_SCALE: f64 = 150.0;
-/// How many times its mean the tail of a token time is taken to be, until the balance says otherwise.
+/// The tail of a token time is taken to be this many times its mean, until the balance says otherwise.
 const TOKEN_TAIL: f64 = 2.0;
-/// The answers over which a token time is averaged.
+/// A token time is averaged over this many answers.
 const TOKENS_AVERAGED: f64 = 200.0;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Budget {
     pub target: Target,
-    /// Late answers that were allowed for and have not happened. Negative when overspent.
+    /// The balance counts late answers that were allowed for and have not happened. It is negative when overspent.
     balance: f64,
-    /// The mean of what the target times, as a share of a request's latency at the same clock.
+    /// The mean of what the target times is kept as a share of a request's latency at the same clock.
     share_of_latency: Option<f64>,
 }
 
-/// The replica's load, and how long it takes to act on a change in it.
+/// A situation holds the replica's load, and how long it takes to react to a change in it.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Situation {
     pub rate: f64,
@@ -51,7 +52,7 @@ impl Budget {
         self.target.metric != Metric::Latency && self.share_of_latency.is_none()
     }
 
-    /// The test of whether the target holds at a point.
+    /// Returns a predicate that tells whether the target holds at an operating point.
     pub fn test(&self, now: Situation) -> impl Fn(&OperatingPoint) -> bool {
         // Deep debt means that the model does not fit the server, so in the end no point will do.
         let trust = 1.0 - (self.balance.min(0.0) / MOST_BALANCE).powi(3).abs();
@@ -64,7 +65,7 @@ impl Budget {
             let latency = point.latency.as_secs_f64();
             let utilisation = now.rate / point.capacity;
             match self.target.metric {
-                // Lundberg's bound: the backlog grows by `room` with a chance of under e^-caution.
+                // By Lundberg's bound, the backlog grows by `room` with a chance of under e^-caution.
                 Metric::Latency => {
                     let room = (limit - latency) * point.capacity - now.queue;
                     room > 0.0 && utilisation * (caution / room).exp_m1() <= caution / room

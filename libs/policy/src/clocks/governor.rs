@@ -12,22 +12,22 @@ use super::{
 };
 use crate::clocks::profile::{Metric, OperatingPoint, Profile, Target};
 
-/// The defaults: the shortest time between readings, and how long a lower clock must have been enough.
+/// By default, readings are at least `PERIOD` apart, and a lower clock must have been enough for `LOWER_AFTER`.
 pub const PERIOD: Duration = Duration::from_millis(50);
 pub const LOWER_AFTER: Duration = Duration::from_millis(100);
-/// A clock is lowered only while switches have not outrun one in this time by more than so many.
+/// Switches are rate-limited to one in this time, with a burst of this many. The limit only delays lowering the clock.
 const SWITCHES: (Duration, u32) = (Duration::from_millis(370), 100);
-/// Assumed until a switch has been timed: the slowest that is known, and one reading.
+/// This reaction time is assumed until a switch has been timed. It is the slowest known switch, plus one reading.
 const FIRST_REACTION: Duration = Duration::from_millis(250);
-/// With nothing to do for this long, and for this many targets, a GPU is parked.
+/// A GPU is parked once it has been idle for this long, and for this many times the target.
 const PARK_AFTER: (Duration, u32) = (Duration::from_secs(5), 20);
 
-/// The time between readings. A loose target needs fewer, and each costs the server something.
+/// Returns the time between readings. A loose target needs fewer, and each costs the server something.
 pub fn period_for(targets: &[Target], shortest: Duration) -> Duration {
     (horizon(targets) / 8).min(Duration::from_millis(500)).max(shortest)
 }
 
-/// The tightest target that a queue can break.
+/// Returns the tightest target that a queue can break.
 fn horizon(targets: &[Target]) -> Duration {
     let queued = targets.iter().filter(|target| target.metric != Metric::InterTokenLatency);
     queued.map(|target| target.latency).min().unwrap_or(Duration::from_secs(1))
@@ -44,24 +44,24 @@ pub struct Governor {
     last_active: Duration,
     arrivals: Arrivals,
     clock: Clock,
-    /// When `clock` was chosen, until the GPU has reached it.
+    /// The time at which `clock` was chosen is kept until the GPU has reached it.
     switching_since: Option<Duration>,
     reaction_seconds: f64,
-    /// When the switches so far would have been done, at the pace allowed.
+    /// At the allowed rate, the switches so far would have been done by this time.
     switches_done_at: Duration,
-    /// Since when a lower clock would have done, and the highest such clock.
+    /// A lower clock would have been enough since this time, and this clock is the highest that was needed meanwhile.
     lower: Option<(Duration, Clock)>,
     modelled_saving: ModelledSaving,
-    /// Readings in a row that could not follow from the one before.
+    /// This counts the readings in a row that could not follow from the one before.
     invalid_readings: u32,
 }
 
-/// In joules, for one GPU.
+/// Savings are in joules, for one GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ModelledSaving {
-    /// Of the clock that it ran at, against its highest.
+    /// The GPU saved this much at the clock that it ran at, compared with its highest.
     pub made: f64,
-    /// Of the clock that was wanted, against the one that it ran at.
+    /// The wanted clock would have saved this much more than the one that the GPU ran at.
     pub forgone: f64,
 }
 
@@ -109,28 +109,28 @@ impl Governor {
         self.clock
     }
 
-    /// For when a reading could not be had. What has been learned is kept.
+    /// Returns to the default clock after a reading could not be taken. What has been learned is kept.
     pub fn lose_track(&mut self) {
         self.model.skip_gap();
         (self.last, self.clock, self.switching_since, self.lower) = (None, Clock::Default, None, None);
     }
 
-    /// The figures keep making no sense. One reset of the counters is not that.
+    /// Returns true if the server's metrics keep making no sense. One reset of the counters does not count.
     pub fn has_invalid_metrics(&self) -> bool {
         self.invalid_readings >= 3
     }
 
-    /// `None` until it rests on enough traffic.
+    /// Returns the learned profile, or `None` until it rests on enough traffic.
     pub fn learned(&self) -> Option<Profile> {
         self.model.learned()
     }
 
-    /// Since the last call.
+    /// Returns the saving since the last call.
     pub fn take_modelled_saving(&mut self) -> ModelledSaving {
         std::mem::take(&mut self.modelled_saving)
     }
 
-    /// The queue, and whether the answers since the last reading were late on average.
+    /// Learns from a reading. Returns the queue, and whether most answers since the last reading were late.
     fn observe(&mut self, now: Duration, server: &Reading, gpu: GpuReading) -> Option<(f64, bool)> {
         let (then, before) = self.last.as_ref()?;
         let interval = Interval::between(before, server, now.checked_sub(*then)?)?;
@@ -192,7 +192,8 @@ impl Governor {
         Clock::Locked(if is_idle { self.parking(point, &keeps_targets) } else { point.clock_mhz })
     }
 
-    /// The lowest clock at which the request that ends the idleness is still on time, however it scales.
+    /// Returns the lowest clock at which the first request after idleness is still on time, however it scales with the
+    /// clock.
     fn parking(&self, lowest: &OperatingPoint, keeps_targets: &dyn Fn(&OperatingPoint) -> bool) -> u32 {
         let slowed = |share: f64| OperatingPoint {
             latency: lowest.latency.div_f64(share),
@@ -223,7 +224,7 @@ mod tests {
 
     const TICK: Duration = Duration::from_millis(50);
 
-    /// A replica that is as fast as its profile says, and whose queue is whatever the test wants.
+    /// This fake replica is as fast as its profile says, and its queue is whatever the test wants.
     struct Replica {
         governor: Governor,
         now: Duration,

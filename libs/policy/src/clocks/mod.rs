@@ -23,7 +23,7 @@ pub use reading::{GpuReading, Lateness, Reading, Timing};
 pub use stillness::Stillness;
 pub use supported::Supported;
 
-/// Ordered by speed.
+/// Clocks are ordered by speed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Clock {
     Locked(u32),
@@ -37,7 +37,7 @@ impl Clock {
     }
 }
 
-/// A moving average in which this value has this weight.
+/// Returns the moving average `known`, updated with `seen` at this weight.
 fn blend(known: f64, seen: f64, weight: f64) -> f64 {
     known + weight.min(1.0) * (seen - known)
 }

@@ -10,26 +10,26 @@ const FEWEST_ANSWERS: f64 = 500.0;
 /// A batch of measurements ends with at least so many answers and seconds, or with a minute of anything.
 const BATCH: (f64, f64) = (16.0, 2.0);
 const LONGEST_BATCH_SECONDS: f64 = 60.0;
-/// How long a clock that was throttled is taken to be the highest that can be reached.
+/// A throttled clock is taken to be the highest that can be reached for this long.
 const THROTTLE_MEMORY: Duration = Duration::from_secs(60);
 
-/// What is known of a replica before it has been watched.
+/// A prior is what is known of a replica before it has been observed.
 #[derive(Clone, Copy, Debug)]
 pub enum Prior<'a> {
     None,
     Given(&'a Profile),
-    /// By an earlier governor.
+    /// An earlier governor learned this profile.
     Learned(&'a Profile),
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Model {
     clocks: Vec<u32>,
-    /// `None` until something has been measured, if there is no profile.
+    /// Without a profile, the estimate is `None` until something has been measured.
     estimate: Option<Estimate>,
     batch: Batch,
     last_joules: Option<f64>,
-    /// When it was seen, and the clock.
+    /// The GPU was last seen throttled at this time, to this clock.
     ceiling: Option<(Duration, u32)>,
     points: Vec<OperatingPoint>,
 }
@@ -38,14 +38,14 @@ pub(super) struct Model {
 struct Estimate {
     guess: Vec<OperatingPoint>,
     latency: Belief,
-    /// Idle watts, and then the joules above those for each request.
+    /// The first curve corrects the idle watts, and the second the joules above those for each request.
     energy: Belief,
-    /// `None` if a profile gives the capacity.
+    /// The crowd is `None` if a given profile states the capacity.
     crowd: Option<Crowd>,
     answers: f64,
 }
 
-/// The requests in service and in the queue, on average, and how many the server can serve at once.
+/// A crowd tracks the mean requests in service and in the queue, and how many the server can serve at once.
 #[derive(Clone, Copy, Debug, Default)]
 struct Crowd {
     serving: f64,
@@ -55,7 +55,7 @@ struct Crowd {
 
 #[derive(Clone, Debug, Default)]
 struct Batch {
-    /// For each clock.
+    /// `seconds` and `answers` have an entry for each clock.
     seconds: Vec<f64>,
     answers: Vec<f64>,
     service_seconds: f64,
@@ -90,7 +90,8 @@ impl Model {
         Self { clocks, estimate, batch, last_joules: None, ceiling: None, points }
     }
 
-    /// Rising, as they can be reached now. Empty while nothing is known.
+    /// Returns the operating points by rising clock, allowing for any throttling. There are none while nothing is
+    /// known.
     pub fn points(&self) -> &[OperatingPoint] {
         &self.points
     }
@@ -99,7 +100,7 @@ impl Model {
         (0..self.clocks.len()).min_by_key(|index| self.clocks[*index].abs_diff(mhz)).unwrap_or(0)
     }
 
-    /// With no throttling, which passes. `None` until it rests on enough traffic.
+    /// Returns the profile without throttling, which is temporary, or `None` until it rests on enough traffic.
     pub fn learned(&self) -> Option<Profile> {
         self.estimate.as_ref().filter(|it| it.answers >= FEWEST_ANSWERS).map(|it| Profile { points: it.points() })
     }
@@ -140,7 +141,7 @@ impl Model {
     }
 }
 
-/// No point above the ceiling is faster than the ceiling is.
+/// Slows the points above the ceiling, so that none is faster than the ceiling is.
 fn hold_down(points: &mut [OperatingPoint], ceiling: u32) {
     let (below, above) = points.split_at_mut(points.partition_point(|point| point.clock_mhz <= ceiling));
     let Some(nearest) = below.last().or(above.first()).copied() else { return };
@@ -152,8 +153,8 @@ fn hold_down(points: &mut [OperatingPoint], ceiling: u32) {
 }
 
 impl Crowd {
-    /// The server is taken to be at least half full, and as much fuller as its queue shows by M/D/1. Only a queue
-    /// shows that it can do less than it has been seen to.
+    /// Updates the estimate of concurrency. The server is taken to be at least half full, and as much fuller as its
+    /// queue shows by M/D/1. Only a queue shows that it can do less than it has been seen to.
     fn observe(&mut self, serving: f64, waiting: f64) {
         (self.serving, self.waiting) = (blend(self.serving, serving, 0.1), blend(self.waiting, waiting, 0.1));
         let fullness = 2.0 * self.waiting / (self.serving + 2.0 * self.waiting);
@@ -171,7 +172,8 @@ impl Batch {
         (self.answers.iter().sum(), self.seconds.iter().sum())
     }
 
-    /// With an empty queue, every wait in it belongs to a request that it counts.
+    /// Returns true if the batch can end. The queue must be nearly empty, so that every wait in the batch belongs to a
+    /// request that it counts.
     fn is_whole(&self, queue: f64) -> bool {
         let (answers, seconds) = self.totals();
         let is_full = (answers >= BATCH.0 && seconds >= BATCH.1) || seconds >= LONGEST_BATCH_SECONDS;
@@ -186,8 +188,8 @@ impl Estimate {
         Self { latency: Belief::new(1, &clocks), energy: Belief::new(2, &clocks), guess, crowd, answers: 0.0 }
     }
 
-    /// Time is guessed to grow as fast as the clock falls, which is the worst that it can do. Energy follows
-    /// the square of a voltage that is flat up to two thirds of the top clock.
+    /// Guesses a curve from the first batch. Time is guessed to grow as fast as the clock falls, which is the worst
+    /// case. Energy follows the square of a voltage that is flat up to two thirds of the top clock.
     fn first(clocks: &[u32], batch: &Batch) -> Option<Self> {
         let (answers, seconds) = batch.totals();
         let cycles: f64 = batch.answers.iter().zip(clocks).map(|(answers, mhz)| answers / f64::from(*mhz)).sum();

@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-/// Beyond this, a small error in the rate is a large error in latency.
+/// Beyond this utilisation, a small error in the rate is a large error in latency.
 const MAX_UTILISATION: f64 = 0.9;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct OperatingPoint {
     pub clock_mhz: u32,
-    /// Requests per second at full load.
+    /// The capacity is in requests per second, at full load.
     pub capacity: f64,
-    /// With no queue.
+    /// A request takes this long when there is no queue.
     pub latency: Duration,
-    /// At full load.
+    /// The GPU draws this power at full load.
     pub watts: f64,
     pub idle_watts: f64,
 }
@@ -27,12 +27,12 @@ pub enum Metric {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Target {
     pub metric: Metric,
-    /// Above 0 and below 100.
+    /// The percentile is above 0 and below 100.
     pub percentile: f64,
     pub latency: Duration,
 }
 
-/// One model on one type of GPU.
+/// A profile describes one model on one type of GPU.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Profile {
     pub points: Vec<OperatingPoint>,
@@ -51,22 +51,23 @@ impl OperatingPoint {
             && (0.0..=self.watts).contains(&self.idle_watts)
     }
 
-    /// For each request, above idle.
+    /// Returns the energy of one request, above idle.
     pub fn joules(&self) -> f64 {
         (self.watts - self.idle_watts) / self.capacity
     }
 
-    /// Beyond its capacity, as if the backlog were worked off at this clock too.
+    /// Returns the power at this rate. Beyond the capacity, it assumes that the backlog is worked off at this clock
+    /// too.
     pub fn watts_at(&self, rate: f64) -> f64 {
         self.idle_watts + self.joules() * rate
     }
 
-    /// Keeps the energy of a request.
+    /// Sets the capacity, and keeps the energy of a request unchanged.
     pub fn set_capacity(&mut self, capacity: f64) {
         (self.watts, self.capacity) = (self.watts_at(capacity), capacity);
     }
 
-    /// Whether the targets hold at this rate, by the heavy-traffic tail of an M/D/1 queue:
+    /// Returns true if the targets hold at this rate, by the heavy-traffic tail of an M/D/1 queue:
     /// P(wait > t) = u exp(-2 (1 - u) t / s), for utilisation u and service time s.
     /// A profile says nothing of tokens, so for those targets it is enough not to be overloaded.
     pub fn meets(&self, targets: &[Target], rate: f64) -> bool {
@@ -79,19 +80,20 @@ impl OperatingPoint {
         utilisation <= MAX_UTILISATION && targets.iter().all(within)
     }
 
-    /// The highest rate at which the targets hold, if they hold at any.
+    /// Returns the highest rate at which the targets hold, if they hold at any.
     fn highest_rate(&self, targets: &[Target]) -> Option<f64> {
         (1..=100).rev().map(|step| self.capacity * f64::from(step) / 100.0).find(|rate| self.meets(targets, *rate))
     }
 }
 
 impl Profile {
-    /// The least power at which the targets hold at this rate.
+    /// Returns the least power at which the targets hold at this rate.
     pub fn watts(&self, targets: &[Target], rate: f64) -> Option<f64> {
         self.watts_among(1.0, targets, rate)
     }
 
-    /// The same for one of several replicas. Each request goes where it will wait least, so they queue as one.
+    /// Returns the least power for one of several replicas. Each request goes where it will wait least, so they share
+    /// one queue in effect.
     fn watts_among(&self, replicas: f64, targets: &[Target], rate: f64) -> Option<f64> {
         let joint = |point: &OperatingPoint| OperatingPoint { capacity: point.capacity * replicas, ..*point };
         let feasible = self.points.iter().filter(|point| joint(point).meets(targets, rate * replicas));
@@ -102,7 +104,7 @@ impl Profile {
         self.points.iter().filter_map(|point| point.highest_rate(targets)).reduce(f64::max)
     }
 
-    /// The least energy per request, in joules, at which this GPU meets the targets.
+    /// Returns the least energy per request, in joules, at which this GPU meets the targets.
     pub fn joules_per_request(&self, targets: &[Target]) -> Option<f64> {
         let cost = |point: &OperatingPoint| point.highest_rate(targets).map(|rate| point.watts_at(rate) / rate);
         self.points.iter().filter_map(cost).reduce(f64::min)
@@ -112,7 +114,7 @@ impl Profile {
         self.points.iter().map(|point| point.idle_watts).reduce(f64::min).unwrap_or(0.0)
     }
 
-    /// Whether some figure is out by more than this share.
+    /// Returns true if the profiles have different numbers of points, or some figure differs by more than this share.
     pub fn differs_from(&self, other: &Self, share: f64) -> bool {
         let figures = |it: &OperatingPoint| [it.clock_mhz.into(), it.capacity, it.latency.as_secs_f64(), it.watts];
         let mut pairs = self.points.iter().flat_map(figures).zip(other.points.iter().flat_map(figures));
@@ -120,8 +122,8 @@ impl Profile {
     }
 }
 
-/// How many of these replicas, in order, should share this rate, each at its best clock, while the rest are
-/// parked. More at a low clock can beat fewer at a high one. If no number keeps the targets, all should.
+/// Returns how many of these replicas, in order, should share this rate, each at its best clock, while the rest are
+/// parked. More at a low clock can beat fewer at a high one. If no number keeps the targets, all should share it.
 pub fn active_replicas(replicas: &[&Profile], targets: &[Target], rate: f64) -> usize {
     let capacities: Vec<_> = replicas.iter().map(|profile| profile.highest_rate(targets).unwrap_or(0.0)).collect();
     let watts = |count: usize| {

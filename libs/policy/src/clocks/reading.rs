@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-/// A server's running totals, and its queue.
+/// A reading holds a server's running totals, and its queue.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reading {
     pub requests: f64,
     pub latency_seconds: f64,
     pub queue: f64,
-    /// One for each target.
+    /// There is one timing for each target.
     pub timings: Vec<Timing>,
 }
 
-/// The running totals of what one target times: requests, first tokens, or gaps between tokens.
+/// A timing holds the running totals of what one target times: requests, first tokens, or gaps between tokens.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Timing {
     pub count: f64,
@@ -25,15 +25,15 @@ pub enum Lateness {
     /// The server publishes no percentiles.
     #[default]
     Unknown,
-    /// A running total, from a histogram.
+    /// A histogram gives this running total of late answers.
     Count(f64),
-    /// The same, but the target is inside the first bucket, which hides those that are a little late.
+    /// The total is only a lower bound, since the target is inside the first bucket, which hides slightly late answers.
     AtLeast(f64),
-    /// Of recent answers, from a summary.
+    /// A summary gives this share of recent answers as late.
     Share(f64),
 }
 
-/// Of a replica's GPUs, the lowest clock and the mean energy.
+/// A reading has the lowest clock and the mean energy of a replica's GPUs.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct GpuReading {
     pub clock_mhz: u32,
@@ -47,15 +47,16 @@ pub(super) struct Interval {
     pub seconds: f64,
     pub arrived: f64,
     pub answered: f64,
-    /// The latencies of those answered, less the time spent in the queue. It is right only on average.
+    /// The service time is the answered requests' latency, less the time spent in the queue. It is right only on
+    /// average.
     pub service_seconds: f64,
     pub queue_seconds: f64,
-    /// At its end.
+    /// The queue is measured at the end of the interval.
     pub queue: f64,
 }
 
 impl Interval {
-    /// `None` if a counter went back or a figure makes no sense.
+    /// Returns the interval between two readings, or `None` if a counter went back or a figure makes no sense.
     pub fn between(before: &Reading, after: &Reading, elapsed: Duration) -> Option<Self> {
         let seconds = elapsed.as_secs_f64();
         let answered = after.requests - before.requests;
@@ -71,14 +72,15 @@ impl Interval {
         })
     }
 
-    /// Requests that were answered together, as a batch is, arrived one after another at this rate.
+    /// Returns how far the latencies may reach from their mean, in seconds. Requests that were answered together, as a
+    /// batch is, are assumed to have arrived one after another at this rate.
     pub fn latency_spread(&self, rate: f64) -> f64 {
         let span = (self.answered - 1.0).max(0.0) * (1.5 / rate.max(1e-3) - self.seconds / self.answered.max(1.0));
         span.max(0.0) / 2.0
     }
 }
 
-/// What one target timed between two readings.
+/// These totals cover what one target timed between two readings.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Timed {
     pub count: f64,

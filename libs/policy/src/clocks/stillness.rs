@@ -1,22 +1,22 @@
-//! Tells a server that is idle from one whose figures have stuck, which would have its busy GPU parked.
+//! Tells an idle server from one whose metrics have stuck, which would get its busy GPU parked.
 
 use std::time::Duration;
 
 use super::Reading;
 use crate::clocks::profile::{Metric, Target};
 
-/// The utilisation that needs no request to explain it.
+/// Utilisation up to this level needs no request to explain it.
 const HOUSEKEEPING: f64 = 0.05;
-/// The work that one request may explain: two of the loosest target, and at least this.
+/// One request may explain work for twice the loosest target, and for at least this long.
 const REQUEST: Duration = Duration::from_secs(5);
-/// The same, where nothing is timed between an answer's first token and its last.
+/// This minimum applies instead where nothing is timed between an answer's first token and its last.
 const UNTIMED_ANSWER: Duration = Duration::from_mins(1);
 
 #[derive(Clone, Debug)]
 pub struct Stillness {
     most_unexplained_seconds: f64,
     last: Option<(Duration, Reading)>,
-    /// The GPU's work since the figures last moved. It drains away while the GPU is idle.
+    /// The GPU has worked for this long since the metrics last changed. The count drains away while the GPU is idle.
     unexplained_seconds: f64,
     is_stuck: bool,
 }
@@ -29,7 +29,7 @@ impl Stillness {
         Self { most_unexplained_seconds, last: None, unexplained_seconds: 0.0, is_stuck: false }
     }
 
-    /// `utilisation` is that of the replica's busiest GPU.
+    /// Returns true if the server's metrics have stuck. `utilisation` is that of the replica's busiest GPU.
     pub fn is_stuck(&mut self, now: Duration, server: &Reading, utilisation: f64) -> bool {
         let still = self.last.replace((now, server.clone())).filter(|(_, before)| !has_moved(before, server));
         let seconds = still.map_or(0.0, |(then, _)| {
@@ -41,7 +41,8 @@ impl Stillness {
     }
 }
 
-/// A summary's percentiles are left aside, since they change as old answers are forgotten.
+/// Returns true if any count or the queue has changed. A summary's percentiles are ignored, since they change as old
+/// answers are forgotten.
 fn has_moved(before: &Reading, after: &Reading) -> bool {
     (before.requests, before.queue) != (after.requests, after.queue)
         || before.timings.iter().map(|it| it.count).ne(after.timings.iter().map(|it| it.count))
@@ -52,7 +53,7 @@ mod tests {
     use super::*;
     use crate::clocks::{Timing, profile::tests::p99};
 
-    /// The seconds at which it is stuck. Each second has a count of tokens, and a utilisation.
+    /// Returns the seconds at which the metrics count as stuck. Each second has a count of tokens, and a utilisation.
     fn stuck_at(targets: &[Target], seconds: impl IntoIterator<Item = (u32, f64)>) -> Vec<u64> {
         let mut stillness = Stillness::new(targets);
         let is_stuck = |(second, (tokens, utilisation)): (u64, (u32, f64))| {

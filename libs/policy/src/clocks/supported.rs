@@ -3,7 +3,7 @@
 /// Below this share of the top clock the voltage has long stopped falling, so work only takes longer.
 const LOWEST_USEFUL: f64 = 0.35;
 
-/// Rising, and never empty.
+/// The clocks are in rising order, and there is at least one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Supported(Vec<u32>);
 
@@ -19,12 +19,12 @@ impl Supported {
         self.0[self.0.len() - 1]
     }
 
-    /// The lowest that is at least this, or else the top.
+    /// Returns the lowest supported clock that is at least `mhz`, or else the top one.
     pub fn at_least(&self, mhz: f64) -> u32 {
         self.0.get(self.0.partition_point(|clock| f64::from(*clock) < mhz)).copied().unwrap_or(self.top())
     }
 
-    /// This many, rising evenly over those worth working at. Some repeat if the GPU has few.
+    /// Returns `count` clocks that rise evenly over the useful range. Some repeat if the GPU has few.
     pub fn spread(&self, count: usize) -> impl Iterator<Item = u32> {
         let step = (1.0 - LOWEST_USEFUL) / count.saturating_sub(1).max(1) as f64;
         (0..count).rev().map(move |below| self.at_least(f64::from(self.top()) * (1.0 - step * below as f64)))

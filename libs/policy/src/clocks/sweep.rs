@@ -5,11 +5,11 @@ use std::{collections::HashMap, time::Duration};
 use super::{Reading, Supported};
 use crate::clocks::profile::{OperatingPoint, Profile};
 
-/// The share of each step that is left for the clock, the load and the two machines' times to settle.
+/// This share of each step is left for the clock, the load and the two machines' times to settle.
 const SETTLING: f64 = 0.25;
 const FEWEST_ANSWERS: f64 = 3.0;
 
-/// What the client does. Each pass goes through every clock, from the top.
+/// A pass says what the client does. Each pass goes through every clock, from the top.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pass {
     OneAtATime,
@@ -17,12 +17,12 @@ pub enum Pass {
     Idle,
 }
 
-/// A full queue would spill into any pass after it.
+/// The saturated pass is last, since its full queue would spill into any pass after it.
 const PASSES: [Pass; 3] = [Pass::Idle, Pass::OneAtATime, Pass::Saturated];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sweep {
-    /// Since the Unix epoch.
+    /// The start is measured from the Unix epoch.
     pub start: Duration,
     pub step: Duration,
     pub clocks: u32,
@@ -43,7 +43,7 @@ impl Sweep {
         self.place_at(now).map(|(pass, ..)| pass)
     }
 
-    /// The pass, the clock's number from the lowest, and whether the step has settled.
+    /// Returns the pass, the clock's index from the lowest, and whether the step has settled.
     fn place_at(&self, now: Duration) -> Option<(Pass, usize, bool)> {
         let elapsed = now.checked_sub(self.start).filter(|_| now < self.end() && self.length() <= Self::LONGEST)?;
         let steps = elapsed.div_duration_f64(self.step);
@@ -64,14 +64,14 @@ pub enum Failure {
     NotSaturated,
 }
 
-/// Seconds, answers, their latencies, and joules.
+/// The totals are seconds, answers, the answers' latencies, and joules.
 type Totals = [f64; 4];
 
 #[derive(Clone, Debug)]
 pub struct Recorder {
     pub sweep: Sweep,
     clocks: Vec<u32>,
-    /// The first and the last of each step.
+    /// Each step keeps its first and its last totals.
     steps: HashMap<(Pass, usize), (Totals, Totals)>,
 }
 
@@ -80,7 +80,7 @@ impl Recorder {
         Self { sweep, clocks: supported.spread(sweep.clocks.min(256) as usize).collect(), steps: HashMap::new() }
     }
 
-    /// The clock to lock, while the sweep lasts.
+    /// Records a reading, and returns the clock to lock while the sweep lasts.
     pub fn observe(&mut self, now: Duration, server: &Reading, joules: Option<f64>) -> Option<u32> {
         let (pass, index, is_settled) = self.sweep.place_at(now)?;
         if let Some(joules) = joules.filter(|_| is_settled) {
@@ -134,7 +134,8 @@ mod tests {
 
     const SWEEP: Sweep = Sweep { start: Duration::from_secs(10), step: Duration::from_secs(4), clocks: 2 };
 
-    /// A GPU that answers a tenth of its MHz each second, and has `stray` requests a second besides the client's.
+    /// Sweeps a GPU that answers a tenth of its MHz each second, and has `stray` requests a second besides the
+    /// client's.
     fn swept(speed: f64, stray: f64) -> Result<Profile, Failure> {
         let mut recorder = Recorder::new(SWEEP, &Supported::new(vec![400, 1000]).unwrap());
         let mut server = Reading::default();

@@ -1,7 +1,7 @@
 //! How many answers were later than a target, from a server's percentiles.
 
-/// From a histogram's upper bounds and cumulative counts, rising. Within a bucket answers are taken to be
-/// spread evenly, except in the first, which may be far wider than they are.
+/// Returns the number of late answers, from a histogram's rising upper bounds and cumulative counts. Within a bucket
+/// answers are taken to be spread evenly, except in the first, which may be far wider than they are.
 pub fn late_count(buckets: &[(f64, f64)], target: f64) -> Option<f64> {
     let total = buckets.last()?.1;
     let above = buckets.partition_point(|(bound, _)| *bound < target).min(buckets.len() - 1);
@@ -10,7 +10,8 @@ pub fn late_count(buckets: &[(f64, f64)], target: f64) -> Option<f64> {
     Some(total - up_to_low - (up_to_high - up_to_low) * ((target - low) / (high - low)).min(1.0))
 }
 
-/// From a summary's quantiles and their values, rising. Tails fall off about exponentially.
+/// Returns the share of late answers, from a summary's rising quantiles and their values. Tails are taken to fall off
+/// about exponentially.
 pub fn late_share(quantiles: &[(f64, f64)], target: f64) -> Option<f64> {
     let first = quantiles.first()?;
     let last = quantiles.last()?;

@@ -3,14 +3,14 @@
 use std::{collections::VecDeque, time::Duration};
 
 const MEMORY: Duration = Duration::from_secs(60);
-/// The kubelet's loop runs every 10 s, so it cannot reach this.
+/// The kubelet's loop runs every 10 s, so it cannot cause this many repairs within `MEMORY`.
 const REPAIRS_OF_ONE_FILE: usize = 10;
 
 #[derive(Clone, Debug, Default)]
 pub struct Repairs(VecDeque<(Duration, String)>);
 
 impl Repairs {
-    /// True if this file has now been repaired too often.
+    /// Records a repair, and returns true if this file has now been repaired too often.
     pub fn record(&mut self, now: Duration, file: &str) -> bool {
         while self.0.pop_front_if(|(at, _)| now - *at > MEMORY).is_some() {}
         self.0.push_back((now, file.into()));

@@ -2,7 +2,7 @@
 
 use std::{fmt, ops, str::FromStr};
 
-/// As in glibc's `cpu_set_t`.
+/// The limit is that of glibc's `cpu_set_t`.
 pub const MAX_CPUS: usize = 1024;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,7 +32,7 @@ impl CpuSet {
     }
 
     pub fn overlaps(&self, other: &Self) -> bool {
-        // Without a branch, so that it is vectorised.
+        // The fold has no branch, so that it is vectorised.
         self.0.iter().zip(&other.0).fold(0, |shared, (ours, theirs)| shared | (ours & theirs)) != 0
     }
 
@@ -40,7 +40,7 @@ impl CpuSet {
         (*self - *other).is_empty()
     }
 
-    /// Without these CPUs, unless that would leave none.
+    /// Returns the set without the `other` CPUs, unless that would leave none.
     pub fn avoiding(self, other: Self) -> Self {
         if self.is_subset(&other) { self } else { self - other }
     }
@@ -69,7 +69,7 @@ impl FromIterator<usize> for CpuSet {
     }
 }
 
-/// The union.
+/// Collecting sets gives their union.
 impl FromIterator<CpuSet> for CpuSet {
     fn from_iter<I: IntoIterator<Item = CpuSet>>(sets: I) -> Self {
         sets.into_iter().fold(Self::default(), |union, set| union | set)

@@ -4,14 +4,14 @@ use std::{collections::VecDeque, time::Duration};
 
 use crate::signal::peak::Peak;
 
-/// Room for demand to grow before the next decision.
+/// This factor leaves room for demand to grow before the next decision.
 pub const HEADROOM: f64 = 1.25;
 /// A group that is short of CPUs for this long skips the smoothing. The kernel's counters move at its ticks,
 /// which can be 10 ms apart.
 const STARVATION: Duration = Duration::from_millis(18);
 const LONGEST_TICK: Duration = Duration::from_millis(10);
 
-/// Time on a CPU, and time spent runnable but waiting for one.
+/// CPU time is split into time on a CPU, and time spent runnable but waiting for one.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct CpuTime {
     pub used: Duration,
@@ -45,18 +45,18 @@ impl std::ops::AddAssign for CpuTime {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
-    /// The time constant of the average that hides bursts too short to need a core.
+    /// An average with this time constant hides bursts that are too short to need a core.
     pub smoothing: Duration,
-    /// How long a peak is remembered.
+    /// A peak is remembered for this long.
     pub hold: Duration,
-    /// Whether starvation skips that average.
+    /// If this is set, starvation skips the smoothing.
     pub is_urgent: bool,
 }
 
 #[derive(Clone, Debug)]
 pub struct Demand {
     tuning: Tuning,
-    /// The fewest running totals that span [`STARVATION`].
+    /// The queue keeps the fewest running totals that span [`STARVATION`].
     recent: VecDeque<(Duration, CpuTime)>,
     wanted: f64,
     used: f64,
@@ -98,12 +98,12 @@ impl Demand {
         (is_starved && self.cores() > cores).then_some(then)
     }
 
-    /// The recent peak of use plus waiting, in CPUs.
+    /// Returns the recent peak of use plus waiting, in CPUs.
     pub fn cpus(&self) -> f64 {
         self.peak.highest()
     }
 
-    /// The smoothed use, in CPUs.
+    /// Returns the smoothed use, in CPUs.
     pub fn used_cpus(&self) -> f64 {
         self.used
     }
@@ -113,12 +113,12 @@ impl Demand {
     }
 }
 
-/// The weight of a sample that covers `elapsed`, in an average with this time constant.
+/// Returns the weight of a sample that covers `elapsed`, in an average with this time constant.
 pub fn weight(elapsed: Duration, smoothing: Duration) -> f64 {
     1.0 - (-elapsed.div_duration_f64(smoothing)).exp()
 }
 
-/// Dedicated cores that an online replica should have, given what it wants of the CPUs it has.
+/// Returns the number of dedicated cores that an online replica should have, given its demand on the CPUs that it has.
 pub fn online_cores_wanted(demand_cpus: f64, threads_per_core: usize, floor: usize, ceiling: usize) -> usize {
     // Queues grow fast above this utilisation.
     const TARGET_UTILISATION: f64 = 0.7;

@@ -1,24 +1,24 @@
 //! How much memory a node can spare for borrowers. Amounts are in bytes.
 
-/// The cap of a borrower that states none.
+/// A borrower that states no memory cap gets this one.
 pub const DEFAULT_CAP: u64 = 1 << 30;
 
-/// What one cgroup holds.
+/// Usage is measured for one cgroup.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Usage {
     pub total: u64,
-    /// The page cache within that, which the kernel counts as available.
+    /// This part of the total is page cache, which the kernel counts as available.
     pub cache: u64,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Memory {
     pub total: u64,
-    /// The kernel's `MemAvailable`.
+    /// The value is the kernel's `MemAvailable`.
     pub available: u64,
-    /// The usage and the request of each trainer, and of all other pods that do not borrow.
+    /// Each trainer is an owner, and so are all other pods that do not borrow.
     pub owners: Vec<Owner>,
-    /// What borrowers hold that is not cache.
+    /// Borrowers hold this much, not counting cache.
     pub borrowed: u64,
 }
 
@@ -41,7 +41,7 @@ pub enum Pressure {
     Critical,
 }
 
-/// A borrower that wants memory.
+/// A claim is one borrower's request for memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Claim {
     pub cap: u64,
@@ -50,14 +50,14 @@ pub struct Claim {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Admission {
-    /// One for each claim.
+    /// There is one entry for each claim.
     pub admitted: Vec<bool>,
-    /// What is left for new borrowers.
+    /// This much is left for new borrowers.
     pub free: u64,
 }
 
 impl Memory {
-    /// Memory is short below a twentieth of the total, and until a tenth is available again.
+    /// Returns the pressure. Memory is short below a twentieth of the total, and until a tenth is available again.
     pub fn pressure(&self, before: Pressure) -> Pressure {
         let least = self.total / if before == Pressure::None { 20 } else { 10 };
         match self.available {
@@ -67,8 +67,8 @@ impl Memory {
         }
     }
 
-    /// What borrowers' caps may add up to, so that a tenth of the node stays available when they and every owner
-    /// use all that is theirs.
+    /// Returns what borrowers' caps may add up to, so that a tenth of the node stays available when they and every
+    /// owner use all that is theirs.
     pub fn spare(&self) -> u64 {
         let still_theirs = |owner: &Owner| {
             let Usage { total, cache } = owner.usage;
@@ -79,8 +79,8 @@ impl Memory {
         (self.available + self.borrowed).saturating_sub(theirs)
     }
 
-    /// Borrowers that run already come first, and then the rest in order. A newcomer must leave a little room, so
-    /// that it is not evicted by the next small change.
+    /// Admits the borrowers that run already, and then the rest in order. A newcomer must leave a little room, so that
+    /// it is not evicted by the next small change.
     pub fn admit(&self, claims: &[Claim]) -> Admission {
         let mut admission = Admission { admitted: vec![false; claims.len()], free: self.spare() };
         for was_admitted in [true, false] {

@@ -4,12 +4,12 @@ use std::{collections::BTreeSet, time::Duration};
 
 use crate::cores::{guard::Level, memory::DEFAULT_CAP};
 
-/// A total that follows its input only once the input has stayed on one side of it for a while.
+/// This total follows its input only once the input has stayed on one side of it for a while.
 #[derive(Clone, Debug)]
 pub struct SlowTotal {
     delay: Duration,
     total: usize,
-    /// Since when the input has been away, and the nearest that it came.
+    /// While the input differs from the total, this holds since when, and the nearest value that it has had.
     away: Option<(Duration, usize)>,
 }
 
@@ -34,23 +34,23 @@ impl SlowTotal {
     }
 }
 
-/// The devices to list: all that are allocated, since withdrawing one costs the scheduler two,
-/// and the lowest free numbers up to the total.
+/// Returns the devices to list: all that are allocated, since withdrawing one costs the scheduler two, and the lowest
+/// free numbers up to the total.
 pub fn device_numbers(total: usize, allocated: &BTreeSet<usize>) -> BTreeSet<usize> {
     let free = (0..).filter(|number| !allocated.contains(number));
     free.take(total.saturating_sub(allocated.len())).chain(allocated.iter().copied()).collect()
 }
 
-/// What a node can lend, and what it has promised already.
+/// A supply holds what a node can lend, and what it has promised already.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Supply {
     pub surplus_cores: usize,
-    /// The most cores that the guard lets online replicas have.
+    /// The guard lets online replicas have at most this many cores.
     pub online_limit: usize,
     pub level: Level,
-    /// The bytes that are left after the caps of the borrowers that have been admitted.
+    /// This many bytes are left after the caps of the borrowers that have been admitted.
     pub free_memory: u64,
-    /// The floors and the slots of the node's borrowers.
+    /// The node's borrowers have been promised these cores as their floors, and these slots.
     pub promised_cores: usize,
     pub promised_slots: usize,
 }
@@ -61,7 +61,7 @@ impl Supply {
         if self.free_memory < DEFAULT_CAP { cores.min(self.promised_cores) } else { cores }
     }
 
-    /// One slot for each surplus core that no online floor needs, as far as there is memory for more workers.
+    /// Returns one slot for each surplus core that no online floor needs, as far as there is memory for more workers.
     pub fn slots(&self) -> usize {
         let within_memory = self.promised_slots + (self.free_memory / DEFAULT_CAP) as usize;
         let slots = self.surplus_cores.saturating_sub(self.promised_cores).min(within_memory);

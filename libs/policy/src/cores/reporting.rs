@@ -1,20 +1,20 @@
 //! When a node's noisy count of surplus cores is worth a write to the API server.
 //!
-//! Others rely on it, so a fall is reported at once. A small rise is reported once it has lasted, and each one makes the
-//! next wait longer. So a count that wobbles comes to rest at the least of its values. Other news never waits, and
-//! leaves behind a rise that was waiting before it.
+//! Others rely on it, so a fall is reported at once. A small rise is reported once it has lasted, and each one makes
+//! the next wait longer. So a count that fluctuates settles at the least of its values. A change to any other fact is
+//! reported at once, without a rise that was already waiting.
 
 use std::time::Duration;
 
 const FIRST_DELAY: Duration = Duration::from_secs(2);
 const DELAY_GROWTH: u32 = 8;
-/// A count that has been as reported for this long does not wobble.
+/// A count that has matched the report for this long is no longer taken to fluctuate.
 const CALM: Duration = Duration::from_mins(10);
-/// A rise and a fall in this time for each node are half a write a second for the cluster.
+/// The delay grows by this much for each node, so that rises and falls cost the cluster half a write a second.
 const SECONDS_PER_NODE: u32 = 4;
 
 pub trait Report: Clone + PartialEq {
-    /// Leaving aside its count, and the detail that moves with it.
+    /// Returns true if the reports are the same apart from their counts, and the detail that moves with them.
     fn has_same_facts(&self, other: &Self) -> bool;
     fn count(&self) -> u32;
     fn with_count(&self, count: u32) -> Self;
@@ -22,7 +22,7 @@ pub trait Report: Clone + PartialEq {
 
 pub struct Damper<R> {
     reported: Option<R>,
-    /// Since when reports have differed a little from it, and the most cautious of them.
+    /// While reports differ a little from `reported`, this holds since when, and the most cautious of them.
     held_back: Option<(Duration, R)>,
     last_differed: Duration,
     delay: Duration,
@@ -35,7 +35,7 @@ impl<R> Default for Damper<R> {
 }
 
 impl<R: Report> Damper<R> {
-    /// What should now stand as reported.
+    /// Takes a new report, and returns the one that should now be published.
     pub fn observe(&mut self, now: Duration, report: R, longest_delay: Duration) -> &R {
         let has_differed = self.reported.as_ref() != Some(&report);
         let was_calm = has_differed && now - std::mem::replace(&mut self.last_differed, now) >= CALM;
@@ -65,10 +65,11 @@ impl<R: Report> Damper<R> {
         self.reported.insert(reported)
     }
 
-    /// Only a rise that was already waiting goes on doing so: any other may be the new facts' doing.
+    /// Adopts a report's new facts. Only a rise that was already waiting goes on waiting, since the new facts may have
+    /// caused any other.
     fn take_on_facts(&mut self, report: &R) {
         let Some(reported) = self.reported.take_if(|reported| !reported.has_same_facts(report)) else { return };
-        // The facts of a node that has something would not go with a count of none.
+        // A reported count of zero is not kept, since it would contradict the facts of a node that has cores to lend.
         if let Some((_, least)) = self.held_back.as_mut().filter(|_| reported.count() > 0) {
             (self.reported, *least) = (Some(report.with_count(reported.count())), report.with_count(least.count()));
         }
@@ -79,7 +80,7 @@ fn are_far_apart(one: u32, other: u32) -> bool {
     one.abs_diff(other) >= one.min(other) / 2 + 4
 }
 
-/// The longest delay, in seconds. The `current` one stays while it will do, since a change rewrites every plan.
+/// Returns the longest delay, in seconds. The `current` one stays while it will do, since a change rewrites every plan.
 pub fn longest_delay_for(nodes: usize, current: u32) -> u32 {
     let least = SECONDS_PER_NODE * nodes as u32;
     if (least..=least * 4).contains(&current) { current } else { least * 2 }
@@ -103,7 +104,7 @@ mod tests {
         }
     }
 
-    /// One report a second.
+    /// Feeds the damper one report a second, and returns what it publishes after each.
     fn reports_told(reports: impl IntoIterator<Item = (char, u32)>, longest: u64) -> Vec<(char, u32)> {
         let mut damper = Damper::default();
         let seconds = Duration::from_secs;

@@ -4,7 +4,7 @@ use crate::cores::cpuset::CpuSet;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Core {
-    /// Its SMT threads.
+    /// The CPUs are the core's SMT threads.
     pub cpus: CpuSet,
     pub numa_node: usize,
     /// Cores that share a last-level cache have the same number here.
@@ -17,7 +17,7 @@ pub struct Topology {
 }
 
 impl Topology {
-    /// A regular machine whose siblings have adjacent numbers, with a last-level cache for every eight cores.
+    /// Returns a regular machine whose siblings have adjacent numbers, with a last-level cache for every eight cores.
     pub fn regular(numa_nodes: usize, cores_per_node: usize, threads: usize) -> Self {
         let core = |index: usize| Core {
             cpus: (index * threads..(index + 1) * threads).collect(),
@@ -39,17 +39,17 @@ impl Topology {
         self.cores.iter().map(|core| core.cpus.len()).max().unwrap_or(1)
     }
 
-    /// The cores that have any of these CPUs.
+    /// Returns the cores that have any of these CPUs.
     pub fn cores_of(&self, cpus: CpuSet) -> impl Iterator<Item = &Core> {
         self.cores.iter().filter(move |core| core.cpus.overlaps(&cpus))
     }
 
-    /// These CPUs and their siblings.
+    /// Returns these CPUs and their siblings.
     pub fn whole_cores(&self, cpus: CpuSet) -> CpuSet {
         self.cores_of(cpus).map(|core| core.cpus).collect()
     }
 
-    /// Every CPU of the NUMA nodes for which `is_wanted` holds.
+    /// Returns every CPU of the NUMA nodes for which `is_wanted` holds.
     pub fn numa_cpus(&self, is_wanted: impl Fn(usize) -> bool) -> CpuSet {
         self.cores.iter().filter(|core| is_wanted(core.numa_node)).map(|core| core.cpus).collect()
     }

@@ -8,7 +8,7 @@ pub struct Request {
     pub memory_bytes: u64,
 }
 
-/// `None` is no limit.
+/// A field that is `None` sets no limit.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Allowance {
     pub cores: Option<u32>,
@@ -16,7 +16,7 @@ pub struct Allowance {
 }
 
 impl Allowance {
-    /// How many borrowers of this size fit beside those that hold these cores and bytes.
+    /// Returns how many borrowers of this size fit beside those that hold these cores and bytes.
     pub fn room_for(&self, cores: u32, memory_bytes: u64, held: impl Iterator<Item = (u32, u64)>) -> usize {
         if self.cores.is_none() && self.memory_bytes.is_none() {
             return usize::MAX;

@@ -2,42 +2,42 @@
 
 use std::time::Duration;
 
-/// The weight of one answer in an average.
+/// One answer has this weight in an average.
 const WEIGHT: f64 = 0.125;
 /// A replica that has been idle for this long is measured afresh, since it may have gained cores.
 const FORGET_AFTER: Duration = Duration::from_secs(10);
 /// An answer is overdue when it has taken this many times as long as expected.
 const OVERDUE: f64 = 4.0;
-/// The share of the target within which an answer must be expected, or else a higher tier is used.
+/// A higher tier is used unless an answer is expected within this share of the target.
 const PROMPT: f64 = 0.75;
 
-/// What one router knows of one replica.
+/// A router keeps this state for each replica.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Replica {
     in_flight: u32,
-    /// The seconds that each place in its queue adds to an answer.
+    /// Each place in the replica's queue adds this many seconds to an answer.
     pace: Option<f64>,
-    /// When it last answered, or was given work after having none.
+    /// The replica last answered, or was given work after having none, at this time.
     last_active: Duration,
     avoided_until: Duration,
 }
 
-/// One request at one replica.
+/// A ticket stands for one request at one replica.
 #[derive(Clone, Copy, Debug)]
 pub struct Ticket {
     sent: Duration,
-    /// In the queue, from 1.
+    /// Places in the queue are counted from 1.
     place: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Outcome {
     Answered,
-    /// Errors come fast, so they say nothing of speed.
+    /// The replica declined the request. Errors come fast, so they say nothing of speed.
     Declined,
-    /// An error of its own.
+    /// The replica had an error of its own.
     Failed,
-    /// It is overloaded or stopping.
+    /// The replica is overloaded or stopping.
     Refused,
     Unreachable,
     /// The client left, or another replica answered first.
@@ -63,7 +63,7 @@ impl Replica {
             Outcome::Refused => self.avoided_until = now + Duration::from_millis(100),
             Outcome::Unreachable => self.avoided_until = now + Duration::from_secs(2),
             Outcome::Failed => self.avoided_until = now + Duration::from_secs(1),
-            // Or a replica that declines everything would stay unmeasured, and so always be first.
+            // Otherwise a replica that declines everything would stay unmeasured, and so always be chosen first.
             Outcome::Declined => _ = self.pace.get_or_insert(1.0),
         }
         if outcome != Outcome::Abandoned || self.in_flight == 0 {
@@ -79,7 +79,8 @@ impl Replica {
         now < self.avoided_until
     }
 
-    /// It has answered nothing for far longer than usual, and for half of the target: it has probably lost its cores.
+    /// Returns true if the replica has answered nothing for far longer than usual, and for half of the target. It has
+    /// then probably lost its cores.
     pub fn is_stalled(&self, now: Duration, target: Duration) -> bool {
         let usual = self.pace.map_or(target.as_secs_f64(), |pace| pace * OVERDUE);
         self.silence(now) > usual.max(target.as_secs_f64() / 2.0)
@@ -93,21 +94,22 @@ impl Replica {
         self.pace.filter(|_| self.in_flight > 0 || now.saturating_sub(self.last_active) < FORGET_AFTER)
     }
 
-    /// Silence counts as pace, so a replica that stops is shunned before any answer says so.
+    /// Returns how long a new request should take. Silence counts as pace, so a replica that stops is avoided before
+    /// any answer shows it.
     fn expected_seconds(&self, now: Duration) -> f64 {
         self.known_pace(now).unwrap_or(0.0).max(self.silence(now)) * f64::from(self.in_flight + 1)
     }
 }
 
 impl Ticket {
-    /// What the request cost a replica with this many cores, which its queue shared.
+    /// Returns what the request cost a replica with this many cores, which the requests in its queue shared.
     pub fn core_seconds(&self, now: Duration, cores: u32) -> f64 {
         (now - self.sent).as_secs_f64() * (f64::from(cores) / f64::from(self.place)).min(1.0)
     }
 }
 
-/// Each comes with its tier. It is the one that should answer soonest, in the lowest tier that has a prompt
-/// one, so that higher tiers stay idle. Ties go to the first.
+/// Returns the replica that should answer soonest, in the lowest tier that has a prompt one, so that higher tiers stay
+/// idle. Each replica comes with its tier. Ties go to the first.
 pub fn choose<'a, Id>(
     now: Duration,
     target: Duration,
@@ -122,12 +124,12 @@ pub fn choose<'a, Id>(
     replicas.min_by_key(|(_, replica, tier)| rank(replica, *tier)).map(|(id, ..)| id)
 }
 
-/// A moving average that one freak value cannot carry far.
+/// Updates a moving average, which one outlier cannot move far.
 pub fn average(known: Option<f64>, seen: f64) -> f64 {
     known.filter(|known| *known > 0.0).map_or(seen, |known| known + WEIGHT * (seen.min(known * 8.0) - known))
 }
 
-/// Keeps retries to a fifth of the requests, beyond a reserve for all that one replica may have held.
+/// The budget keeps retries to a fifth of the requests, beyond a reserve for all that one replica may have held.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RetryBudget {
     debt: f64,
@@ -155,7 +157,7 @@ mod tests {
         Duration::from_millis(millis)
     }
 
-    /// One that has just answered in this time.
+    /// Returns a replica that has just answered in this time.
     fn measured(millis: u64) -> Replica {
         let mut replica = Replica::default();
         let ticket = replica.begin(ms(100 - millis));

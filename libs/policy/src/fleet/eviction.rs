@@ -1,15 +1,15 @@
 //! When a borrower must leave its node.
 
-/// What is known of a borrower that is on a node and is not terminating.
+/// These facts describe a borrower that is on a node and is not terminating.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Borrower {
     pub does_node_lend: bool,
-    /// This is true if its agent has given up on finding it cores or memory.
+    /// The node's agent has given up on finding the borrower cores or memory.
     pub is_starved: bool,
-    /// This is true if its namespace's allowance covers it.
+    /// The namespace's allowance covers the borrower.
     pub is_admitted: bool,
     pub is_running: bool,
-    /// This is true if its Job is about to stop it anyway.
+    /// The borrower's Job is about to stop it anyway.
     pub is_being_suspended: bool,
 }
 
@@ -30,14 +30,14 @@ impl Reason {
     }
 }
 
-/// Returns `None` if the borrower may stay.
+/// Returns why the borrower must leave, or `None` if it may stay.
 pub fn reason(borrower: Borrower) -> Option<Reason> {
     match borrower {
         // An eviction would count as a failure, for which Kubernetes delays the Job's return.
         Borrower { is_being_suspended: true, .. } => None,
         Borrower { does_node_lend: false, .. } => Some(Reason::NodeStoppedLending),
         Borrower { is_starved: true, .. } => Some(Reason::Starved),
-        // One that has not started never will, and its controller would only make another.
+        // A borrower that has not started never will, and evicting it would only make its controller create another.
         Borrower { is_admitted: false, is_running: true, .. } => Some(Reason::NotAdmitted),
         _ => None,
     }

@@ -8,7 +8,7 @@ use super::scaling::{self, Goal, Load};
 pub const HOLD: Duration = Duration::from_secs(30);
 /// At most this share of a replica's capacity is planned, so that a surge has room while another starts.
 pub const UTILISATION: f64 = 0.8;
-/// This share of the least recent surplus is counted on, since training may take some back.
+/// The plan counts on this share of the lowest recent surplus, since training may take some back.
 const SURPLUS_RELIED_ON: f64 = 0.8;
 
 pub fn cores_relied_on(least_recent_surplus: u32) -> u32 {

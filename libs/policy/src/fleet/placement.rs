@@ -2,35 +2,36 @@
 
 use std::cmp::Reverse;
 
-/// A node that the replica is allowed on.
+/// A candidate is a node that the replica is allowed on.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Candidate {
-    /// Surplus cores or GPUs that nobody holds.
+    /// Nobody holds this many of the node's surplus cores or GPUs.
     pub free: u64,
-    /// Replicas of the same service that are already there.
+    /// This many replicas of the same service are already on the node.
     pub siblings: usize,
-    /// A replica of this service recently failed to start there.
+    /// A replica of this service recently failed to start on the node.
     pub failed_recently: bool,
-    /// Nothing on it keeps it on.
+    /// The node has no pod that keeps it on.
     pub is_empty: bool,
 }
 
-/// Lent cores can vanish, so a service's replicas are spread over the roomiest nodes.
+/// Picks a node for a CPU replica. Lent cores can vanish, so replicas are spread over the nodes with the most room.
 pub fn for_cores(candidates: &[Candidate], cores: u64) -> Option<usize> {
     best(candidates, cores, |node| (node.failed_recently, node.siblings, Reverse(node.free)))
 }
 
-/// Replicas are packed, so that other nodes can empty.
+/// Picks a node for a GPU replica. Replicas are packed, so that other nodes can empty.
 pub fn for_gpus(candidates: &[Candidate], gpus: u64) -> Option<usize> {
     best(candidates, gpus, |node| (node.failed_recently, node.is_empty, node.free))
 }
 
-/// How many nodes with these GPUs, taken in order, hold replicas with those.
+/// Returns how many nodes, taken in order, the replicas need. `rooms` has each node's free GPUs, and `replicas` each
+/// replica's GPUs.
 pub fn nodes_needed(rooms: &[u32], replicas: &[u32]) -> usize {
     pack(rooms, replicas).flatten().map(|node| node + 1).max().unwrap_or(0)
 }
 
-/// Each replica's node, the largest replica first.
+/// Returns each replica's node, the largest replica first.
 fn pack(rooms: &[u32], replicas: &[u32]) -> impl Iterator<Item = Option<usize>> + use<> {
     let mut rooms = rooms.to_vec();
     let mut replicas = replicas.to_vec();
@@ -42,14 +43,14 @@ fn pack(rooms: &[u32], replicas: &[u32]) -> impl Iterator<Item = Option<usize>> 
 
 #[derive(Clone, Copy, Debug)]
 pub struct Occupancy<'a> {
-    /// Those that our replicas may have.
+    /// Our replicas may have this many of the node's GPUs.
     pub gpus: u32,
-    /// The GPUs of each replica that is there.
+    /// Each entry is the GPU count of one replica on the node.
     pub replicas: &'a [u32],
     pub is_on_anyway: bool,
 }
 
-/// The least used node, if its replicas fit on others that are in use.
+/// Returns the least used node, if its replicas fit on others that are in use.
 pub fn node_to_empty(nodes: &[Occupancy]) -> Option<usize> {
     let used = |node: &Occupancy| node.replicas.iter().sum::<u32>();
     let emptiable = nodes.iter().enumerate().filter(|(_, node)| !node.is_on_anyway && used(node) > 0);
@@ -59,8 +60,8 @@ pub fn node_to_empty(nodes: &[Occupancy]) -> Option<usize> {
     pack(&rooms, node.replicas).all(|place| place.is_some()).then_some(index)
 }
 
-/// For each GPU type, from 1 to 100, how gladly training should take it: most where inference would lose least.
-/// Each service comes with its replicas, and its joules for a request on each type that meets its target.
+/// Returns training's preference for each GPU type, from 1 to 100. It is highest where inference would lose least. Each
+/// service comes with its replicas, and its joules for a request on each type that meets its target.
 pub fn training_weights(types: usize, services: &[(u32, Vec<Option<f64>>)]) -> Vec<i32> {
     let need = |index: usize| -> f64 {
         let of = |(replicas, joules): &(u32, Vec<Option<f64>>)| {

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-/// A disruption budget may forbid a drain for ever.
+/// A drain is abandoned after this long, since a disruption budget may forbid it for ever.
 const LONGEST_DRAIN: Duration = Duration::from_secs(600);
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
@@ -15,12 +15,12 @@ pub enum Phase {
     Stopping,
     Off,
     Waking,
-    /// It did not come back, and is left out of plans until it does.
+    /// The node did not shut down or come back in time, and is left out of plans until it returns.
     Failed,
 }
 
 impl Phase {
-    /// Returns true if a node in this phase is out of service, but can be had.
+    /// Returns true if a node in this phase is out of service, but can be woken.
     pub fn is_asleep(self) -> bool {
         !matches!(self, Self::On | Self::Failed)
     }
@@ -29,14 +29,14 @@ impl Phase {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Facts {
     pub time_in_phase: Duration,
-    /// The plan, a pending pod, the mode, or work that is on it calls for it.
+    /// The plan, a pending pod, the mode, or work that is on the node calls for it.
     pub is_wanted: bool,
-    /// It has been idle for long enough, and the limits allow one more node off.
+    /// The node has been idle for long enough, and the limits allow one more node off.
     pub may_stop: bool,
     pub has_pods_to_evict: bool,
-    /// By its BMC, if that answered.
+    /// The node's BMC reports this, and it is `None` if the BMC did not answer.
     pub is_powered: Option<bool>,
-    /// It is ready, in another boot than the one that was stopped.
+    /// The node is ready, and has booted again since it was stopped.
     pub has_returned: bool,
     pub is_ready: bool,
 }
@@ -44,14 +44,14 @@ pub struct Facts {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PowerStep {
     Wait,
-    /// This holds the next phase, and the reason for it.
+    /// The fields are the next phase, and the reason for it.
     Enter(Phase, &'static str),
     Evict,
     ShutDown,
     PowerOn,
 }
 
-/// `boot_timeout` is how long a boot or a shutdown may take.
+/// Returns the node's next step. `boot_timeout` is how long a boot or a shutdown may take.
 pub fn next_step(phase: Phase, facts: Facts, boot_timeout: Duration) -> PowerStep {
     let Facts { is_wanted, is_powered, .. } = facts;
     let is_overdue = facts.time_in_phase > boot_timeout;
@@ -79,7 +79,7 @@ pub fn next_step(phase: Phase, facts: Facts, boot_timeout: Duration) -> PowerSte
     }
 }
 
-/// Of these times, since the Unix epoch, those of the last day.
+/// Returns the cycles that began within the last day. Times are since the Unix epoch.
 pub fn recent_cycles(now: Duration, cycles: &[Duration]) -> Vec<Duration> {
     cycles.iter().copied().filter(|at| now.saturating_sub(*at) < DAY).collect()
 }

@@ -14,13 +14,13 @@ pub struct Limits {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Node {
     pub phase: Phase,
-    /// This is true if it is ready and not cordoned.
+    /// The node is ready and not cordoned.
     pub is_in_service: bool,
-    /// This is true if the plan, a pending pod, the mode or work that is on it calls for it.
+    /// The plan, a pending pod, the mode or work that is on the node calls for it.
     pub is_needed: bool,
     pub has_gpus: bool,
     pub cycles_today: usize,
-    /// This is the last verdict's.
+    /// The caller carries this over from the node's last verdict.
     pub idle_since: Option<Duration>,
 }
 

@@ -1,6 +1,7 @@
 //! Rollouts and fallback: the steps from the replicas that a service has to those that it should have.
 
-/// Reserved replicas stand in for those that have no surplus, and leave once their relief is ready.
+/// Returns the number of reserved replicas to run. They stand in for replicas that have no surplus, and leave once
+/// their replacements are ready.
 pub fn fallback_count(wanted: usize, with_cores: usize, ready_with_cores: usize, standing_in: usize) -> usize {
     wanted.saturating_sub(with_cores).max(standing_in.min(wanted.saturating_sub(ready_with_cores)))
 }
@@ -9,42 +10,43 @@ pub fn fallback_count(wanted: usize, with_cores: usize, ready_with_cores: usize,
 pub enum Health {
     Starting,
     Ready,
-    /// Training has taken its cores, or its node is to be emptied. It is kept until it has a successor.
+    /// Training has taken the replica's cores, or its node is to be emptied. It is kept until it has a successor.
     Displaced,
-    /// Rejected, evicted, finished or unschedulable: it will never serve.
+    /// The replica was rejected or evicted, has finished or is unschedulable, so it will never serve.
     Lost,
     Terminating,
-    /// Deleted on a node that has gone. It holds only its name.
+    /// The replica was deleted on a node that has gone. It holds only its name.
     Stranded,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Replica {
-    /// Its rank, if its revision is the current one. The highest is the first to go.
+    /// The slot ranks a replica of the current revision, and is `None` for an outdated one. The highest is deleted
+    /// first.
     pub slot: Option<usize>,
     pub health: Health,
 }
 
-/// A service's replicas of one role that are counted together.
+/// A group holds a service's replicas of one role that are counted together.
 #[derive(Clone, Copy, Debug)]
 pub struct Group<'a> {
     pub replicas: &'a [Replica],
     pub wanted: usize,
-    /// This bounds the pods that exist at once, old ones included.
+    /// At most this many pods may exist at once, old ones included.
     pub allowed: usize,
     /// This counts the whole service's replicas that can take requests, whatever their role.
     pub serving: usize,
-    /// This is true if one of those is in this group, and of an old revision.
+    /// One of the serving replicas is in this group, and of an old revision.
     pub does_outdated_serve: bool,
 }
 
-/// Where a replica of the current revision could go.
+/// The room says where a replica of the current revision could go.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Room {
-    /// The scheduler alone places it, so that is not known.
+    /// The scheduler alone places the replica, so the room is not known.
     Unknown,
     OnSomeNode,
-    /// It would fit only in the place of any outdated replica.
+    /// The replica would fit only in the place of an outdated one, and any of those would do.
     InPlaceOfOutdated,
     Nowhere,
 }
@@ -54,7 +56,7 @@ pub struct Steps {
     pub create: usize,
     /// These are indexes into the group's replicas.
     pub delete: Vec<usize>,
-    /// This is true if the rollout could go on only by deleting the last replica that serves.
+    /// The rollout could go on only by deleting the last replica that serves.
     pub is_blocked: bool,
 }
 
@@ -80,7 +82,7 @@ pub fn plan(group: Group, room: impl FnOnce() -> Room) -> Steps {
     }
 }
 
-/// Without `room` for one more replica, an old one goes first.
+/// Returns the replicas to create and delete. Without `room` for one more replica, an old one is deleted first.
 fn steps(wanted: usize, replicas: &[Replica], room: bool) -> Steps {
     let having = |keep: &dyn Fn(&Replica) -> bool| -> Vec<usize> {
         let mut found: Vec<_> = (0..replicas.len()).filter(|&index| keep(&replicas[index])).collect();

@@ -1,11 +1,11 @@
 //! How a service's routers split a steady load, for a simulation that has rates and no single requests.
 //!
-//! It is what [`balance::choose`](super::balance::choose) comes to, and a test holds the two together.
+//! It approximates [`balance::choose`](super::balance::choose), and a test checks that the two agree.
 
-/// Replicas that are alike.
+/// A group holds replicas that are alike.
 #[derive(Clone, Copy, Debug)]
 pub struct Group {
-    /// This is the rate that they can take between them.
+    /// The replicas can take this rate between them.
     pub capacity: f64,
     /// Lent cores are in a lower tier than GPUs.
     pub tier: u32,

@@ -7,25 +7,25 @@ use crate::{
     signal::{NOISE_ALLOWANCE, peak::Peak},
 };
 
-/// The most of its cores' time that a service is planned to use, however loose its target.
+/// A service is planned to use at most this share of its cores' time, however loose its target.
 const MOST_UTILISATION: f64 = 0.8;
 const MOST_CORES: u32 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
     pub requests_per_second: f64,
-    /// What one request costs. `None` until one has been answered.
+    /// The cost of one request is `None` until one has been answered.
     pub core_seconds: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Goal {
     pub seconds: f64,
-    /// The share of requests that may be late.
+    /// This share of requests may be late.
     pub late_share: f64,
 }
 
-/// The fewest cores at which a queue with random arrivals meets every goal, by Erlang's C formula.
+/// Returns the fewest cores at which a queue with random arrivals meets every goal, by Erlang's C formula.
 pub fn cores_for(load: Load, goals: &[Goal]) -> u32 {
     let is_active = load.requests_per_second > 0.0;
     let Some(cost) = load.core_seconds.filter(|cost| is_active && *cost > 0.0) else { return is_active.into() };
@@ -42,19 +42,20 @@ pub fn cores_for(load: Load, goals: &[Goal]) -> u32 {
     (1..MOST_CORES).find(suffices).unwrap_or(MOST_CORES)
 }
 
-/// Those that it `has` are given up only if they would be spare under a somewhat higher load, so noise moves nothing.
+/// Returns the number of cores to have. Those that the service `has` are given up only if they would be spare under a
+/// somewhat higher load, so noise moves nothing.
 pub fn cores_to_keep(has: u32, load: Load, goals: &[Goal]) -> u32 {
     let higher = Load { requests_per_second: load.requests_per_second * NOISE_ALLOWANCE, ..load };
     has.min(cores_for(higher, goals)).max(cores_for(load, goals))
 }
 
-/// The fewest replicas that can grow to `cores` between them. `rooms` has the cores that each node could
-/// give the service, in the order in which to use them. Beyond those, a replica has only its floor.
+/// Returns the fewest replicas that can grow to `cores` between them. `rooms` has the cores that each node could give
+/// the service, in the order in which to use them. Beyond those, a replica has only its floor.
 pub fn replicas_for(cores: u32, floor: u32, ceiling: u32, rooms: &[u32]) -> u32 {
     let mut rooms = rooms.to_vec();
     let mut missing = cores;
     let mut replicas = 0;
-    // One on each node before a second on any, as they are placed.
+    // Each node gets one replica before any gets a second, as in placement.
     while missing > 0 && rooms.iter().any(|room| *room >= floor) {
         for room in rooms.iter_mut().filter(|room| **room >= floor) {
             let size = ceiling.max(floor).min(*room);
@@ -65,10 +66,10 @@ pub fn replicas_for(cores: u32, floor: u32, ceiling: u32, rooms: &[u32]) -> u32 
     replicas + missing.div_ceil(floor)
 }
 
-/// Events per second, over the last few seconds.
+/// A rate counts events per second, over the last few seconds.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Rate {
-    /// The count of each recent second, by its number modulo their count.
+    /// Each recent second and its count are stored at the second's number modulo the array's length.
     counts: [(u64, u32); Self::SECONDS as usize + 1],
 }
 
@@ -86,12 +87,12 @@ impl Rate {
     }
 }
 
-/// How many of a service's GPU replicas get traffic. It rises at once, and falls slowly.
+/// This tracks how many of a service's GPU replicas get traffic. The count rises at once, and falls slowly.
 #[derive(Clone, Debug, Default)]
 pub struct ActiveReplicas {
     peak: Peak<usize>,
     fell_at: Option<Duration>,
-    /// Falls in a row that were soon taken back. Each doubles the hold.
+    /// A flap is a fall that was soon reversed. Each one in a row doubles the hold.
     flaps: u32,
 }
 

@@ -2,19 +2,20 @@
 
 use std::time::Duration;
 
-/// Enough that fast workers take more of them than slow ones, and few enough that starting pods costs little.
+/// This many shards let fast workers take more than slow ones, and are few enough that starting pods costs little.
 const SHARDS_PER_WORKER: u64 = 8;
 const MOST_SHARDS: u64 = 2048;
 const SHORTEST_STRAGGLE: Duration = Duration::from_secs(60);
 
-/// `chunks` is about how many the input has, if that is known.
+/// Returns the number of shards. `chunks` is about how many chunks the input has, if that is known.
 pub fn count(workers: u32, chunks: Option<u64>) -> u32 {
     (u64::from(workers) * SHARDS_PER_WORKER).min(MOST_SHARDS).min(chunks.unwrap_or(u64::MAX)).max(1) as u32
 }
 
-/// The input's files, end to end, cut into equal lengths. A shard reads only the files that reach into its length.
+/// A layout puts the input's files end to end, and cuts them into equal ranges. A shard reads only the files that reach
+/// into its range.
 pub struct Layout {
-    /// Of each file, and then the end of the last.
+    /// The list has the start of each file, and then the end of the last.
     starts: Vec<u128>,
     shards: u128,
 }
@@ -32,7 +33,8 @@ impl Layout {
         (self.shard_at(self.starts[file])..=self.shard_at(self.starts[file + 1] - 1)).contains(&shard)
     }
 
-    /// Nobody knows ahead how many chunks a file has. Reversed bits spread any number of them evenly over it.
+    /// Returns the shard that owns a chunk. A file's number of chunks is not known in advance, and reversing the bits
+    /// spreads any number of them evenly over it.
     pub fn owner(&self, file: usize, chunk: usize) -> u32 {
         let start = self.starts[file];
         let size = self.starts[file + 1] - self.starts[file];
@@ -44,18 +46,20 @@ impl Layout {
     }
 }
 
-/// From the exit codes of one shard's crashes. An error that a worker reports is likelier to recur than a kill.
+/// Returns true if the exit codes of one shard's crashes mean that it has failed for good. An error that a worker
+/// reports counts for more than a kill, since it is likelier to recur.
 pub fn has_failed(exit_codes: impl Iterator<Item = i32>) -> bool {
     exit_codes.map(|code| if code > 128 { 1 } else { 3 }).sum::<u32>() >= 9
 }
 
-/// How long a shard may run, once none waits, before a second worker races it: twice the usual time.
+/// Returns how long a shard may run, once none is waiting, before a backup worker starts on it. That is twice the
+/// median time, and at least `SHORTEST_STRAGGLE`.
 pub fn straggles_after(mut finished: Vec<Duration>) -> Option<Duration> {
     finished.sort();
     finished.get(finished.len() / 2).map(|median| (*median * 2).max(SHORTEST_STRAGGLE))
 }
 
-/// `share` is the part of the whole job that those rows are.
+/// Estimates the time left. `share` is the part of the whole job that the `rows` done so far make up.
 pub fn time_left(rows: u64, share: f64, rows_per_second: f64) -> Option<Duration> {
     Duration::try_from_secs_f64(rows as f64 * (1.0 / share - 1.0).max(0.0) / rows_per_second).ok()
 }

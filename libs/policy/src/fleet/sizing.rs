@@ -13,20 +13,20 @@ pub struct Size {
     pub replicas: u32,
 }
 
-/// What is known of a service at one moment.
+/// The input holds what is known of a service at one moment.
 #[derive(Clone, Debug)]
 pub struct SizingInput {
-    /// Changes with every edit of its spec.
+    /// The generation changes with every edit of the service's spec.
     pub generation: i64,
     pub goals: Vec<Goal>,
     pub replicas: RangeInclusive<u32>,
     pub cores_per_replica: RangeInclusive<u32>,
     pub down_after: Duration,
-    /// Its size when it is first seen.
+    /// The service has this size when it is first seen.
     pub initial: Size,
-    /// `None` while it is unknown, which holds the size.
+    /// While the load is unknown it is `None`, and the size is held.
     pub load: Option<Load>,
-    /// Those that the energy plan wants, whatever the load.
+    /// The energy plan wants this many cores, whatever the load.
     pub planned_cores: u32,
 }
 
@@ -34,7 +34,8 @@ pub struct SizingInput {
 pub struct Sizer {
     last: Option<Size>,
     generation: i64,
-    /// Those that the load has called for under this spec. Only they are kept through noise, so an undone edit leaves none.
+    /// The load has called for this many cores under the current spec. Only they are kept through noise, so an edit
+    /// that is undone leaves no extra cores.
     earned_cores: u32,
     busy_cores: Steady,
     cores: Peak<u32>,
@@ -42,7 +43,8 @@ pub struct Sizer {
 }
 
 impl Sizer {
-    /// `rooms` is given a number of cores, and lists the nodes for them as [`scaling::replicas_for`] takes them.
+    /// Returns the service's size. `rooms` is given a number of cores, and lists the nodes for them as
+    /// [`scaling::replicas_for`] takes them.
     pub fn size(&mut self, now: Duration, service: &SizingInput, rooms: impl FnOnce(u32) -> Vec<u32>) -> Size {
         if std::mem::replace(&mut self.generation, service.generation) != service.generation {
             self.earned_cores = 0;
@@ -70,7 +72,8 @@ impl Sizer {
         needed
     }
 
-    /// Sizing allows for random arrivals already. Every record that chance sets would otherwise cost a core, and writes.
+    /// Smooths the load, since sizing allows for random arrivals already. Every new peak that is due to chance would
+    /// otherwise cost a core, and writes.
     fn steady(&mut self, now: Duration, load: Load) -> Load {
         let Some(cost) = load.core_seconds.filter(|cost| *cost > 0.0) else { return load };
         let busy = self.busy_cores.observe(now, load.requests_per_second * cost);
@@ -95,7 +98,7 @@ mod tests {
         }
     }
 
-    /// One step every three minutes.
+    /// Returns the cores after each step. The steps are three minutes apart.
     fn cores<const STEPS: usize>(steps: [SizingInput; STEPS]) -> [u32; STEPS] {
         let mut sizer = Sizer::default();
         let mut now = Duration::ZERO;

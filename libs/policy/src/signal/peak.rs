@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-/// Falling values with rising times.
+/// The queue holds falling values with rising times.
 #[derive(Clone, Debug, Default)]
 pub struct Peak<T>(VecDeque<(Duration, T)>);
 

@@ -1,25 +1,25 @@
-//! A level to provide for, which stays put while a noisy measurement only wobbles beneath it.
+//! A level to provision for, which stays put while a noisy measurement only fluctuates beneath it.
 
 use std::time::Duration;
 
 use super::NOISE_ALLOWANCE;
 
-/// About how long the mean remembers.
+/// The mean covers about this much time.
 const MEMORY: Duration = Duration::from_secs(10);
-/// How far above the mean a new level is set.
+/// A new level is set at this multiple of the mean.
 const HEADROOM: f64 = 1.1;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Steady {
     level: f64,
     mean: f64,
-    /// The time of the last leap, at which the mean began afresh.
+    /// The measurement last jumped at this time, and the mean began afresh.
     leapt_at: Duration,
     observed_at: Duration,
 }
 
 impl Steady {
-    /// A leap is followed at once, and a drift as the mean follows it.
+    /// Returns the level. It follows a jump at once, and a drift as the mean follows it.
     pub fn observe(&mut self, now: Duration, value: f64) -> f64 {
         let step = now.saturating_sub(std::mem::replace(&mut self.observed_at, now));
         if value > self.level * NOISE_ALLOWANCE || value < self.mean / 2.0 {
@@ -41,7 +41,7 @@ impl Steady {
 mod tests {
     use super::*;
 
-    /// One value a second.
+    /// Returns the level after each value. The values are a second apart.
     fn levels(values: impl IntoIterator<Item = f64>) -> Vec<f64> {
         let mut steady = Steady::default();
         (0..).zip(values).map(|(second, value)| steady.observe(Duration::from_secs(second), value).round()).collect()

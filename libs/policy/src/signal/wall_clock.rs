@@ -1,10 +1,10 @@
-//! Notices when the time of day is set, by comparing it with a clock that only runs.
+//! Notices when the wall clock is set, by comparing it with a monotonic clock.
 
 use std::time::Duration;
 
-/// Slewing, and a thread that is held up between its two readings, stay under this.
+/// Slewing, and a thread that is held up between its two readings, stay under this many seconds.
 const SMALLEST_JUMP: f64 = 5.0;
-/// One step is often followed by another.
+/// The wall clock is distrusted for this long after a jump, since one is often followed by another.
 const DOUBTED_FOR: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, Default)]

@@ -9,7 +9,7 @@ use gleaner_policy::cores::{
     topology::Topology,
 };
 
-/// A node that owns its parts, and carries each partition over to the next.
+/// A server is a node that owns its parts, and carries each partition over to the next.
 #[derive(Clone, Debug)]
 struct Server {
     topology: Topology,
@@ -70,7 +70,7 @@ fn slice(rank: usize) -> CpuSet {
     (16 * rank..16 * (rank + 1)).collect()
 }
 
-/// Eight ranks on 2 x 64 cores, each bound to a slice of 16, and their idle launcher.
+/// Returns a server with eight ranks on 2 x 64 cores, each bound to a slice of 16, and their idle launcher.
 fn eight_ranks(demand_cpus: f64, borrowers: Vec<Borrower>) -> Server {
     let groups = (0..8).map(|rank| group(slice(rank), demand_cpus)).chain([group(cpus("0-127"), 0.0)]).collect();
     let job = Trainer { groups, gpu_nodes: vec![0, 0, 0, 0, 1, 1, 1, 1], ..Trainer::default() };

@@ -13,7 +13,7 @@ use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed
 
 use crate::{Server, group, offline, online};
 
-/// A run of cores, as launchers bind them: the whole node, a socket, a slice, a cache or a single core.
+/// A rank is bound to a run of cores, as launchers do it: the whole node, a socket, a slice, a cache or a single core.
 #[derive(Clone, Copy, Debug)]
 struct Rank {
     width: usize,
@@ -91,7 +91,7 @@ fn settled(server: &mut Server) -> Partition {
     (0..3).map(|_| server.decide()).last().unwrap()
 }
 
-/// The cores that the groups within a mask need together, as far as each narrower mask has them.
+/// Returns the cores that the groups within a mask need together, as far as each narrower mask has them.
 fn needed(topology: &Topology, groups: &[&Group], mask: CpuSet) -> f64 {
     let size = topology.count_cores(mask) as f64;
     let own: f64 = groups.iter().filter(|it| it.mask == mask).map(|it| it.demand_cpus * HEADROOM).sum();

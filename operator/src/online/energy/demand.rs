@@ -6,15 +6,15 @@ use gleaner_policy::fleet::energy::Forecast;
 
 use crate::online::{Context, sizing};
 
-/// The forecast's steps in one lead time.
+/// The forecast takes this many steps in one lead time.
 const LEAD_STEPS: u32 = 6;
 
 pub(super) struct Demand {
     forecast: Forecast,
-    /// When the forecast's present step began, and the rates seen in it.
+    /// The forecast's current step has a start time, and the rates seen since then.
     step: Option<(Duration, Vec<f64>)>,
     planned_rate: f64,
-    /// What a request last cost a CPU replica.
+    /// A request last cost a CPU replica this many core-seconds.
     pub core_seconds: Option<f64>,
 }
 
@@ -25,7 +25,8 @@ impl Default for Demand {
 }
 
 impl Demand {
-    /// `None` while the routers cannot all be heard.
+    /// Returns the rate to plan for, or `None` until the forecast has a history and while any ready router's report is
+    /// missing.
     pub fn rate(&mut self, context: &Context) -> Option<f64> {
         let now = context.now();
         let settings = &context.snapshot.config.energy;

@@ -7,7 +7,8 @@ use gleaner_policy::fleet::energy::{Fleet, Service};
 
 use super::sites::Site;
 
-/// It has no figure that moves with the load, so that the status changes only when the plan does.
+/// Returns the `Planned` condition. It has no figure that moves with the load, so that the status changes only when the
+/// plan does.
 pub(super) fn condition(
     fleet: &Fleet,
     service: &Service,

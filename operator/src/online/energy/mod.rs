@@ -28,20 +28,20 @@ use self::{demand::Demand, sites::Site, solver::Solver};
 use super::{Context, Role, assignment::Assignment, replica::Revision};
 use crate::cluster::{Snapshot, controller, pods};
 
-/// How long a node's replicas may take to move, before that is thought over again.
+/// A node's replicas get this long to move, after which the decision to empty it is made again.
 const LONGEST_EMPTYING: Duration = Duration::from_secs(900);
 
-/// Losing it in a restart holds every service where it is, until its load is known again.
+/// The planner's state is lost in a restart, which holds every service where it is until its load is known again.
 #[derive(Default)]
 pub struct Planner {
-    /// By each service's UID.
+    /// Services are keyed by UID.
     services: HashMap<Option<String>, (Demand, Past)>,
     solver: Solver,
-    /// With when it began.
+    /// Each node that is being emptied maps to the time at which that began.
     emptying: HashMap<String, Duration>,
-    /// Negated, so that its peak is the least.
+    /// The surplus is negated, so that the peak tracks its recent minimum.
     surplus: Peak<i64>,
-    /// The sleeping nodes that the plan needs.
+    /// The plan needs these sleeping nodes.
     pub nodes_to_wake: HashSet<String>,
 }
 
@@ -49,22 +49,22 @@ struct Planned<'a> {
     context: Context<'a>,
     gpu: &'a GpuServing,
     revision: Revision,
-    /// The same for services that fit the same nodes.
+    /// This digest is the same for services that fit the same nodes.
     fit: String,
     rate: Option<f64>,
     core_seconds: Option<f64>,
     past: Past,
 }
 
-/// What a service was last given.
+/// The planner remembers what each service was last assigned.
 #[derive(Clone, Default)]
 struct Past {
-    /// By each site's name.
+    /// Replica counts are keyed by the site's name.
     replicas: HashMap<String, u32>,
     cores: u32,
-    /// Since when it has had fewer cores ready than that.
+    /// The service has had fewer than `cores` ready since this time.
     cores_missing_since: Option<Duration>,
-    /// Until when no more cores are counted on than are ready.
+    /// Until this time, the plan counts only on the cores that are ready.
     cores_doubted_until: Duration,
 }
 
@@ -83,14 +83,14 @@ impl Past {
     }
 }
 
-/// Tells whether a pod is a replica of one of these.
+/// Returns a predicate that tells whether a pod is a replica of one of these services.
 fn owned_by(services: &[Planned]) -> impl Fn(&Pod) -> bool {
     let uids: HashSet<_> = services.iter().filter_map(|it| it.context.service.metadata.uid.as_deref()).collect();
     move |pod| controller(pod).is_some_and(|uid| uids.contains(uid))
 }
 
 impl Planner {
-    /// By each service's UID.
+    /// Returns the assignment of each planned service, keyed by its UID.
     pub(super) async fn assign(
         &mut self,
         snapshot: &Snapshot,
@@ -172,7 +172,7 @@ impl Planner {
         margins::cores_relied_on(least as u32)
     }
 
-    /// Picks the nodes to wake, and in each site that is at rest, one to empty.
+    /// Picks the nodes to wake, and one node to empty in each site whose replicas have settled.
     fn follow_sites(
         &mut self,
         snapshot: &Snapshot,

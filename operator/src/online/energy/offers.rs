@@ -13,7 +13,7 @@ use crate::{
     online::{Role, pools, sizing},
 };
 
-/// `emptying` tells whose node is to be left.
+/// Describes a service for the planner. `emptying` returns true for a pod whose node is being emptied.
 pub(super) fn service(planned: &Planned, sites: &[Site], emptying: impl Fn(&Pod) -> bool) -> Service {
     let Planned { context, revision, gpu, .. } = planned;
     let devices = pods::requested_by(&revision.template.spec, names::NVIDIA_GPU) as u32;
@@ -57,7 +57,7 @@ pub(super) fn service(planned: &Planned, sites: &[Site], emptying: impl Fn(&Pod)
     let mut offers: Vec<_> = sites.iter().enumerate().filter_map(offer).collect();
     let running = offers.iter().map(|offer| offer.running).sum::<u32>();
     let most = gpu.max_replicas as u32;
-    // With no rate, or nothing to set it against, the replicas are held where they are.
+    // With no rate, or no profile to compare it with, the replicas are held where they are.
     let is_in_doubt = planned.rate.is_some_and(|rate| rate > 0.0) && !is_known;
     let held = if rate.is_some() { 0 } else { running.max((is_in_doubt || !is_enforced).into()) };
     let fewest = context.fewest_gpu_replicas().max(held).min(most);
@@ -68,7 +68,8 @@ pub(super) fn service(planned: &Planned, sites: &[Site], emptying: impl Fn(&Pod)
     Service { rate: rate.unwrap_or(0.0), priority: context.priority(), fewest, most, offers }
 }
 
-/// For a GPU type that has not been measured: worse than any that has, so that it is the last resort.
+/// Returns a curve for a GPU type that has not been measured. It is worse than any measured one, so that the type is
+/// the last resort.
 fn guess(curves: &[Option<Curve>]) -> Curve {
     let known = || curves.iter().flatten();
     let capacity = known().map(Curve::capacity).reduce(f64::min).unwrap_or(1.0);

@@ -25,7 +25,7 @@ use crate::{
 
 pub(super) struct Site<'a> {
     pub product: &'a str,
-    /// Of the planned services whose replicas may start here.
+    /// The set has the `fit` digest of each planned service whose replicas may start here.
     pub fits: BTreeSet<String>,
     pub node_names: Rc<BTreeSet<String>>,
     pub members: Vec<Member<'a>>,
@@ -35,9 +35,9 @@ pub(super) struct Site<'a> {
 pub(super) struct Member<'a> {
     pub node: &'a Node,
     record: PowerRecord,
-    /// Those that no other pod holds.
+    /// These GPUs are not held by any pod other than our replicas.
     pub usable_gpus: u32,
-    /// The GPUs of each of our replicas there.
+    /// Each entry is the GPU count of one of our replicas on the node.
     replicas: Vec<u32>,
     is_on_anyway: bool,
 }
@@ -74,7 +74,7 @@ pub(super) fn sites<'a>(snapshot: &'a Snapshot, services: &[Planned]) -> Vec<Sit
         .collect()
 }
 
-/// A digest of all that [`admits`] asks of a service, so that it is asked once for many.
+/// Returns a digest of all that [`admits`] reads from a service, so that one check serves many services.
 pub(super) fn fit(gpu: &GpuServing, spec: &PodSpec) -> String {
     let requests = ["cpu", "memory"].map(|resource| pods::requested_by(spec, resource));
     digest(&(&spec.node_selector, &spec.affinity, &spec.tolerations, requests, &gpu.memory))
@@ -111,12 +111,12 @@ impl Site<'_> {
         }
     }
 
-    /// That of its first node, by which it is known from one pass to the next.
+    /// Returns the name of the site's first node, which identifies the site from one pass to the next.
     pub fn name(&self) -> String {
         self.members[0].node.name_any()
     }
 
-    /// The sleeping nodes without which it has no room for these new replicas, of so many GPUs each.
+    /// Returns the sleeping nodes that must wake to make room for new replicas. `replicas` has the GPU count of each.
     pub fn to_wake(&self, replicas: &[u32]) -> Vec<String> {
         let mut members: Vec<_> = self.members.iter().collect();
         members.sort_by_key(|member| readiness(member.record.phase));

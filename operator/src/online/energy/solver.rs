@@ -9,7 +9,7 @@ const PERIOD: Duration = Duration::from_secs(10);
 /// With more services, a solve takes long enough to delay replicas that have lost their cores.
 const MOST_SERVICES_WAITED_FOR: usize = 10;
 
-/// When it was begun, and for which fleet.
+/// An attempt holds the time at which it began, the fleet that it is for, and its result.
 type Attempt<T> = (Duration, Fleet, T);
 
 #[derive(Default)]
@@ -19,7 +19,8 @@ pub(super) struct Solver {
 }
 
 impl Solver {
-    /// The last plan stands for a while, as long as only rates and counts have changed.
+    /// Returns the plan for this fleet. The last plan is reused for a while, as long as only rates and counts have
+    /// changed.
     pub async fn plan(&mut self, now: Duration, fleet: &Fleet) -> Counts {
         self.solved.take_if(|(_, solved, _)| !have_same_shape(solved, fleet));
         self.solving.take_if(|(_, solving, _)| !have_same_shape(solving, fleet));

@@ -36,7 +36,7 @@ struct Outcome {
     message: String,
 }
 
-/// After a minute at this rate. `replicas` are the nodes of those that are ready already.
+/// Returns the outcome after a minute at this rate. `replicas` names the nodes of the replicas that are ready already.
 async fn outcome(documents: &[&str], replicas: &[&str], rate: Option<f64>) -> Outcome {
     let defaults = Defaults::example();
     let mut documents = [documents, &[&ready("r", "router")]].concat().join("\n---\n");

@@ -5,31 +5,32 @@
 
 use std::time::Duration;
 
-/// Where offline work may run in one window.
+/// A reach says where offline work may run in one window.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reach {
     Paused,
-    /// It keeps to the cores that training does not need.
+    /// Offline work keeps to the cores that training does not need.
     #[default]
     Apart,
-    /// It also fills the gaps on training's cores.
+    /// Offline work also fills the gaps on training's cores.
     Soak,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Dose {
-    /// The share of windows in which offline work runs.
+    /// Offline work runs in this share of all windows.
     pub duty: f64,
-    /// The share of windows in which it soaks. These are among the former.
+    /// Offline work soaks in this share of all windows. Those windows count towards `duty` too.
     pub soak: f64,
 }
 
 impl Dose {
     pub const NONE: Self = Self { duty: 0.0, soak: 0.0 };
 
-    /// The reach follows from the time alone, so a job's nodes pause together. Multiples of the golden ratio
-    /// keep to the dose over any few windows, cannot fall in step with epochs, and make the windows of a
-    /// smaller dose a subset of a larger one's. Every release must agree on them, since nodes upgrade one by one.
+    /// Returns the reach of the window at `now`. It follows from the time alone, so a job's nodes pause together.
+    /// Multiples of the golden ratio keep to the dose over any few windows, cannot fall in step with epochs, and make
+    /// the windows of a smaller dose a subset of a larger one's. Every release must agree on them, since nodes upgrade
+    /// one by one.
     pub fn reach_at(&self, now: Duration, window: Duration) -> Reach {
         let number = (now.as_millis() / window.as_millis().max(1)) as u64;
         let lot = (number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as f64 / 2f64.powi(32);
@@ -44,8 +45,8 @@ impl Dose {
         Self { duty: self.duty.min(other.duty), soak: self.soak.min(other.soak) }
     }
 
-    /// The dose that gives borrowers the most of those that fit, in whole thousandths. `apart_yield` is the
-    /// core-time of a window apart, as a share of that of a window that soaks.
+    /// Returns the dose that gives borrowers the most of those that fit, in whole thousandths. `apart_yield` is the
+    /// core-time of an `Apart` window, as a share of that of a `Soak` window.
     pub(super) fn best(most: Self, apart_yield: f64, fits: impl Fn(Self) -> bool) -> Self {
         const SOAKING_SHARES: [f64; 12] = [0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 1.0];
         let largest = |share: f64| {

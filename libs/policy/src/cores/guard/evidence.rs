@@ -11,24 +11,24 @@ use super::{
     window::{STALLS_BRIDGED, pool},
 };
 
-/// The number of fields in a [`Load`].
+/// The model has one term for each field of a [`Load`].
 pub const TERMS: usize = 5;
 type Vector = [f64; TERMS];
 
 const OFFLINE_TERMS: [usize; 3] = [0, 1, 2];
 const ONLINE_TERMS: [usize; 2] = [3, 4];
-/// The standard deviation of each term before anything is known.
+/// Each term has this standard deviation before anything is known.
 const PRIOR: Vector = [0.1, 0.1, 0.1, 0.05, 0.2];
-/// How far each term may wander from one window to the next.
+/// Each term may drift by this standard deviation from one window to the next.
 const WANDER: f64 = 0.0003;
-/// The noise of a change is taken to be this at first, and never less than the second.
+/// The noise of a change starts at `FIRST_NOISE`, and is never taken to be less than `LEAST_NOISE`.
 const FIRST_NOISE: f64 = 0.03;
 const LEAST_NOISE: f64 = 0.004;
 const NOISE_MEMORY: u32 = 48;
 /// A change counts for at most this many standard deviations, since something else may have caused it.
 const CLIP: f64 = 3.0;
-/// Surprises add up to an alarm, of which each trial leaves this share. Two surprises that agree call for a
-/// check, and three overturn what was known.
+/// Prediction errors add up to an alarm, of which each trial keeps this share. Two large errors in the same direction
+/// call for a check, and three overturn what was known.
 const ALARM_KEPT: f64 = 0.8;
 const ALARM_TO_CHECK: f64 = 4.6;
 const ALARM_TO_OVERTURN: f64 = 7.0;
@@ -40,29 +40,31 @@ const STALL: f64 = std::f64::consts::LN_2;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Evidence {
-    /// The start of the last window that is included.
+    /// The last window that is included starts at this time.
     pub until: Duration,
-    /// The windows with offline work that were compared with a following one that had less.
+    /// A trial is a window with offline work that was compared with a following one that had less.
     pub trials: u32,
     pub mean: Vector,
     pub covariance: [Vector; TERMS],
-    /// The variance of the change between two windows with the same load, and how many such pairs it rests on.
+    /// The noise is the variance of the change between two windows with the same load. It rests on `noise_samples`
+    /// pairs.
     pub noise: f64,
     pub noise_samples: u32,
-    /// This is positive if recent trials cost more than was expected.
+    /// The alarm is positive if recent trials cost more than was expected.
     pub alarm: f64,
-    /// The latest trials in which training stalled until the pause, with no window of progress beside offline work since.
+    /// This counts the latest trials in which training stalled until the pause. A window of progress beside offline
+    /// work resets it.
     pub stalls: u32,
-    /// The share of a node's CPUs that offline work has lately used while apart, and while soaking.
+    /// Offline work has lately used these shares of a node's CPUs, while apart and while soaking.
     pub apart_cpus: f64,
     pub soak_cpus: f64,
-    /// Recent means of the fields of the same names in [`Load`] and [`Window`].
+    /// The next three fields are recent means of those with the same names in [`Load`] and [`Window`].
     pub online: f64,
     pub online_cpus: f64,
     pub apart_yield: f64,
 }
 
-/// A cost, as the logarithm of the factor by which steps are longer.
+/// A cost is estimated as the logarithm of the factor by which steps are longer.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Estimate {
     pub mean: f64,
@@ -70,7 +72,7 @@ pub struct Estimate {
 }
 
 impl Estimate {
-    /// Half the width of the 95% interval.
+    /// Returns half the width of the 95% interval.
     pub fn margin(&self) -> f64 {
         1.96 * self.deviation
     }
@@ -174,7 +176,8 @@ impl Evidence {
         }
     }
 
-    /// Borrowers that stall training leave no rate to compare, but must not go unnoticed for that.
+    /// Handles the window after a stall. Borrowers that stall training leave no rate to compare, but must still be
+    /// noticed.
     fn follow_stall(&mut self, stalled: &Window, next: &Window) {
         if next.is_stalled && next.load.offline >= 0.5 {
             self.call_for_check();
@@ -186,7 +189,8 @@ impl Evidence {
         }
     }
 
-    /// A rise in offline work is no trial, since a prefetch queue that filled during a pause hides its cost for a while.
+    /// Learns from the change between two windows. A rise in offline work is no trial, since a prefetch queue that
+    /// filled during a pause hides its cost for a while.
     fn compare(&mut self, before: &Window, after: &Window, change: f64) {
         let mut difference = difference(before, after);
         let rise = rise(before, after);
@@ -224,13 +228,14 @@ impl Evidence {
         self.alarm = self.alarm.max(ALARM_TO_CHECK);
     }
 
-    /// Returns true if the alarm has grown so loud that the old evidence no longer stands.
+    /// Adds a prediction error to the alarm. Returns true if the alarm is so large that the old evidence no longer
+    /// stands.
     fn sound_alarm(&mut self, surprise: f64) -> bool {
         self.alarm = self.alarm * ALARM_KEPT + surprise.clamp(-CLIP, CLIP);
         self.alarm.abs() >= ALARM_TO_OVERTURN
     }
 
-    /// Doubts the old evidence by as much as this trial differs from it.
+    /// Widens the uncertainty of the old evidence by as much as this trial differs from it, and then adds the trial.
     fn overturn(&mut self, difference: Vector, change: f64) {
         let doubt = ((change - dot(self.mean, difference)) / dot(difference, difference)).powi(2);
         self.add_to_covariance(difference, doubt);
@@ -238,7 +243,7 @@ impl Evidence {
         self.update(difference, change);
     }
 
-    /// The distance of a change from the expected one, in standard deviations.
+    /// Returns the distance of a change from the expected one, in standard deviations.
     fn surprise(&self, difference: Vector, change: f64) -> f64 {
         (change - dot(self.mean, difference)) / self.variance(difference).sqrt()
     }
@@ -247,7 +252,8 @@ impl Evidence {
         dot(self.spread(difference), difference) + self.noise
     }
 
-    /// A pair says nothing of the noise while its expected change is the greater unknown.
+    /// Updates the noise from a pair of windows, unless the uncertainty of their expected change is greater than the
+    /// noise.
     fn learn_noise(&mut self, difference: Vector, surprise: f64) {
         if self.variance(difference) < 2.0 * self.noise {
             self.noise_samples = (self.noise_samples + 1).min(NOISE_MEMORY);
@@ -279,7 +285,7 @@ fn difference(before: &Window, after: &Window) -> Vector {
     from_fn(|term| terms(after.load)[term] - terms(before.load)[term])
 }
 
-/// By how much offline work's reach grew, where a pause is 0, apart is 1 and soaking is 2.
+/// Returns by how much offline work's reach grew, where a pause is 0, apart is 1 and soaking is 2.
 fn rise(before: &Window, after: &Window) -> f64 {
     after.load.offline + after.load.soak - before.load.offline - before.load.soak
 }

@@ -8,37 +8,38 @@ use super::{Dose, Estimate, Evidence, Load, Observations, Reach, window::length_
 const AIM: f64 = 0.96;
 /// A dose is raised only if that gives borrowers this much more, since each change rewrites the job's plans.
 const WORTHWHILE_GAIN: f64 = 1.02;
-/// The doubt about a cost starts at this, and each trial may cut it to a third at the most.
+/// The uncertainty of a cost starts at this, and each trial may cut it to a third at the most.
 const FIRST_DOUBT: f64 = 0.1;
-/// Doubts above this count for more, up to twice as much.
+/// Uncertainties above this count for more, up to twice as much.
 const SMALL_DOUBT: f64 = 0.02;
 const FEWEST_TRIALS: u32 = 3;
 /// One window in forty is always a pause, so that the evidence stays fresh.
 const HIGHEST_DUTY: f64 = 0.975;
-/// More are while the doubt is above this, or the budget would go on doubt and none be left to try soaking.
+/// More windows are pauses while the uncertainty is above this. Otherwise it would take up the whole budget, and leave
+/// none to try soaking.
 const SETTLED_DOUBT: f64 = 0.012;
 const UNSETTLED_DUTY: f64 = 0.8;
 /// Work that could run for less of the time than this is better off on another node.
 const LOWEST_DUTY: f64 = 0.05;
-/// The duty while an alarm is checked, which brings the next pause within two windows.
+/// This duty applies while an alarm is checked, and brings the next pause within two windows.
 const CHECKING_DUTY: f64 = 0.6;
 /// Stopped borrowers are tried again after this many windows. Each setback doubles the wait.
 const COOL_OFF_WINDOWS: u32 = 200;
 const MOST_SETBACKS: u32 = 3;
-/// By how much the clocks of a job's nodes and of the operator may differ.
+/// The clocks of a job's nodes and of the operator may differ by this much.
 const CLOCK_SKEW: Duration = Duration::from_secs(10);
 
-/// The cores that are lent while their cost is not measured: a quarter of the surplus, or four if that is more.
+/// Returns how many cores are lent while their cost is not measured: a quarter of the surplus, or four if that is more.
 pub fn cautious_cores(surplus_cores: usize) -> usize {
     (surplus_cores / 4).max(4).min(surplus_cores)
 }
 
-/// A regime in one word. The numbers are those of the metric.
+/// A level sums up a regime in one word. The numbers are those of the metric.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
     /// Offline work fills the gaps on training's cores for some of the time.
     Soak = 0,
-    /// It keeps to the offline zone.
+    /// Offline work keeps to the offline zone.
     #[default]
     Apart = 1,
     NoOffline = 4,
@@ -48,7 +49,7 @@ pub enum Level {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Phase {
-    /// The first dose is being earned.
+    /// The first trials are still being run.
     Trying,
     /// The job has been slower than the evidence explains, so pauses come sooner.
     Checking,
@@ -56,12 +57,12 @@ pub enum Phase {
     Holding,
 }
 
-/// Both are shares of a node's cores.
+/// Both limits are shares of a node's cores.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct OnlineLimit {
     /// Online replicas are known to be within budget up to this. They may always have the cautious share.
     pub earned: f64,
-    /// They have been found to be over budget, and may have no more than this.
+    /// The limit is set once online replicas are found to be over budget, and they may then have no more.
     pub most: Option<f64>,
 }
 
@@ -79,14 +80,14 @@ impl OnlineLimit {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Regime {
-    /// The length of the job's windows. It is `None` until a signal is found, and offline work is then never paused.
+    /// The job's windows have this length. It is `None` until a signal is found, and offline work is then never paused.
     pub window: Option<Duration>,
-    /// False while no node has a steady signal. Only the cautious share is then lent.
+    /// The job is not measured while no node has a steady signal. Only the cautious share is then lent.
     pub is_measured: bool,
     pub dose: Dose,
     pub online: OnlineLimit,
     pub phase: Phase,
-    /// When borrowers were last stopped, or tried again.
+    /// Borrowers were last stopped, or tried again, at this time.
     pub since: Duration,
     pub setbacks: u32,
 }
@@ -105,13 +106,13 @@ impl Default for Regime {
     }
 }
 
-/// What the regimes of all of a node's jobs leave its borrowers.
+/// A restraint combines the regimes of all of a node's jobs into the limits on its borrowers.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Restraint {
     pub level: Level,
-    /// Where offline work may run at this moment.
+    /// The reach says where offline work may run at this moment.
     pub reach: Reach,
-    /// True if some job's progress is not measured.
+    /// The node is cautious if it has no job, or if some job's progress is not measured.
     pub is_cautious: bool,
     pub online: OnlineLimit,
 }
@@ -181,20 +182,20 @@ impl Regime {
         next
     }
 
-    /// Without a signal nothing soaks and no more than the cautious share is lent, but what was found to harm
-    /// training stays as limited as it was.
+    /// Returns the regime for a job without a signal. Nothing soaks and no more than the cautious share is lent, but
+    /// what was found to harm training stays as limited as it was.
     pub fn unmeasured(self) -> Self {
         let online = OnlineLimit { earned: 0.0, ..self.online };
         Self { is_measured: false, dose: Dose { soak: 0.0, ..self.dose }, online, phase: Phase::Holding, ..self }
     }
 
-    /// The stricter of each of the two regimes' limits, on this one's windows.
+    /// Returns the stricter of each of the two regimes' limits, with this one's windows.
     pub fn min(self, other: Self) -> Self {
         let is_measured = self.is_measured && other.is_measured;
         Self { is_measured, dose: self.dose.min(other.dose), online: self.online.min(other.online), ..self }
     }
 
-    /// What borrowers cost the job under this regime, or `None` while there is too little evidence. Online
+    /// Returns what borrowers cost the job under this regime, or `None` while there is too little evidence. Online
     /// replicas are included if [`Self::covers_online`].
     pub fn slowdown(&self, evidence: &Evidence) -> Option<Estimate> {
         let has_offline = evidence.trials >= FEWEST_TRIALS || self.dose == Dose::NONE;
@@ -218,11 +219,11 @@ impl Regime {
         self.dose == Dose::NONE || self.online.most.is_some()
     }
 
-    /// Offline work gets the budget that online replicas leave.
+    /// Returns the dose of offline work that fits the budget that online replicas leave.
     fn dose_for(&self, evidence: &Evidence, budget: f64) -> Dose {
         let online = evidence.cost(evidence.online_load());
         let of_online = online.mean.max(0.0) + online.deviation.min(budget / 2.0);
-        // Only a cost that is beyond doubt may take the last of it, or the trials would end.
+        // Only a cost that is certain may take the last of the budget, or the trials would end.
         let left = (budget - of_online).max(if online.lower_bound() > budget / 2.0 { 0.0 } else { budget / 4.0 });
         let least_doubt = FIRST_DOUBT / 3f64.powi(evidence.trials.min(9) as i32);
         let while_running = |dose: Dose| {
@@ -254,19 +255,19 @@ impl Regime {
     }
 }
 
-/// The load of an average window at this dose, beside this online load.
+/// Returns the load of an average window at this dose, beside this online load.
 fn mean_load(Dose { duty, soak }: Dose, evidence: &Evidence, online: Load) -> Load {
     let offline_cpus = (duty - soak) * evidence.apart_cpus + soak * evidence.soak_cpus.max(evidence.apart_cpus);
     Load { offline: duty, soak, offline_cpus, ..online }
 }
 
-/// The cost to plan with. Training comes first, so doubt counts as cost, and great doubt counts twice.
+/// Returns the cost to plan with. Training comes first, so uncertainty counts as cost, and counts twice if it is large.
 fn price(cost: Estimate, least_doubt: f64) -> f64 {
     let doubt = cost.deviation.max(least_doubt);
     cost.mean.max(0.0) + doubt * (doubt / SMALL_DOUBT).clamp(1.0, 2.0)
 }
 
-/// A limit that was imposed can only tighten, until its cool-off ends.
+/// Returns the new limit on online replicas. A limit that was imposed can only tighten, until its cool-off ends.
 fn online_limit(evidence: &Evidence, budget: f64, current: OnlineLimit) -> OnlineLimit {
     const SHARES: [f64; 10] = [0.01, 0.03, 0.06, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 1.0];
     let cost = |online_cpus| evidence.cost(Load { online: 1.0, online_cpus, ..Load::default() });

@@ -25,14 +25,14 @@ const RESTING_CPUS: f64 = 0.005;
 const FINE_ENOUGH: Duration = Duration::from_secs(15);
 const ROUNDS_PER_CHOICE: u32 = 8;
 
-/// What the node's borrowers did since the last call.
+/// This records what the node's borrowers did since the last call to [`Sampler::account`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Borrowing {
     pub is_offline_running: bool,
     pub is_soaking: bool,
     pub offline_used: Duration,
     pub online_used: Duration,
-    /// The share of the idle core-time that is off training's cores.
+    /// This share of the idle core-time is off training's cores.
     pub apart_yield: f64,
 }
 
@@ -41,18 +41,18 @@ pub struct Sampler {
     node_cpus: f64,
     trackers: BTreeMap<Signal, Tracker>,
     chosen: Option<(Signal, Duration)>,
-    /// The signals that were steady while the steps last moved. Only these are judged by a stop in the steps, since one
+    /// These signals were steady while the steps last moved. Only they are judged by a stop in the steps, since one
     /// that starts afterwards may be the training that follows some preparation's progress bar.
     beside_steps: Vec<Signal>,
     rounds: u32,
     last_call: Duration,
     running: Option<Running>,
-    /// The job's rate in the last window that was timed.
+    /// The job had this rate in the last window that was timed.
     previous_rate: Option<f64>,
     windows: VecDeque<Window>,
 }
 
-/// The sums over the running window, in seconds.
+/// The sums cover the current window, and are in seconds.
 #[derive(Clone, Debug, Default)]
 struct Running {
     start: Duration,
@@ -158,7 +158,7 @@ impl Sampler {
         self.chosen = chosen;
     }
 
-    /// A window that was cut short, or joined late, is dropped.
+    /// Records a window that has ended. One that was cut short, or joined late, is dropped.
     fn finish(&mut self, ended: &Running, is_followed: bool) {
         let before = self.previous_rate.take();
         if !is_followed || ended.watched < ended.length.as_secs_f64() * (1.0 - DISCARDED_SHARE) {
@@ -191,7 +191,7 @@ impl Sampler {
     }
 }
 
-/// The slope of a least-squares line, since counting steps between two readings would be out by up to a whole
+/// Returns the slope of a least-squares line, since counting steps between two readings would be out by up to a whole
 /// step. Stalls are cut out. Returns `None` if less than `least_time` is left.
 pub fn rate(readings: &[Reading], step: Duration, least_time: Duration) -> Option<f64> {
     let mut rise = 0.0;
@@ -212,7 +212,8 @@ pub fn rate(readings: &[Reading], step: Duration, least_time: Duration) -> Optio
     Some(rise / run).filter(|rate| covered >= least_time && rate.is_normal() && *rate > 0.0)
 }
 
-/// The readings at a stall's two ends go with it, since it has partly touched them.
+/// Returns the runs of readings between stalls. The readings at a stall's two ends are dropped too, since it has partly
+/// affected them.
 fn between_stalls(readings: &[Reading], shortest_stall: Duration) -> Vec<&[Reading]> {
     let mut stretches = Vec::new();
     let mut start = 0;
@@ -238,7 +239,8 @@ mod tests {
     const WINDOW: Duration = Duration::from_secs(8);
     const TICK: Duration = Duration::from_millis(100);
 
-    /// The last two windows of five. Offline work runs in all but the last, and `speed` is told the time.
+    /// Returns the last two windows of five. Offline work runs in all but the last, and `speed` takes the time in
+    /// seconds.
     fn windows(offline_cpus: f64, speed: impl Fn(f64) -> f64) -> [Window; 2] {
         let mut sampler = Sampler::new(4);
         let mut total = 1e9;
@@ -276,7 +278,7 @@ mod tests {
         assert!(paused.change.unwrap().abs() < 1e-6);
     }
 
-    /// The signal that is chosen after ten minutes. `log` and `bytes` are told the time in seconds.
+    /// Returns the signal that is chosen after ten minutes. `log` and `bytes` take the time in seconds.
     fn choice(log: impl Fn(f64) -> f64, bytes: impl Fn(f64) -> f64) -> Option<Signal> {
         let mut sampler = Sampler::new(4);
         for at in (0..1200).map(|tick| Duration::from_millis(500) * tick) {

@@ -12,7 +12,7 @@ const STEPS_UNTIL_LOST: u32 = 200;
 const LEAST_BYTE_RATE: f64 = 1e6;
 /// Utilisation does not show where steps end, so it is taken to have long ones.
 const UTILISATION_STEP: Duration = Duration::from_secs(10);
-/// The readings at rest by which a signal is judged.
+/// A signal is judged by this many readings taken while training is at rest.
 const REST_READINGS: u32 = 16;
 /// A signal that was rejected gets another chance once training has not rested for this long.
 const REST_MEMORY: Duration = Duration::from_secs(3600);
@@ -36,7 +36,7 @@ impl Signal {
         matches!(self, Self::Counter | Self::Log)
     }
 
-    /// Growth that is slower than this, for each second, is not training's.
+    /// Returns the least growth per second that can be due to training.
     fn least_rate(self) -> f64 {
         match self {
             Self::NvlinkBytes | Self::RdmaBytes | Self::NetworkBytes | Self::PcieBytes => LEAST_BYTE_RATE,
@@ -46,22 +46,22 @@ impl Signal {
     }
 }
 
-/// A total that grows as the job works, such as steps, bytes or a GPU's busy time.
+/// A reading samples a total that grows as the job works, such as steps, bytes or a GPU's busy time.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Reading {
     pub at: Duration,
     pub total: f64,
 }
 
-/// The recent history of one signal.
+/// A tracker keeps the recent history of one signal.
 #[derive(Clone, Debug)]
 pub(super) struct Tracker {
     signal: Signal,
     last: Option<Reading>,
-    /// The work done since the first reading, which leaves out resets and trickles.
+    /// The work is counted from the first reading, and leaves out resets and growth that is too slow.
     work: f64,
     changes: VecDeque<Reading>,
-    /// One bit for each of the latest readings with training at rest, set if the signal moved all the same.
+    /// Each of the latest readings with training at rest has one bit, which is set if the signal moved all the same.
     moves_at_rest: u16,
     last_rest: Duration,
 }
@@ -93,12 +93,12 @@ impl Tracker {
         Some(Reading { at: reading.at, total: self.work })
     }
 
-    /// The time since the signal last moved.
+    /// Returns the time since the signal last moved.
     pub fn stillness(&self, now: Duration) -> Duration {
         self.changes.front().map_or(Duration::MAX, |change| now.saturating_sub(change.at))
     }
 
-    /// The length of a step as far as this signal shows it, or `None` unless it follows training steadily.
+    /// Returns the length of a step as far as this signal shows it, or `None` unless it follows training steadily.
     pub fn step(&self, now: Duration) -> Option<Duration> {
         let changes: Vec<_> = self.changes.iter().rev().copied().collect();
         if changes.len() < FEWEST_CHANGES || self.moves_at_rest.count_ones() > REST_READINGS / 2 {
@@ -117,8 +117,8 @@ impl Tracker {
     }
 }
 
-/// The gap between changes in which the median moment falls. A burst of changes counts for little here, and
-/// so does a checkpoint.
+/// Returns the time-weighted median of the gaps between changes. A burst of changes counts for little here, and so does
+/// a checkpoint.
 fn usual_gap(changes: &[Reading], span: Duration) -> Duration {
     let mut gaps: Vec<_> = changes.windows(2).map(|pair| pair[1].at - pair[0].at).collect();
     gaps.sort_unstable();
@@ -132,7 +132,7 @@ fn usual_gap(changes: &[Reading], span: Duration) -> Duration {
     gaps.into_iter().find(is_median).unwrap_or(longest)
 }
 
-/// The time by which a total swings ahead of and behind its own mean rate.
+/// Returns the time by which a total swings ahead of and behind its own mean rate.
 fn unevenness(run: &[Reading]) -> Duration {
     let first = run[0];
     let last = run[run.len() - 1];
@@ -148,7 +148,7 @@ mod tests {
 
     const PERIOD: Duration = Duration::from_millis(500);
 
-    /// The step in seconds after three minutes. `total` is told the time in seconds.
+    /// Returns the step in seconds after three minutes. `total` takes the time in seconds.
     fn step(signal: Signal, is_at_rest: bool, total: impl Fn(f64) -> f64) -> Option<f64> {
         let mut tracker = Tracker::new(signal);
         for at in (0..=360).map(|tick| PERIOD * tick) {

@@ -4,24 +4,25 @@ use std::time::Duration;
 
 use super::Signal;
 
-/// A prefetch queue hides shorter pauses.
+/// A window has at least this many steps, since a prefetch queue hides shorter pauses.
 const STEPS_PER_WINDOW: u32 = 20;
 const LONGEST_WINDOW: Duration = Duration::from_millis(1 << 21);
-/// A slowdown that begins during a checkpoint must still be seen.
+/// Rates are compared across up to this many stalled windows, so that a slowdown that begins during a checkpoint is
+/// seen.
 pub(super) const STALLS_BRIDGED: usize = 4;
 
-/// What borrowers did during a window. Each field is from 0 to 1.
+/// A load says what borrowers did during a window. Each field is from 0 to 1.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Load {
-    /// The share of the window in which offline work ran.
+    /// Offline work ran in this share of the window.
     pub offline: f64,
-    /// The share of the node's CPUs that it used.
+    /// Offline work used this share of the node's CPUs.
     pub offline_cpus: f64,
-    /// The share of the window in which it ran on training's cores.
+    /// Offline work ran on training's cores in this share of the window.
     pub soak: f64,
-    /// This is 1 if online replicas used half a CPU or more.
+    /// This rises with online replicas' use, and reaches 1 at half a CPU.
     pub online: f64,
-    /// The share of the node's CPUs that they used.
+    /// Online replicas used this share of the node's CPUs.
     pub online_cpus: f64,
 }
 
@@ -29,25 +30,26 @@ pub struct Load {
 pub struct Window {
     pub start: Duration,
     pub load: Load,
-    /// The logarithm of the factor by which steps were longer than in the window before, if both were timed.
-    /// Up to [`STALLS_BRIDGED`] stalled windows between the two are passed over.
+    /// The change is the logarithm of the factor by which steps were longer than in the window before, if both were
+    /// timed. Up to [`STALLS_BRIDGED`] stalled windows between the two are passed over.
     pub change: Option<f64>,
-    /// True if the signal stood still for most of the window.
+    /// A window is stalled if the signal stood still for most of it.
     pub is_stalled: bool,
-    /// The share of the idle core-time that was off training's cores.
+    /// This share of the idle core-time was off training's cores.
     pub apart_yield: f64,
 }
 
-/// What one node has seen of one job.
+/// Observations are what one node has seen of one job.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Observations {
-    /// The best steady signal, with the length of a step as far as that signal shows it.
+    /// The best steady signal comes with the length of a step, as far as that signal shows it.
     pub signal: Option<(Signal, Duration)>,
-    /// The latest windows, oldest first.
+    /// The latest windows are listed oldest first.
     pub windows: Vec<Window>,
 }
 
-/// A power of two, so that jobs with similar steps share their pauses. The current one stays while it fits.
+/// Returns a window length that is a power of two in milliseconds, so that jobs with similar steps share their pauses.
+/// The current length stays while it fits.
 pub(super) fn length_for(step: Duration, current: Option<Duration>) -> Duration {
     let needed = (step * STEPS_PER_WINDOW).min(LONGEST_WINDOW);
     let fitting = Duration::from_millis((needed.as_millis() as u64).next_power_of_two());

@@ -61,7 +61,8 @@ fn cautious_share(node: &Node, layout: &Layout, idle: Cores, quiet: Cores) -> Co
     held | Spread::new(node, layout, held).take(idle - held, count - held.len(), &[quiet])
 }
 
-/// Floors in order, then growth a core at a time, so that busy replicas share what is left.
+/// Returns each borrower's number of dedicated cores. Floors are met in order, and then replicas grow a core at a time,
+/// so that busy ones share what is left.
 fn dedicated_counts(borrowers: &[Borrower], mut cores: usize) -> Vec<usize> {
     let mut counts = Vec::with_capacity(borrowers.len());
     for borrower in borrowers {
@@ -79,7 +80,7 @@ fn dedicated_counts(borrowers: &[Borrower], mut cores: usize) -> Vec<usize> {
     counts
 }
 
-/// A replica keeps to one NUMA node where it fits, and its cores are spread within that.
+/// Picks each replica's dedicated cores. A replica keeps to one NUMA node where it fits, and is spread within that.
 fn dedicate(node: &Node, layout: &Layout, surplus: Cores, quiet: Cores, counts: &[usize]) -> Vec<Cores> {
     let held = node.borrowers.iter().map(|borrower| layout.cores(borrower.current.dedicated()));
     let mut hands = keep_held(surplus, counts, held);
@@ -102,7 +103,8 @@ fn displace(node: &Node, layout: &Layout, gaps: Cores, counts: &[usize]) -> Vec<
     hands
 }
 
-/// Workers get cores of their own where there are enough, so that each sizes its threads rightly.
+/// Divides a zone between offline workers. They get cores of their own where there are enough, so that each sizes its
+/// thread pool correctly.
 fn offline_shares(node: &Node, layout: &Layout, zone: Cores, slots: &[usize]) -> Vec<Cores> {
     let most = |index: usize| node.borrowers[index].max_cores.unwrap_or(usize::MAX);
     let mut counts: Vec<_> = slots.iter().map(|slots| usize::from(*slots > 0)).collect();
@@ -124,7 +126,7 @@ fn offline_shares(node: &Node, layout: &Layout, zone: Cores, slots: &[usize]) ->
     for (hand, count) in hands.iter_mut().zip(&counts).filter(|(hand, count)| hand.len() < **count) {
         let free = zone - spread.lent;
         let home = home_of(layout, *hand).unwrap_or_else(|| spread.home(free, *count));
-        // When the whole zone is dealt there is nothing to spread, and neighbouring cores suit a worker best.
+        // When the whole zone is lent there is nothing to spread, and neighbouring cores suit a worker best.
         let added = match counts.iter().sum::<usize>() == zone.len() {
             true => pick(free, count - hand.len(), &[home]),
             false => spread.take(free, count - hand.len(), &[home]),

@@ -7,7 +7,7 @@ use crate::cores::{
     topology::{Core, Topology},
 };
 
-/// A set of positions in [`Topology::cores`].
+/// The members of this set are positions in [`Topology::cores`].
 pub(super) type Cores = CpuSet;
 
 pub(super) struct Layout<'a> {
@@ -27,7 +27,7 @@ impl<'a> Layout<'a> {
         Self { topology, all: (0..topology.cores.len()).collect(), numa_nodes, core_of_cpu }
     }
 
-    /// The cores that have any of these CPUs.
+    /// Returns the cores that have any of these CPUs.
     pub fn cores(&self, cpus: CpuSet) -> Cores {
         cpus.iter().filter_map(|cpu| *self.core_of_cpu.get(cpu)?).collect()
     }
@@ -53,7 +53,8 @@ fn grouped(topology: &Topology, key: impl Fn(&Core) -> usize) -> BTreeMap<usize,
     groups
 }
 
-/// Up to `count` of these cores. Each preference holds as far as it can, and the first counts the most.
+/// Returns up to `count` of these cores. Each preference is followed as far as it can be, and the first counts the
+/// most.
 pub(super) fn pick(from: Cores, count: usize, preferences: &[Cores]) -> Cores {
     match preferences.split_first() {
         _ if count == 0 => Cores::default(),

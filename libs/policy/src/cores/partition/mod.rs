@@ -17,62 +17,62 @@ use crate::cores::{
     topology::Topology,
 };
 
-/// The threads of one container that share an affinity mask, such as a rank and its loader workers.
+/// A group is the threads of one container that share an affinity mask, such as a rank and its loader workers.
 #[derive(Clone, Debug, Default)]
 pub struct Group {
     pub mask: CpuSet,
-    /// The recent peak of its use plus its run-queue wait.
+    /// Demand is the recent peak of the group's use plus its run-queue wait.
     pub demand_cpus: f64,
     pub used_cpus: f64,
-    /// The share of its use on each NUMA node.
+    /// Each NUMA node maps to the share of the group's use that is on it.
     pub residency: BTreeMap<usize, f64>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Trainer {
     pub groups: Vec<Group>,
-    /// The CPUs that the kubelet gave to its containers alone.
+    /// The kubelet gave these CPUs to the trainer's containers alone.
     pub exclusive: CpuSet,
     pub min_cores: usize,
-    /// Its CPU request, if it must keep all of it because it is young or has not opted in fully.
+    /// A trainer that is warming up or has not opted in fully keeps its whole CPU request, which is given here.
     pub keeps_cpus: Option<f64>,
-    /// The NUMA node of each of its GPUs.
+    /// Each of the trainer's GPUs is listed by its NUMA node.
     pub gpu_nodes: Vec<usize>,
     /// A BestEffort trainer has no more CPU weight than borrowers, so they never share its cores.
     pub is_best_effort: bool,
 }
 
-/// Everything on the node that neither lends nor borrows.
+/// Neighbours are everything on the node that neither lends nor borrows.
 #[derive(Clone, Debug, Default)]
 pub struct Neighbours {
-    /// The exclusive CPUs of pods that nobody opted in.
+    /// These CPUs are exclusive to pods that nobody opted in.
     pub exclusive: CpuSet,
-    /// The CPUs that those pods keep in the shared pool, however idle they are.
+    /// Pods that nobody opted in keep this many CPUs in the shared pool, however idle they are.
     pub requested_cpus: f64,
-    /// What they use of the shared pool.
+    /// The neighbouring pods use this much of the shared pool.
     pub used_cpus: f64,
-    /// Their threads that are bound to a part of the shared pool.
+    /// These groups of the neighbours' threads are bound to a part of the shared pool.
     pub bound: Vec<Group>,
-    /// The CPUs that are set aside for the host, isolated, or busy with interrupts.
+    /// These CPUs are set aside for the host, isolated, or busy with interrupts.
     pub reserved: CpuSet,
-    /// What the host uses outside all pods.
+    /// The host uses this many CPUs outside all pods.
     pub host_cpus: f64,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Borrower {
-    /// Its floor of dedicated cores, which is zero for offline work.
+    /// The floor of dedicated cores is zero for offline work.
     pub min_cores: usize,
-    /// The dedicated cores that it could use now.
+    /// The borrower could use this many dedicated cores now.
     pub wanted_cores: usize,
     pub offline_slots: usize,
-    /// The most cores that it may have. Offline work has no limit unless its namespace has.
+    /// The borrower may have at most this many cores. Offline work has no limit unless its namespace has.
     pub max_cores: Option<usize>,
-    /// Spare cores go to the highest, and are shared among equals.
+    /// Spare cores go to the highest priority, and are shared among equals.
     pub priority: i32,
-    /// True if its CPU weight is the lowest there is, so that it may share training's cores.
+    /// A borrower may share training's cores only if its CPU weight is the lowest there is.
     pub may_soak: bool,
-    /// What it has now, which it keeps where it can.
+    /// The borrower keeps its current grant where it can.
     pub current: Grant,
 }
 
@@ -81,27 +81,27 @@ pub struct Node<'a> {
     pub topology: &'a Topology,
     pub trainers: Vec<Trainer>,
     pub neighbours: Neighbours,
-    /// In the order in which they are served.
+    /// Borrowers are served in this order.
     pub borrowers: Vec<Borrower>,
-    /// The partition in force, which moves as little as it can.
+    /// The partition in force is changed as little as possible.
     pub current: &'a Partition,
     pub restraint: Restraint,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Grant {
-    /// Whole cores that no other borrower is given.
+    /// No other borrower is given these whole cores.
     Dedicated(CpuSet),
-    /// Gaps on training's cores, for an online replica that has lost its own. It is paused with offline work.
+    /// An online replica that has lost its own cores gets these gaps on training's. It is paused with offline work.
     Displaced(CpuSet),
-    /// A part of the offline zone, and the gaps on training's cores that it fills while it soaks.
+    /// Offline work gets a part of the offline zone, and the gaps on training's cores that it fills while it soaks.
     Offline { apart: CpuSet, gaps: CpuSet },
     #[default]
     Nothing,
 }
 
 impl Grant {
-    /// The CPUs that it has at the widest reach.
+    /// Returns the grant's CPUs at the widest reach.
     pub fn cpus(&self) -> CpuSet {
         self.within(Reach::Soak)
     }
@@ -126,15 +126,15 @@ pub struct Partition {
     pub training: CpuSet,
     pub online: CpuSet,
     pub offline: CpuSet,
-    /// The part of the training zone that nobody needs, but that is not lent while its cost cannot be measured.
+    /// Nobody needs this part of the training zone, but it is not lent while its cost cannot be measured.
     pub withheld: CpuSet,
-    /// The part of the training zone whose gaps the guard may lend.
+    /// The guard may lend the gaps in this part of the training zone.
     pub gaps: CpuSet,
-    /// The most cores that online replicas may have.
+    /// Online replicas may have at most this many cores.
     pub online_limit: usize,
-    /// One for each borrower.
+    /// There is one grant for each borrower.
     pub grants: Vec<Grant>,
-    /// Where a borrower with no cores is held, since a cpuset cannot be empty.
+    /// A borrower with no cores is held here, since a cpuset cannot be empty.
     pub parking: CpuSet,
 }
 

@@ -10,7 +10,7 @@ use super::{
 pub(super) struct Spread<'a> {
     node: &'a Node<'a>,
     layout: &'a Layout<'a>,
-    /// The cores that have been chosen so far.
+    /// These cores have been chosen so far.
     pub lent: Cores,
 }
 
@@ -19,7 +19,7 @@ impl<'a> Spread<'a> {
         Self { node, layout, lent }
     }
 
-    /// The NUMA node that lends the least, of those with room for `count` of the free cores if any has.
+    /// Returns the NUMA node that lends the least, preferring those with room for `count` of the free cores.
     pub fn home(&self, free: Cores, count: usize) -> Cores {
         let nodes = self.layout.numa_nodes.values().filter(|cores| cores.overlaps(&free));
         let rank = |cores: &&Cores| {
@@ -58,7 +58,7 @@ impl<'a> Spread<'a> {
         tiers.fold(candidates, Cores::avoiding)
     }
 
-    /// The share of these cores that is lent, in thousandths.
+    /// Returns the share of these cores that is lent, in thousandths.
     fn burden(&self, cores: Cores) -> usize {
         1000 * (cores & self.lent).len() / cores.len().max(1)
     }

@@ -15,7 +15,7 @@ const SMALLEST_CLAIM: f64 = 0.01;
 
 pub(super) struct Kept {
     pub all: Cores,
-    /// The kept cores on which not even gaps are lent.
+    /// Not even gaps are lent on these kept cores.
     pub guarded: Cores,
 }
 
@@ -51,7 +51,8 @@ pub(super) fn keep(node: &Node, layout: &Layout, shared_pool: CpuSet) -> Kept {
     Kept { all: ledger.kept, guarded: (set_aside | ledger.owned[neighbour] | wary | saturated) & ledger.kept }
 }
 
-/// Serves the narrowest masks first, since they have the least choice. Returns the masks that have no gaps.
+/// Claims cores for each group, the narrowest masks first, since they have the least choice. Returns the masks that
+/// have no gaps.
 fn claim_for_groups(node: &Node, ledger: &mut Ledger) -> Cores {
     let layout = ledger.layout;
     let of_trainers = node.trainers.iter().map(|trainer| (&trainer.groups, &trainer.gpu_nodes[..]));
@@ -114,7 +115,7 @@ impl Claimant<'_> {
     }
 }
 
-/// Whose each kept core is, and how much of it is still unclaimed. One owner's groups may share a core.
+/// The ledger records who owns each kept core, and how much of it is unclaimed. One owner's groups may share a core.
 struct Ledger<'a> {
     layout: &'a Layout<'a>,
     kept: Cores,
@@ -137,7 +138,7 @@ impl<'a> Ledger<'a> {
         }
     }
 
-    /// Each of these three returns the part of `cpus` that it could not meet.
+    /// Claims `cpus` for an owner. Like `use_room` and `add_cores`, it returns the part that it could not meet.
     fn claim(&mut self, owner: usize, within: Cores, cpus: f64) -> f64 {
         let left = self.use_room(within & self.owned[owner], cpus);
         self.add_cores(owner, within, left)

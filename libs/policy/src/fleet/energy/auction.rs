@@ -6,20 +6,20 @@
 use super::{Counts, Fleet, Offer, Service, greedy};
 
 const ROUNDS: i32 = 24;
-/// Pairs grow as the square of this.
+/// Only this many offers are tried in pairs, since the number of pairs grows as its square.
 const MOST_OFFERS_TO_PAIR: usize = 8;
-/// What each device that is overdrawn adds to the price, in a mean replica's watts, in the first round and the last.
+/// Each overdrawn device adds this share of a mean replica's watts to the price, in the first round and in the last.
 const STIFFNESS: [f64; 2] = [0.01, 0.5];
 
 struct Market<'a> {
     fleet: &'a Fleet,
-    /// For each pool.
+    /// `used` and `prices` have an entry for each pool.
     used: Vec<u32>,
     prices: Vec<f64>,
     stiffness: f64,
 }
 
-/// A plan that is feasible, but need not be better, and what a device of each pool came to cost.
+/// Returns a plan that is feasible, but need not be better, and the final price of a device in each pool.
 pub(super) fn rearrange(fleet: &Fleet, mut counts: Counts) -> (Counts, Vec<f64>) {
     let mean_watts = fleet.watts(&counts) / f64::from(counts.iter().flatten().sum::<u32>().max(1));
     let mut market =
@@ -44,19 +44,19 @@ pub(super) fn rearrange(fleet: &Fleet, mut counts: Counts) -> (Counts, Vec<f64>)
 }
 
 impl Market<'_> {
-    /// Of one more device, when so many are used.
+    /// Returns the price of one more device, when `used` are taken.
     fn price(&self, pool: usize, used: u32) -> f64 {
         let overdrawn = f64::from(used) - f64::from(self.fleet.pools[pool].devices());
         (self.prices[pool] + self.stiffness * overdrawn).max(0.0)
     }
 
-    /// At full load, with the price counted as power.
+    /// Returns the energy of a request at full load, with the price counted as power.
     fn joules_per_request(&self, offer: &Offer) -> f64 {
         self.fleet.joules_per_request(offer)
             + self.prices[offer.pool] * f64::from(offer.devices) / offer.curve.capacity()
     }
 
-    /// Gives up at most two replicas, and takes at most two.
+    /// Makes the service's best exchange, in which it gives up at most two replicas and takes at most two.
     fn trade(&mut self, service: &Service, counts: &mut Vec<u32>) {
         service.offers.iter().zip(&*counts).for_each(|(offer, count)| self.used[offer.pool] -= offer.devices * count);
         let mut best = (self.cost(service, counts, f64::INFINITY), counts.clone());
@@ -83,7 +83,8 @@ impl Market<'_> {
         service.offers.iter().zip(&*counts).for_each(|(offer, count)| self.used[offer.pool] += offer.devices * count);
     }
 
-    /// Infinite if these replicas will not do, or plainly cost more than `limit`.
+    /// Returns the cost of these replicas, which is infinite if they do not meet the service's needs and bounds, or
+    /// plainly cost more than `limit`.
     fn cost(&self, service: &Service, counts: &[u32], limit: f64) -> f64 {
         let held = || service.offers.iter().zip(counts.iter().copied()).filter(|(_, count)| *count > 0);
         let is_bounded = service.replicas(counts) <= service.most && held().all(|(offer, count)| count <= offer.most);
@@ -102,7 +103,7 @@ impl Market<'_> {
     }
 }
 
-/// Every choice of none, one or two, which may be the same.
+/// Returns every choice of none, one or two items. The same item may be chosen twice.
 fn at_most_two(items: Vec<usize>) -> Vec<Vec<usize>> {
     let pairs = items.iter().enumerate().flat_map(|(at, first)| items[at..].iter().map(|second| vec![*first, *second]));
     [Vec::new()].into_iter().chain(items.iter().map(|item| vec![*item])).chain(pairs).collect()

@@ -2,19 +2,19 @@
 
 const MOST_POINTS: usize = 4;
 
-/// Convex, with a few points from no load to the most that may be planned.
+/// A curve is convex, with a few points from no load to the most that may be planned.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Curve(Vec<(f64, f64)>);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Segment {
     pub rate: f64,
-    /// For each request in it.
+    /// Each request in the segment costs this much energy.
     pub joules: f64,
 }
 
 impl Curve {
-    /// The lower convex hull of `watts` up to this capacity. `None` if they make no sense.
+    /// Returns the lower convex hull of `watts` up to this capacity, or `None` if the figures make no sense.
     pub fn new(capacity: f64, watts: impl Fn(f64) -> f64) -> Option<Self> {
         let mut hull: Vec<(f64, f64)> = Vec::new();
         for rate in (0..=32).map(|step| capacity * f64::from(step) / 32.0) {
@@ -52,7 +52,7 @@ impl Curve {
     }
 }
 
-/// Between points with rising first values, and level beyond them.
+/// Interpolates linearly between points with rising first values. The result is level beyond the ends.
 pub fn interpolate(points: &[(f64, f64)], at: f64) -> f64 {
     let after = points.partition_point(|(x, _)| *x < at);
     match (points[..after].last(), points.get(after)) {
@@ -61,7 +61,7 @@ pub fn interpolate(points: &[(f64, f64)], at: f64) -> f64 {
     }
 }
 
-/// How far the middle point is below the line through the others, less rounding errors.
+/// Returns how far the middle point is below the line through the others, less rounding errors.
 fn sag(before: (f64, f64), middle: (f64, f64), after: (f64, f64)) -> f64 {
     interpolate(&[before, after], middle.0) - middle.1 * (1.0 + 1e-9)
 }

@@ -4,12 +4,13 @@ use std::{collections::VecDeque, time::Duration};
 
 use crate::signal::{NOISE_ALLOWANCE, peak::Peak};
 
-/// Holt's weights for the level and the trend. Quick ones suit a clean signal, and slow ones a noisy one.
+/// Each pair has Holt's weights for the level and the trend. Quick ones suit a clean signal, and slow ones a noisy one.
 const WEIGHTS: [(f64, f64); 7] =
     [(1.0, 1.0), (1.0, 0.5), (0.8, 0.4), (0.6, 0.25), (0.45, 0.1), (0.3, 0.05), (0.2, 0.0)];
-/// The weight of one forecast in a long record of errors.
+/// One forecast has this weight in the long-run mean of errors.
 const ERROR_WEIGHT: f64 = 0.03;
-/// In mean errors: the least that is added to a forecast, and the most before the rate to plan for comes down.
+/// The margins are in mean errors. At least the first is added to a forecast, and the rate to plan for comes down once
+/// it is more than the second above it.
 const MARGINS: (f64, f64) = (0.25, 1.25);
 
 #[derive(Clone, Debug)]
@@ -27,14 +28,14 @@ struct Guesser {
     weights: (f64, f64),
     level: f64,
     trend: f64,
-    /// Those that cannot be checked yet.
+    /// These forecasts cannot be checked yet.
     guesses: VecDeque<f64>,
-    /// As shares of the rate.
+    /// Errors are measured as shares of the rate.
     mean_error: f64,
 }
 
 impl Forecast {
-    /// A start takes this many of the even steps at which the rate is observed.
+    /// Creates a forecast. The rate is observed at even steps, and a replica takes `lead_steps` of them to start.
     pub fn new(lead_steps: usize) -> Self {
         Self { lead_steps, guessers: Vec::new(), needed: 0.0, steps: 0, silent_steps: 0, peak: Peak::default() }
     }
@@ -43,7 +44,8 @@ impl Forecast {
         !self.guessers.is_empty()
     }
 
-    /// What it has given stays in force for `hold`, so that replicas are not stopped only to be started again.
+    /// Returns the rate to plan for. A result stays in force for `hold`, so that replicas are not stopped only to be
+    /// started again.
     pub fn observe(&mut self, now: Duration, rate: f64, hold: Duration) -> f64 {
         let rate = if rate.is_finite() { rate.max(0.0) } else { self.peak.highest() };
         if self.guessers.is_empty() {

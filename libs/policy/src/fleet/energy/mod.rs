@@ -21,12 +21,12 @@ pub use solver::{Plan, solve};
 /// A move must pay for itself within this time.
 const PAYBACK: Duration = Duration::from_secs(30 * 60);
 
-/// How hard the solver tries.
+/// The effort limits how hard the solver tries.
 #[derive(Clone, Copy, Debug)]
 pub struct Effort {
-    /// For each of the solver's two stages.
+    /// Each of the solver's two stages gets this long.
     pub time: Duration,
-    /// Of branch and bound. Unlike the time, this limit gives the same plan on any machine.
+    /// Branch and bound visits at most this many nodes. Unlike the time, this limit gives the same plan on any machine.
     pub nodes: u64,
     /// A plan within this share of the bound is good enough.
     pub gap: f64,
@@ -38,27 +38,27 @@ impl Default for Effort {
     }
 }
 
-/// Devices that are alike: GPUs of one type, or lent cores.
+/// A pool holds devices that are alike: GPUs of one type, or lent cores.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Pool {
-    /// On hosts that are on anyway.
+    /// These devices are on hosts that are on anyway.
     pub spare_devices: u32,
-    /// Those that could be off.
+    /// This counts only the nodes that could be off.
     pub nodes: u32,
     pub devices_per_node: u32,
-    /// What one of those costs by being on.
+    /// Each node that could be off draws this much by being on.
     pub node_watts: f64,
 }
 
-/// One way to run a replica of a service.
+/// An offer is one way to run a replica of a service.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Offer {
     pub pool: usize,
     pub devices: u32,
     pub curve: Curve,
-    /// A lent core, which is no replica of its own, and so is outside the service's bounds.
+    /// A lent core is not a replica of its own, and so does not count towards the service's bounds.
     pub is_core: bool,
-    /// Those that exist, and those of them that are ready.
+    /// `running` counts the replicas that exist, and `ready` those of them that are ready.
     pub running: u32,
     pub ready: u32,
     pub most: u32,
@@ -81,7 +81,7 @@ pub struct Fleet {
     pub start_cost: Duration,
 }
 
-/// Replicas, for each service and each of its offers.
+/// Replica counts are indexed by service, and then by offer.
 pub type Counts = Vec<Vec<u32>>;
 
 impl Pool {
@@ -89,7 +89,7 @@ impl Pool {
         self.spare_devices + self.nodes * self.devices_per_node
     }
 
-    /// A device's share of its host's power.
+    /// Returns a device's share of its host's power.
     fn watts_per_device(&self) -> f64 {
         if self.nodes == 0 { 0.0 } else { self.node_watts / f64::from(self.devices_per_node.max(1)) }
     }
@@ -110,7 +110,7 @@ impl Service {
         self.offers.iter().zip(counts).map(|(offer, count)| offer.curve.capacity() * f64::from(*count)).sum()
     }
 
-    /// The rate that these replicas cannot take.
+    /// Returns the rate that these replicas cannot take.
     pub fn shortfall(&self, counts: &[u32]) -> f64 {
         (self.rate * (1.0 - 1e-9) - self.capacity(counts)).max(0.0)
     }
@@ -119,7 +119,7 @@ impl Service {
         self.offers.iter().zip(counts).filter(|(offer, _)| !offer.is_core).map(|(_, count)| count).sum()
     }
 
-    /// The rate that each offer's replicas take between them, for the least power and within their capacity.
+    /// Returns the rate that each offer's replicas take between them, for the least power and within their capacity.
     pub fn split(&self, counts: &[u32], mut rate: f64) -> Vec<f64> {
         let offers = self.offers.iter().enumerate().filter(|(index, _)| counts[*index] > 0);
         let mut segments: Vec<_> =
@@ -133,14 +133,14 @@ impl Service {
         rates
     }
 
-    /// Without their hosts'.
+    /// Returns the replicas' power, without that of their hosts.
     pub fn watts(&self, counts: &[u32]) -> f64 {
         let groups =
             self.offers.iter().zip(counts).zip(self.split(counts, self.rate)).filter(|((_, count), _)| **count > 0);
         groups.map(|((offer, &count), rate)| f64::from(count) * offer.curve.watts(rate / f64::from(count))).sum()
     }
 
-    /// The rate that counts as one replica.
+    /// Returns the rate that counts as one replica.
     fn unit(&self) -> f64 {
         self.offers.iter().map(|offer| offer.curve.capacity()).reduce(f64::max).unwrap_or(1.0)
     }
@@ -155,7 +155,7 @@ impl Fleet {
         self.services.iter().map(|service| service.offers.iter().map(&of).collect()).collect()
     }
 
-    /// For each pool.
+    /// Returns the number of devices used in each pool.
     pub fn devices_used(&self, counts: &Counts) -> Vec<u32> {
         let mut used = vec![0; self.pools.len()];
         self.offers_with(counts).for_each(|(offer, count)| used[offer.pool] += offer.devices * count);
@@ -171,17 +171,17 @@ impl Fleet {
         hosts.chain(self.services.iter().zip(counts).map(|(service, counts)| service.watts(counts))).sum()
     }
 
-    /// A replica's share of its host's power.
+    /// Returns a replica's share of its host's power.
     pub fn host_watts(&self, offer: &Offer) -> f64 {
         self.pools[offer.pool].watts_per_device() * f64::from(offer.devices)
     }
 
-    /// At full load, its host's share included.
+    /// Returns the energy of a request at full load, including the replica's share of its host.
     pub fn joules_per_request(&self, offer: &Offer) -> f64 {
         (offer.curve.watts(offer.curve.capacity()) + self.host_watts(offer)) / offer.curve.capacity()
     }
 
-    /// What a start must save to be worth it.
+    /// Returns the power that starting a replica must save to be worth it.
     fn start_watts(&self, offer: &Offer) -> f64 {
         (offer.curve.watts(0.0) + self.host_watts(offer)) * self.start_cost.div_duration_f64(PAYBACK)
     }
@@ -190,7 +190,7 @@ impl Fleet {
         self.services.iter().zip(counts).flat_map(|(service, counts)| service.offers.iter().zip(counts.iter().copied()))
     }
 
-    /// The highest first.
+    /// Returns the services' indexes, highest priority first.
     fn by_priority(&self) -> Vec<usize> {
         let mut order: Vec<_> = (0..self.services.len()).collect();
         order.sort_by_key(|index| std::cmp::Reverse(self.services[*index].priority));

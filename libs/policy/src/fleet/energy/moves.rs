@@ -1,8 +1,9 @@
-//! One step from what runs towards a plan. It makes before it breaks.
+//! One step from what runs towards a plan. New replicas start before old ones stop.
 
 use super::{Counts, Fleet, Service, greedy};
 
-/// When nothing else can move, a replica may go if the rest can take the rate with this much more than is planned.
+/// When nothing else can move, a replica may stop if the rest can take the rate at this multiple of their planned
+/// capacity.
 const SQUEEZE: f64 = 1.15;
 
 pub fn next_counts(fleet: &Fleet, plan: &Counts) -> Counts {
@@ -20,7 +21,7 @@ pub fn next_counts(fleet: &Fleet, plan: &Counts) -> Counts {
     counts
 }
 
-/// Some service is not where it should be, and none of those is starting or stopping a replica.
+/// Returns true if some services differ from the plan, and none of those is starting or stopping a replica.
 fn is_deadlocked(fleet: &Fleet, counts: &Counts, plan: &Counts) -> bool {
     let is_moving = |((service, counts), plan): ((&Service, &Vec<u32>), &Vec<u32>)| {
         let groups = || service.offers.iter().zip(counts.iter().zip(plan)).filter(|(offer, _)| !offer.is_core);
@@ -30,12 +31,13 @@ fn is_deadlocked(fleet: &Fleet, counts: &Counts, plan: &Counts) -> bool {
     fleet.services.iter().zip(counts).zip(plan).filter_map(is_moving).max() == Some(false)
 }
 
-/// It has all that the plan gives it, even if that is too little.
+/// Returns true if all that the plan gives the service is ready, even if that is too little.
 fn is_within(ready: &[u32], plan: &[u32]) -> bool {
     ready.iter().zip(plan).all(|(ready, planned)| ready >= planned)
 }
 
-/// `suffice` is asked about the ready replicas that would be left. One that is not ready goes first, and freely.
+/// Stops one replica beyond the plan, and returns true if it could. `suffice` is asked about the ready replicas that
+/// would be left. Within an offer, a replica that is not ready goes first, and without that check.
 fn stop_one(service: &Service, counts: &mut [u32], plan: &[u32], suffice: impl Fn(&[u32]) -> bool) -> bool {
     let may_stop = |index: &usize| {
         let mut ready: Vec<_> =
@@ -63,8 +65,8 @@ fn start(fleet: &Fleet, counts: &mut Counts, plan: &Counts) {
     }
 }
 
-/// Two services each wait for the other's devices. One gives up a replica that it can spare for a while, or
-/// that a service of higher priority cannot do without.
+/// Breaks a deadlock in which two services each wait for the other's devices. One gives up a replica that it can spare
+/// for a while, or that a service of higher priority cannot do without.
 fn make_way(fleet: &Fleet, counts: &mut Counts, plan: &Counts) {
     let unmet = fleet.services.iter().zip(&*counts).filter(|(service, counts)| !service.is_met(counts));
     let neediest = unmet.map(|(service, _)| service.priority).max();

@@ -1,4 +1,4 @@
-//! The plan as an integer program. Services get the devices at which they are best by comparison, not outright.
+//! The plan as an integer program. Services get devices by comparative advantage, not by absolute advantage.
 
 use std::time::Duration;
 
@@ -14,7 +14,8 @@ struct Program<'a> {
     is_whole: bool,
 }
 
-/// A plan, and a bound on the cost of any. With no hint to branch from, fractions are allowed, and then rounded.
+/// Returns a plan, and a lower bound on the cost of any plan. With no hint to branch from, fractions are allowed, and
+/// then rounded.
 pub(super) fn solve(fleet: &Fleet, penalties: &[f64], effort: Effort, hint: Option<&Counts>) -> Option<(Counts, f64)> {
     let mut program = Program::new(fleet, hint.is_some());
     let nodes: Vec<_> =
@@ -40,8 +41,8 @@ pub(super) fn solve(fleet: &Fleet, penalties: &[f64], effort: Effort, hint: Opti
     Some((counts, bound))
 }
 
-/// Lagrange's bound: each service buys whole replicas by itself, at these prices for each pool's devices, and the
-/// pools' profits are taken off. It holds at any prices, and is tight at those that clear the pools.
+/// Returns the Lagrangian bound: each service buys whole replicas by itself, at these prices for each pool's devices,
+/// and the pools' profits are taken off. It holds at any prices, and is tight at those that clear the pools.
 pub(super) fn bound_at(fleet: &Fleet, penalties: &[f64], effort: Effort, prices: &[f64], hint: &Counts) -> Option<f64> {
     let time = effort.time / fleet.services.len().max(1) as u32;
     let effort = Effort { time: time.max(Duration::from_millis(1)), ..effort };
@@ -105,7 +106,7 @@ impl<'a> Program<'a> {
         own
     }
 
-    /// With the solver's bound.
+    /// Returns the solution, with the solver's bound.
     fn solve(&self, effort: Effort, start: Option<Vec<(Variable, f64)>>) -> Option<(Solution, f64)> {
         let mut options = SolveOptions::default();
         (options.time_limit, options.node_limit, options.mip_gap) = (Some(effort.time), Some(effort.nodes), effort.gap);

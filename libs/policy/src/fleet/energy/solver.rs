@@ -2,9 +2,9 @@
 
 use super::{Counts, Effort, Fleet, Offer, auction, greedy, program};
 
-/// What it costs to be one replica short, in the watts of the hungriest replica.
+/// Being one replica short costs this many times the watts of the replica that draws the most.
 const SHORTFALL_COST: f64 = 200.0;
-/// How much more it costs for a higher priority.
+/// A shortfall costs this many times more at a higher priority.
 const PRIORITY_STEP: f64 = 20.0;
 /// With more offers than this, branch and bound hardly improves on the rounded plan.
 const MOST_OFFERS_TO_BRANCH_ON: usize = 64;
@@ -12,7 +12,7 @@ const MOST_OFFERS_TO_BRANCH_ON: usize = 64;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
     pub counts: Counts,
-    /// The share by which its cost may be above the least. `None` if the solver found no bound in time.
+    /// The plan's cost may be above the least by this share. It is `None` if the solver found no bound in time.
     pub gap: Option<f64>,
 }
 
@@ -50,7 +50,8 @@ pub fn solve(fleet: &Fleet, effort: Effort) -> Plan {
     Plan { gap: Some(gap(&best, bound)), counts: best }
 }
 
-/// For each service, what it costs to be a replica short. Priority matters only around the highest that is.
+/// Returns what it costs each service to be a replica short. Priorities are compared only with the highest one that the
+/// greedy plan leaves short.
 fn penalties(fleet: &Fleet, greedy: &Counts) -> Vec<f64> {
     let unmet = fleet.services.iter().zip(greedy).filter(|(service, counts)| !service.is_met(counts));
     let contested = unmet.map(|(service, _)| service.priority).max();
