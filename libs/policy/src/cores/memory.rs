@@ -16,7 +16,7 @@ pub struct Memory {
     pub total: u64,
     /// The value is the kernel's `MemAvailable`.
     pub available: u64,
-    /// Each trainer is an owner, and so are all other pods that do not borrow.
+    /// Each trainer is one owner, and all the other pods that do not borrow make up one more.
     pub owners: Vec<Owner>,
     /// Borrowers hold this much, not counting cache.
     pub borrowed: u64,
