@@ -12,9 +12,9 @@ use crate::{Scaling, Span};
 pub struct Backends {
     pub version: u32,
     pub backends: Vec<Backend>,
-    /// The service's tightest latency target.
+    /// This is the tightest of the service's latency targets.
     pub target: Option<Span>,
-    /// How long a request may wait for a replica to appear.
+    /// A request may wait this long for a replica to appear.
     pub hold_for: Span,
 }
 
@@ -22,7 +22,7 @@ impl Backends {
     pub const KEY: &str = "backends.json";
     pub const VERSION: u32 = 1;
 
-    /// By which a router judges that a replica has stalled.
+    /// Returns the time by which a router judges that a replica has stalled.
     pub fn stall_timeout(&self) -> Duration {
         self.target.map_or(Duration::from_secs(60), |target| target.0)
     }
@@ -39,21 +39,21 @@ impl Default for Backends {
 pub struct Backend {
     pub pod: String,
     pub address: SocketAddr,
-    /// If gRPC has a port of its own.
+    /// This is set only if gRPC has a port of its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub grpc_port: Option<u16>,
-    /// Absent for a GPU replica.
+    /// A GPU replica has no core count.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cores: Option<u32>,
-    /// It gets only what lower tiers could not answer in time.
+    /// A replica gets only the requests that lower tiers could not answer in time.
     #[serde(default)]
     pub tier: u32,
 }
 
-/// Of routers, and of a replica that declares none.
+/// Routers listen on this port, as does a replica that declares none.
 pub const DEFAULT_PORT: i32 = 8000;
 
-/// The first container's port named `http`, or else its first port.
+/// Returns the first container's port named `http`, or else its first port.
 pub fn request_port(spec: &PodSpec) -> Option<i32> {
     let ports = spec.containers.first()?.ports.as_ref()?;
     ports.iter().find(|port| port.name.as_deref() == Some("http")).or(ports.first()).map(|port| port.container_port)

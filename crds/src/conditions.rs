@@ -5,11 +5,11 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 
-/// A condition before it has a time.
+/// An update is a condition that has no transition time yet.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ConditionUpdate {
     pub kind: &'static str,
-    /// `None` is `Unknown`.
+    /// `None` stands for the status `Unknown`.
     pub holds: Option<bool>,
     pub reason: String,
     pub message: String,

@@ -56,7 +56,7 @@ pub struct ClockSweep {
 impl ClockSweep {
     pub const MOST_CLOCKS: i32 = 64;
 
-    /// `None` if it is out of bounds.
+    /// Converts the sweep to the policy's type. Returns `None` if it is out of bounds.
     pub fn to_policy(self) -> Option<sweep::Sweep> {
         let start = Duration::from_secs(self.start.try_into().ok()?);
         let sweep = sweep::Sweep { start, step: self.step.0, clocks: self.clocks.unsigned_abs() };

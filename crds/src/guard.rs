@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Span;
 
-/// An API enum with the same variants as one of the policy's, and conversions both ways.
+/// Defines an API enum with the same variants as one of the policy's, and conversions both ways.
 macro_rules! mirror {
     ($name:ident of $policy:ident { $($(#[$attribute:meta])* $variant:ident),* }) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

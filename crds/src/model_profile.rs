@@ -80,7 +80,7 @@ pub struct ProfilePoint {
 }
 
 impl GpuProfile {
-    /// To four digits.
+    /// Converts the policy's profile, rounding its measurements to four significant digits.
     pub fn from_policy(product: &str, profile: &Profile) -> Self {
         let round = |value: f64| format!("{value:.3e}").parse().unwrap_or(value);
         let points = profile.points.iter().map(|point| ProfilePoint {

@@ -232,7 +232,7 @@ pub struct CoresStatus {
 }
 
 impl CoresStatus {
-    /// The surplus cores that online replicas may have.
+    /// Returns the number of surplus cores that online replicas may have.
     pub fn cores_for_replicas(&self) -> u32 {
         self.surplus_cores.min(self.online_limit.unwrap_or(i32::MAX)).unsigned_abs()
     }

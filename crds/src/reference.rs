@@ -11,7 +11,7 @@ Every kind is in `gleaner.dev/v1alpha1`, and `kubectl get gleaner -A` lists them
 its SMT threads. The fields of Kubernetes' own types are left to `kubectl explain`.
 ";
 
-/// Fields that have one of Kubernetes' own types, by the end of their path.
+/// These fields have one of Kubernetes' own types. Each is matched by the end of its path.
 const FOREIGN: [(&str, &str); 10] = [
     ("template", "PodTemplateSpec"),
     ("selector", "LabelSelector"),

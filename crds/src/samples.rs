@@ -7,26 +7,27 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ProgressSignal, RankStatus, Reclaims};
 
-/// The page of a cores agent that has its [`GuardSamples`].
+/// A cores agent serves its [`GuardSamples`] at this path.
 pub const GUARD_SAMPLES_PATH: &str = "/v1/guard";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct GuardSamples {
-    /// By the `TrainingJob`'s UID.
+    /// Jobs are keyed by the `TrainingJob`'s UID.
     pub jobs: BTreeMap<String, JobSamples>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct JobSamples {
-    /// With the length of a step, in milliseconds.
+    /// The signal comes with the length of a step, in milliseconds.
     signal: Option<(ProgressSignal, u32)>,
     windows: Vec<WindowSample>,
     pub ranks: Vec<RankStatus>,
     pub reclaims: Reclaims,
 }
 
-/// The fields of a [`Window`] in order. They have no names, since a thousand nodes each send dozens of these.
+/// A sample holds the fields of a [`Window`] in order. They have no names, since a thousand nodes each send dozens of
+/// samples.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct WindowSample(u64, [f32; 5], Option<f32>, bool, f32);
 

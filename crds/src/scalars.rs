@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-// Ordered from the most cautious, so that `min` picks the mode that wins.
+// The variants are ordered from the most cautious, so that `min` picks the mode that wins.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub enum Mode {
     Disabled,
@@ -15,7 +15,7 @@ pub enum Mode {
     Enforce,
 }
 
-/// A duration in Kubernetes' notation, such as `200ms` or `1m30s`.
+/// A span is a duration in Kubernetes' notation, such as `200ms` or `1m30s`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Span(pub Duration);
@@ -61,7 +61,7 @@ impl JsonSchema for Span {
     }
 }
 
-/// A share between 0% and 100%, written with its sign.
+/// A percentage lies between 0% and 100%, and is written with its percent sign.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Percent(pub f64);
@@ -104,7 +104,7 @@ impl JsonSchema for Percent {
     }
 }
 
-/// The schema of an amount of memory. The floor catches `1m` and `2` written for `1Mi` and `2Gi`.
+/// Returns the schema of an amount of memory. The floor catches `1m` and `2` written for `1Mi` and `2Gi`.
 pub(crate) fn memory_schema(_: &mut SchemaGenerator) -> Schema {
     json_schema!({
         "x-kubernetes-int-or-string": true,
@@ -116,7 +116,7 @@ pub(crate) fn memory_schema(_: &mut SchemaGenerator) -> Schema {
     })
 }
 
-/// A quantity in its base unit: CPUs or bytes.
+/// Returns a quantity's value in its base unit: CPUs or bytes.
 pub fn quantity_value(quantity: &Quantity) -> Option<f64> {
     const SUFFIXES: [(&str, f64); 15] = [
         ("Ki", (1u64 << 10) as f64),

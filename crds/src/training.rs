@@ -114,7 +114,7 @@ pub struct ProgressLog {
 }
 
 impl ProgressLog {
-    /// The error says what is wrong with the pattern. Its size is bounded, since the node's agent runs it.
+    /// Compiles the pattern, or says what is wrong with it. Its size is bounded, since the node's agent runs it.
     pub fn compile(&self) -> Result<Regex, String> {
         let regex = RegexBuilder::new(&self.pattern).size_limit(1 << 18).dfa_size_limit(1 << 18).build();
         // The lines before the last only repeat the pattern.
@@ -180,7 +180,7 @@ pub struct RankStatus {
 }
 
 impl RankStatus {
-    /// Keeps the 32 that wait the most, which bounds a job that pins each of its threads, in order of their CPUs.
+    /// Keeps the 32 ranks that wait the most, sorted by node and CPUs. This bounds a job that pins each of its threads.
     pub fn keep_the_worst(ranks: &mut Vec<Self>) {
         ranks.sort_by(|a, b| b.waiting_cpus.total_cmp(&a.waiting_cpus));
         ranks.truncate(32);

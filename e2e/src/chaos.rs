@@ -2,7 +2,7 @@
 
 use std::{io::Write, time::Duration};
 
-/// Also adds it to the file that `GLEANER_CHAOS_REPORT` names.
+/// Prints a fault's recovery time, and adds the line to the file that `GLEANER_CHAOS_REPORT` names.
 pub fn report(fault: &str, recovery: Duration) {
     let line = format!("{:>7.1} s  {fault}\n", recovery.as_secs_f64());
     eprint!("recovered in {line}");

@@ -25,7 +25,7 @@ pub fn vector(value: &Value) -> Result<Vec<f64>> {
     Ok(serde_json::from_value(value.clone())?)
 }
 
-/// The cosine, for vectors of length one.
+/// Returns the cosine similarity of two vectors of length one.
 pub fn similarity(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
@@ -37,9 +37,9 @@ pub fn infer(service_url: &str) -> Result<()> {
 
 #[derive(Clone, Copy)]
 pub enum Load {
-    /// One client that pauses between requests.
+    /// One client sends requests, and pauses between them.
     Low,
-    /// Enough clients that one GPU misses the example's target at any clock.
+    /// So many clients send requests that one GPU misses the example's target at any clock.
     High,
 }
 
@@ -76,7 +76,7 @@ pub fn repeating<T>(
     })
 }
 
-/// The value of the first series on a pod's metrics page that starts with `prefix`.
+/// Returns the value of the first series on a pod's metrics page that starts with `prefix`.
 pub fn metric(pod: &Value, prefix: &str) -> Result<f64> {
     metric_at(&format!("{}:9090", crate::cluster::text(pod, "/status/podIP")), prefix)
 }

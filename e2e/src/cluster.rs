@@ -8,7 +8,7 @@ use crate::{eventually, node, process::run};
 pub const NODE: &str = "lab-node";
 pub const SYSTEM: Namespace = Namespace("gleaner-system");
 
-/// The arguments are split at spaces.
+/// Runs kubectl with the arguments, which are split at spaces.
 pub fn kubectl(arguments: &str) -> Result<String> {
     run("kubectl", &arguments.split_whitespace().collect::<Vec<_>>(), "")
 }
@@ -25,7 +25,8 @@ pub fn install() -> Result<()> {
     install_with("helm", "charts/gleaner")
 }
 
-/// `program` is `helm` or `helm3`, and the chart may be followed by more arguments.
+/// Installs the chart and waits until it is ready. `program` is `helm` or `helm3`, and `chart` may be followed by more
+/// arguments.
 pub fn install_with(program: &str, chart: &str) -> Result<()> {
     helm(program, &format!("upgrade --install gleaner --create-namespace --values e2e/lab/values.yaml {chart}"))?;
     eventually("the operator and both agents are ready", || {
@@ -42,7 +43,7 @@ pub fn uninstall() -> Result<()> {
     })
 }
 
-/// One of the chart's pods, if it is ready.
+/// Returns the pod of one of the chart's components, if it is ready.
 pub fn component(name: &str) -> Result<Value> {
     SYSTEM.ready_pod(&format!("app.kubernetes.io/component={name}"))
 }
@@ -51,7 +52,7 @@ pub fn helm(program: &str, arguments: &str) -> Result<String> {
     run(program, &arguments.split_whitespace().chain(["--namespace", SYSTEM.0]).collect::<Vec<_>>(), "")
 }
 
-/// The text at a JSON pointer, or an empty one.
+/// Returns the text at a JSON pointer, or an empty string.
 pub fn text<'a>(object: &'a Value, pointer: &str) -> &'a str {
     object.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
 }
@@ -86,7 +87,7 @@ impl Namespace {
         run("kubectl", &["--namespace", self.0, "apply", "--filename", "-"], manifest)
     }
 
-    /// `fields` is YAML, and is merged into the spec.
+    /// Merges `fields`, which is YAML, into the object's spec.
     pub fn patch(self, object: &str, fields: &str) -> Result<()> {
         let object = object.replace(' ', "/");
         let patch = format!("spec: {fields}");
@@ -123,13 +124,13 @@ impl Namespace {
         })
     }
 
-    /// By its cluster IP, which is routed through the node's kube-proxy.
+    /// Returns a Service's URL by its cluster IP, which is routed through the node's kube-proxy.
     pub fn service_url(self, name: &str) -> Result<String> {
         Ok(format!("http://{}", text(&self.get(&format!("service {name}"))?, "/spec/clusterIP")))
     }
 }
 
-/// With Gleaner installed.
+/// Installs Gleaner, and runs a test in a new namespace.
 pub fn in_namespace(name: &'static str, test: impl FnOnce(Namespace) -> Result<()>) -> Result<()> {
     install()?;
     let namespace = Namespace::create(name)?;
@@ -139,7 +140,7 @@ pub fn in_namespace(name: &'static str, test: impl FnOnce(Namespace) -> Result<(
     Ok(())
 }
 
-/// Shows the evidence after a failure, and leaves the lab fit for the next test.
+/// When dropped, this shows the evidence of any failure, and leaves the lab fit for the next test.
 pub struct Tidy {
     pub namespace: Namespace,
     pub has_passed: bool,

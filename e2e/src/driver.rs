@@ -10,14 +10,14 @@ use crate::{
 
 const ROOT: &str = "/run/nvidia/driver";
 
-/// Each is a question, such as `lock 1`, and the reply that it now gets: `ok VALUE`, `err CODE` or `hang`.
-/// GPUs are numbered from 1. These take the place of any earlier ones.
+/// Replaces the driver's faults. Each is a question, such as `lock 1`, and the reply that it now gets: `ok VALUE`, `err
+/// CODE` or `hang`. GPUs are numbered from 1.
 pub fn set_faults(faults: &[(&str, &str)]) -> Result<()> {
     let faults = Value::from_iter(faults.iter().copied());
     node::shell(&format!("echo '{faults}' >{ROOT}/faults.draft && mv {ROOT}/faults.draft {ROOT}/faults.json")).map(drop)
 }
 
-/// How often it has been asked to `lock`, `reset`, `init` or `shutdown`.
+/// Returns how often the driver has been asked to `lock`, `reset`, `init` or `shutdown`.
 pub fn calls(command: &str) -> Result<u64> {
     let counts: Value = serde_json::from_str(&node::shell(&format!("echo \"$(<{ROOT}/calls.json)\""))?)?;
     Ok(counts[command].as_u64().unwrap_or(0))

@@ -11,12 +11,12 @@ use crate::{
 
 pub struct Trainer {
     pub container: Container,
-    /// Where it could run before anything was lent.
+    /// The trainer could run on these CPUs before anything was lent.
     pub own_cpus: CpuSet,
 }
 
 impl Trainer {
-    /// Succeeds if it can still run on all of its own CPUs, as it must at all times.
+    /// Succeeds if the trainer can still run on all of its own CPUs, as it must at all times.
     pub fn is_untouched(&self) -> Result<()> {
         let state = self.container.state()?;
         ensure!(state.cpus == self.own_cpus && state.pace == Pace::Running, "the trainer is {state}");
@@ -24,14 +24,14 @@ impl Trainer {
     }
 }
 
-/// A node on which all three zones are in use.
+/// These are the containers of a node on which all three zones are in use.
 pub struct Lending {
     pub trainer: Trainer,
     pub replica: Container,
     pub worker: Container,
 }
 
-/// The CPUs that the two borrowers had at some moment.
+/// The two borrowers had these CPUs at some moment.
 #[derive(Clone, Copy)]
 pub struct Grants {
     pub replica: CpuSet,
@@ -75,7 +75,8 @@ impl Lending {
     }
 }
 
-/// A pod with its name as its `app` label. It has no controller to try again, should the surplus dip before it is admitted.
+/// Starts a pod that has its name as its `app` label. It has no controller, so it is made again here if the surplus
+/// dips before it is admitted.
 pub fn start_bare_borrower(namespace: Namespace, name: &str, manifest: &str) -> Result<Container> {
     namespace.apply(manifest)?;
     Container::of(&eventually(&format!("the borrower {name} runs"), || {
@@ -87,7 +88,7 @@ pub fn start_bare_borrower(namespace: Namespace, name: &str, manifest: &str) -> 
     })?)
 }
 
-/// The CPUs of each of the node's physical cores.
+/// Returns the CPUs of each of the node's physical cores.
 pub fn cores() -> impl Iterator<Item = CpuSet> {
     Topology::regular(2, 2, 2).cores.into_iter().map(|core| core.cpus)
 }

@@ -12,7 +12,7 @@ use crate::{
     process::lab,
 };
 
-/// The simulated GPU's clock when it is not locked.
+/// The simulated GPU runs at this clock when it is not locked.
 pub const DEFAULT_MHZ: u32 = 1410;
 
 pub fn shell(script: &str) -> Result<String> {
@@ -23,18 +23,18 @@ pub fn set_cpu_policy(policy: &str) -> Result<()> {
     lab(&["cpu-policy", policy]).map(drop)
 }
 
-/// The `cpu.max` of a borrower's pod while it is throttled.
+/// A borrower's pod has this `cpu.max` while it is throttled.
 pub const THROTTLED: &str = "5001 100000";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pace {
     Running,
-    /// It is thawed, and its pod has a twentieth of a CPU.
+    /// The container is thawed, and its pod has a twentieth of a CPU.
     Throttled,
     Frozen,
 }
 
-/// How fast a container may run, and where.
+/// A state says how fast a container may run, and where.
 #[derive(Clone, Copy, PartialEq)]
 pub struct State {
     pub pace: Pace,
@@ -47,14 +47,14 @@ impl fmt::Display for State {
     }
 }
 
-/// Each thread's `Cpus_allowed`, by its ID.
+/// This maps each thread's ID to its `Cpus_allowed`.
 pub type Affinities = BTreeMap<u32, CpuSet>;
 
-/// One container's cgroup.
+/// A container is identified by the path of its cgroup.
 pub struct Container(String);
 
 impl Container {
-    /// The pod's first container.
+    /// Finds the pod's first container.
     pub fn of(pod: &Value) -> Result<Self> {
         Self::named(pod, text(pod, "/spec/containers/0/name"))
     }
@@ -71,23 +71,23 @@ impl Container {
         Ok(Self(format!("/sys/fs/cgroup/kubepods.slice/{class}-pod{uid}.slice/cri-containerd-{id}.scope")))
     }
 
-    /// A pod's status can name a container that has since stopped.
+    /// Fails if the container has stopped, since a pod's status can still name one that has.
     pub fn alive(self) -> Result<Self> {
         ensure!(self.read("cgroup.events")?.contains("populated 1"), "it has stopped");
         Ok(self)
     }
 
-    /// A file of its cgroup. The pod's are under `../`.
+    /// Reads a file of the container's cgroup. The pod's files are under `../`.
     pub fn read(&self, file: &str) -> Result<String> {
         shell(&format!("echo \"$(<{}/{file})\"; test -e {0}/{file}", self.0))
     }
 
-    /// Its scope in systemd.
+    /// Returns the name of the container's systemd scope.
     pub fn unit(&self) -> &str {
         self.0.rsplit('/').next().unwrap_or_default()
     }
 
-    /// Where its processes may run.
+    /// Returns the CPUs on which the container's processes may run.
     pub fn cpus(&self) -> Result<CpuSet> {
         Ok(self.read("cpuset.cpus.effective")?.parse()?)
     }
@@ -96,7 +96,7 @@ impl Container {
         Ok(self.read("cgroup.events")?.contains("frozen 1"))
     }
 
-    /// Reads its files in one call, so that they describe nearly the same moment.
+    /// Reads the cgroup's files in one call, so that they describe nearly the same moment.
     pub fn state(&self) -> Result<State> {
         let files = shell(&format!("cd {} && cat cpuset.cpus.effective ../cpu.max cgroup.events", self.0))?;
         let lines: Vec<_> = files.lines().collect();
@@ -109,7 +109,7 @@ impl Container {
         Ok(State { pace, cpus: cpus.parse()? })
     }
 
-    /// Succeeds if it has this pace on exactly these CPUs.
+    /// Succeeds if the container has this pace on exactly these CPUs.
     pub fn is(&self, pace: Pace, cpus: CpuSet) -> Result<()> {
         let found = self.state()?;
         let wanted = State { pace, cpus };
@@ -135,12 +135,12 @@ impl Container {
         shell(&format!("tr '\\0' '\\n' <{}/environ | sed -n 's/^{name}=//p'", self.first_process()))
     }
 
-    /// For the example trainer. `kubectl exec` would itself count as the pod's demand.
+    /// Makes the example trainer busy or idle. `kubectl exec` would itself count as the pod's demand.
     pub fn set_busy(&self, busy: bool) -> Result<()> {
         shell(&format!("{} {}/root/tmp/busy", if busy { "touch" } else { "rm -f" }, self.first_process())).map(drop)
     }
 
-    /// Its first process's own memory in MiB, and its open files.
+    /// Returns the first process's own memory in MiB, and its number of open files.
     pub fn footprint(&self) -> Result<[f64; 2]> {
         let text = shell(&format!("cd {} && grep RssAnon status && ls fd | wc -l", self.first_process()))?;
         let numbers: Vec<f64> = text.split_whitespace().filter_map(|word| word.parse().ok()).collect();
@@ -153,7 +153,7 @@ impl Container {
     }
 }
 
-/// Containers' exit codes, from containerd's events. A busy kubelet can miss them.
+/// This collects containers' exit codes from containerd's events, since a busy kubelet can miss them.
 pub struct Exits {
     watcher_pid: String,
 }
@@ -183,12 +183,12 @@ impl Drop for Exits {
     }
 }
 
-/// The MHz of each GPU that is locked, by UUID.
+/// Returns the MHz of each GPU that is locked, by UUID.
 pub fn clock_locks() -> Result<BTreeMap<String, u32>> {
     Ok(serde_json::from_str(&shell("echo \"$(</run/nvidia/driver/locks.json)\"")?)?)
 }
 
-/// The rows that the example offline job wrote.
+/// Returns the rows that the example offline job wrote.
 pub fn batch_output(namespace: Namespace) -> Result<Vec<Value>> {
     let claim = namespace.get("persistentvolumeclaim results")?;
     let volume = get(&format!("persistentvolume {}", text(&claim, "/spec/volumeName")))?;

@@ -38,7 +38,7 @@ pub fn lab(arguments: &[&str]) -> Result<String> {
     run(repository().join("e2e/lab/lab"), arguments, "")
 }
 
-/// Where the programs are built: this one's folder, or for a test, the one above.
+/// Returns the folder of the built programs: this one's folder, or for a test, the one above.
 pub fn programs() -> Result<PathBuf> {
     let folder = std::env::current_exe()?.with_file_name("");
     Ok(if folder.ends_with("deps") { folder.join("..") } else { folder })

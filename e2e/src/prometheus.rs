@@ -13,7 +13,7 @@ use crate::{
     eventually,
 };
 
-/// In the lab's own network.
+/// This address is in the lab's own network.
 pub const URL: &str = "http://127.0.0.1:9090";
 
 pub struct Prometheus {

@@ -34,7 +34,8 @@ spec:
           resources: {requests: {cpu: 200m}, limits: {nvidia.com/gpu: 2}}
 ";
 
-/// It uses enough CPU for a trial to count. Its request keeps it off training's cores at every level of the guard.
+/// The worker uses enough CPU for a trial to count. Its request keeps it off training's cores at every level of the
+/// guard.
 const WORKER: &str = "
 apiVersion: v1
 kind: Pod
@@ -50,7 +51,7 @@ spec:
       resources: {requests: {cpu: 10m}, limits: {gleaner.dev/offline-slots: 1}}
 ";
 
-/// The CPUs that each rank binds itself to.
+/// Returns the CPUs that each rank binds itself to.
 pub fn masks() -> [CpuSet; 2] {
     [(0..4).collect(), (4..8).collect()]
 }
@@ -58,12 +59,12 @@ pub fn masks() -> [CpuSet; 2] {
 pub struct Ranks {
     namespace: Namespace,
     pub container: Container,
-    /// What its threads had before any borrower ran.
+    /// The job's threads had these masks before any borrower ran.
     pub affinities: Affinities,
 }
 
 impl Ranks {
-    /// Returns once the ranks are bound and the job offers cores.
+    /// Starts the job, and returns once its ranks are bound and it offers cores.
     pub fn start(namespace: Namespace) -> Result<Self> {
         namespace.apply(MANIFEST)?;
         let container = Container::of(&eventually("the trainer runs", || namespace.ready_pod(PODS))?)?;

@@ -38,7 +38,7 @@ spec:
         - {name: worker, image: 'docker.io/library/busybox:1.37', resources: {limits: {gleaner.dev/offline-slots: 1}}}
 ";
 
-/// The example's trainer, as a pod of its own.
+/// Returns the manifest of the example's trainer, as a pod of its own.
 pub fn bare_trainer() -> Result<String> {
     let example = std::fs::read_to_string(repository().join("examples/training-job.yaml"))?;
     let (_, spec) = example.split_once("\n  template:\n    spec:\n").context("the example has no template")?;
@@ -71,7 +71,7 @@ pub fn in_force() -> Result<Lending> {
     })
 }
 
-/// Returns once the borrowers are frozen, so that training has every core to itself.
+/// Makes the trainer busy, and returns once the borrowers are frozen, so that training has every core to itself.
 pub fn make_training_busy(lending: &Lending) -> Result<()> {
     lending.trainer.container.set_busy(true)?;
     eventually("the busy trainer has every core back, and borrowers are frozen", || {
@@ -80,13 +80,13 @@ pub fn make_training_busy(lending: &Lending) -> Result<()> {
     })
 }
 
-/// One container of each of the two agents' pods.
+/// Returns the container of this name from each of the two agents' pods.
 pub fn of_both_agents(container: &str) -> Result<Vec<Container>> {
     let find = |name| Container::named(&cluster::component(name)?, container)?.alive();
     eventually(&format!("each {container} runs"), || ["agent-cores", "agent-gpus"].into_iter().map(find).collect())
 }
 
-/// A pod of each component, with each container's name and the port of its endpoints.
+/// Returns a pod of each component, with each container's name and the port of its endpoints.
 pub fn components(namespace: Namespace) -> Result<Vec<(Value, &'static str, u16)>> {
     let cores = cluster::component("agent-cores")?;
     let gpus = cluster::component("agent-gpus")?;

@@ -7,7 +7,7 @@ use gleaner_policy::clocks::{
     profile::{OperatingPoint, Profile},
 };
 
-/// One batch at one locked clock.
+/// A run is the measurement of one batch at one locked clock.
 #[derive(Clone, Copy, Debug)]
 pub struct Run {
     pub locked_mhz: u32,
@@ -19,16 +19,16 @@ pub struct Run {
 #[derive(Clone, Debug)]
 pub struct Card {
     pub workload: String,
-    /// By rising clock.
+    /// The runs are sorted by rising clock.
     pub runs: Vec<Run>,
-    /// At every supported clock, rising.
+    /// The idle power is listed for every supported clock, in rising order.
     pub idle_watts: Vec<(u32, f64)>,
-    /// How many waiting requests one batch takes.
+    /// One batch takes at most this many waiting requests.
     pub most_batched: usize,
 }
 
 impl Card {
-    /// The highest clock at which this workload was measured.
+    /// Returns the run at the highest clock at which this workload was measured.
     pub fn top(&self) -> Run {
         self.runs[self.runs.len() - 1]
     }
@@ -42,7 +42,7 @@ impl Card {
         self.idle_watts[self.idle_watts.partition_point(|(clock, _)| *clock < mhz).min(self.idle_watts.len() - 1)].1
     }
 
-    /// Interpolated between measured clocks. Below them, time grows as the clock falls, at the same power.
+    /// Interpolates between measured clocks. Below them, time grows as the clock falls, at the same power.
     pub fn run_at(&self, mhz: u32) -> Run {
         let above = self.runs.partition_point(|run| run.locked_mhz < mhz);
         let high = self.runs[above];
@@ -62,7 +62,8 @@ impl Card {
         Run { locked_mhz: mhz, reached_mhz: mhz.min(high.reached_mhz), seconds, joules }
     }
 
-    /// `error` takes a clock's place, from 0 to 1, and gives the factors on its time and on its power.
+    /// Builds a profile with errors in it. `error` takes a clock's place, from 0 to 1, and returns the factors on its
+    /// time and on its power.
     pub fn profile(&self, error: impl Fn(f64) -> (f64, f64)) -> Profile {
         let point = |(index, run): (usize, &Run)| {
             let (time, power) = error(index as f64 / (self.runs.len() - 1).max(1) as f64);

@@ -28,7 +28,7 @@ pub fn cards(folder: &Path) -> Result<Vec<Card>> {
     Ok(by_workload.into_iter().map(card).collect())
 }
 
-/// In seconds from the first.
+/// Reads the arrival times, in seconds from the first.
 pub fn arrivals(folder: &Path) -> Result<Vec<f64>> {
     let times = rows(folder, "arrivals-conversation.csv", |row| {
         let stamp: String = field(row, 0)?;
@@ -60,12 +60,12 @@ pub fn sped_up(arrivals: &[f64], speed: f64) -> Vec<f64> {
     arrivals.iter().map(|time| time / speed).collect()
 }
 
-/// At the speed at which they keep the top clock busy for this share of the time.
+/// Rescales the arrivals so that they keep the GPU busy at its top clock for the share `load` of the time.
 pub fn at_load(arrivals: &[f64], card: &Card, load: f64) -> Vec<f64> {
     sped_up(arrivals, load * arrivals[arrivals.len() - 1] / (arrivals.len() as f64 * card.top().seconds))
 }
 
-/// Five times faster for the last 30 s of every 300 s.
+/// Makes the arrivals five times faster for the last 30 s of every 300 s.
 pub fn with_bursts(arrivals: &[f64]) -> Vec<f64> {
     const CALM: f64 = 270.0;
     const CYCLE: f64 = CALM + 5.0 * 30.0;

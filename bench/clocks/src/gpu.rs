@@ -6,7 +6,7 @@ use gleaner_policy::clocks::{Clock, GpuReading, Reading, Timing};
 
 use crate::card::{Card, Run};
 
-/// How often NVML's count of energy moves.
+/// NVML's energy counter moves this often.
 const ENERGY_PERIOD: f64 = 0.1;
 
 pub struct Gpu<'a, Tag> {
@@ -16,12 +16,12 @@ pub struct Gpu<'a, Tag> {
     run: Run,
     idle_watts: f64,
     wanted_mhz: u32,
-    /// Its end, and its clock. One switch must end before the next begins.
+    /// A clock switch in progress has an end time and a new clock. One switch must end before the next begins.
     switch: Option<(f64, u32)>,
-    /// With each one's arrival. The first `serving` are in service.
+    /// Each request is queued with its arrival time. The first `serving` are in service.
     requests: VecDeque<(f64, Tag)>,
     serving: usize,
-    /// What is left of their batch, in batches of one.
+    /// This much of the current batch is left, where a batch of one request counts as 1.
     work: f64,
     answered: f64,
     latency_seconds: f64,
@@ -65,7 +65,7 @@ impl<'a, Tag> Gpu<'a, Tag> {
         self.requests.is_empty()
     }
 
-    /// `answer` gets the time of each answer, its latency and its tag.
+    /// Advances the simulation to `end`. `answer` gets the time of each answer, its latency and its tag.
     pub fn run_until(&mut self, end: f64, mut answer: impl FnMut(f64, f64, Tag)) {
         while self.now < end {
             let batch_end = if self.serving > 0 { self.now + self.work * self.run.seconds } else { f64::INFINITY };
@@ -99,7 +99,7 @@ impl<'a, Tag> Gpu<'a, Tag> {
         }
     }
 
-    /// What Triton publishes by default, with no percentiles, and what NVML says.
+    /// Returns what Triton publishes by default, with no percentiles, and what NVML reports.
     pub fn read(&mut self) -> (Reading, GpuReading) {
         if self.now - self.counted.0 >= ENERGY_PERIOD {
             self.counted = (self.now, self.joules);

@@ -22,7 +22,7 @@ const LEARNING: f64 = 15.0 * 60.0;
 pub enum Clocks {
     Stock,
     Fixed(u32),
-    /// The stock clock, except that a standby is parked.
+    /// GPUs run at the stock clock, except that a standby is parked.
     StockOrParked,
     Governed(Option<Profile>),
 }
@@ -42,7 +42,7 @@ pub struct Score {
     pub joules: f64,
     pub joules_after_learning: f64,
     pub on_time: f64,
-    /// For each GPU.
+    /// Switches are counted per GPU.
     pub switches_per_second: f64,
 }
 
@@ -125,7 +125,7 @@ impl<'a> Replay<'a> {
         }
     }
 
-    /// With no clock scaling, active replicas are counted for the stock clock.
+    /// Returns the profile by which active replicas are counted. With no clock scaling, it has only the stock clock.
     fn planned_profile(&self, policy: &Clocks) -> Profile {
         let mut profile = self.card.true_profile();
         if matches!(policy, Clocks::StockOrParked) {
@@ -162,7 +162,7 @@ impl<'a> Replay<'a> {
         }
     }
 
-    /// The single measured clock that uses the least energy and keeps the target, picked in hindsight.
+    /// Returns the single measured clock that uses the least energy and keeps the target, picked in hindsight.
     pub fn best_fixed(&self) -> Option<(u32, Score)> {
         let scores = self.card.runs.iter().map(|run| (run.locked_mhz, self.run(&Clocks::Fixed(run.locked_mhz))));
         scores.filter(|(_, score)| score.on_time >= 0.99).min_by(|a, b| a.1.joules.total_cmp(&b.1.joules))
@@ -174,7 +174,7 @@ mod tests {
     use super::*;
     use crate::{card::Run, data};
 
-    /// Made up, and unlike the measured card: a third of the time does not depend on the clock.
+    /// Makes up a card that is unlike the measured one: a third of the time does not depend on the clock.
     fn card(most_batched: usize) -> Card {
         let idle = |mhz: u32| 25.0 + f64::from(mhz).powi(2) / 1e5;
         let run = |mhz: u32| {

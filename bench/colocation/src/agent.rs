@@ -14,7 +14,8 @@ use gleaner_kubelet::{
 
 use crate::{sibling, tree::Tree};
 
-/// `folder` serves as its state folder, as the kubelet's root and as the folder of pods' logs.
+/// Starts the kubelet's stand-in, and returns the command that runs the agent. `folder` serves as the agent's state
+/// folder, as the kubelet's root and as the folder of pods' logs.
 pub fn command(tree: &Tree, folder: &Path, node: &str, address: SocketAddr) -> Result<Command> {
     fs::create_dir(folder.join("pod-resources"))?;
     let incoming = socket::listen(&folder.join("pod-resources/kubelet.sock"))?;

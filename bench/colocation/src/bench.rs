@@ -23,7 +23,7 @@ use crate::{
     trainers::{CYCLE, Trainer},
 };
 
-/// The share of one core's capacity at which requests arrive. The agent sizes replicas for the same.
+/// Requests arrive at this share of one core's capacity. The agent sizes replicas for the same share.
 const ONLINE_LOAD: f64 = 0.7;
 
 /// The machine's speed drifts, so slots are as short as they can be. Each follows a lead-in that is not measured,
@@ -37,7 +37,7 @@ struct Timetable {
 const OFFLINE: Timetable = Timetable { lead_in: Duration::from_millis(60), slot: Duration::from_millis(256) };
 const ONLINE: Timetable = Timetable { lead_in: Duration::from_millis(120), slot: CYCLE };
 
-/// Each arrangement's slots, with the trainer's steps a second in each.
+/// The results hold each arrangement's slots, with the trainer's steps a second in each.
 struct Results(BTreeMap<Arrangement, Vec<(Slot, f64)>>);
 
 struct Request {
@@ -69,7 +69,7 @@ pub fn offline(setup: &Setup, trainer: Trainer, figures: &mut Figures) -> Result
     Ok(())
 }
 
-/// An online service and offline work together, beside the phased trainer.
+/// Measures an online service and offline work together, beside the phased trainer.
 pub fn online(setup: &Setup, figures: &mut Figures) -> Result<()> {
     let (mut node, service) = OnlineService::start(setup)?;
     let learning = service.send(&node, poisson(service.rate, setup.options.seed), setup.options.learn_for)?;
@@ -101,8 +101,8 @@ pub fn online(setup: &Setup, figures: &mut Figures) -> Result<()> {
     Ok(())
 }
 
-/// A busy replica holds the second core, until a sleeping thread of the trainer wakes and needs it. The guard has
-/// no signal here, so the replica is then frozen.
+/// Measures how long reclaiming a core takes. A busy replica holds the second core, until a sleeping thread of the
+/// trainer wakes and needs it. The guard has no signal here, so the replica is then frozen.
 pub fn reclaim(setup: &Setup, figures: &mut Figures) -> Result<()> {
     let (mut node, service) = OnlineService::start(setup)?;
     node.gleaner.source = Source::Nothing;
@@ -123,12 +123,12 @@ pub fn reclaim(setup: &Setup, figures: &mut Figures) -> Result<()> {
 
 struct OnlineService {
     url: String,
-    /// In requests a second.
+    /// The rate is in requests a second.
     rate: f64,
 }
 
 impl OnlineService {
-    /// Also starts the offline worker and the phased trainer.
+    /// Starts the service, and also the offline worker and the phased trainer.
     fn start(setup: &Setup) -> Result<(Node<'_>, Self)> {
         let mut node = Node::create(setup, true)?;
         let body = |text| json!({"inputs": [{"name": "text", "datatype": "BYTES", "shape": [1], "data": [text]}]});
@@ -157,7 +157,7 @@ impl OnlineService {
     }
 }
 
-/// The guard starts from nothing, and has the node to itself.
+/// Lets the guard learn from nothing, with no other arrangement taking turns on the node.
 fn learn(setup: &Setup, node: &mut Node) -> Result<Slot> {
     let length = CYCLE * setup.options.learn_for.div_duration_f64(CYCLE).ceil() as u32;
     let slot = node.slot(Gleaner, Instant::now() + Duration::from_secs(1), length)?;
@@ -184,7 +184,7 @@ fn order(setup: &Setup, arrangements: &[Arrangement], rounds: u32) -> Vec<Arrang
     (0..rounds).flat_map(round).collect()
 }
 
-/// Keeps to a fixed timetable, which the load generator shares.
+/// Runs the arrangements in order on a fixed timetable, which the load generator shares.
 fn run(node: &mut Node, order: &[Arrangement], timetable: Timetable) -> Result<Results> {
     let start = Instant::now();
     let Timetable { lead_in, slot } = timetable;
@@ -202,7 +202,7 @@ fn run(node: &mut Node, order: &[Arrangement], timetable: Timetable) -> Result<R
     Ok(Results(results))
 }
 
-/// The times of arrivals at this rate, in seconds.
+/// Returns the times of Poisson arrivals at this rate, in seconds.
 fn poisson(rate: f64, seed: u64) -> impl Iterator<Item = f64> {
     let mut random = Rng::with_seed(seed);
     std::iter::successors(Some(0.0), move |time| Some(time - (1.0 - random.f64()).ln() / rate))
@@ -223,7 +223,7 @@ impl Results {
         mean(self.0[&arrangement].iter().map(|(slot, _)| of(slot)))
     }
 
-    /// The share by which steps are longer than alone, and its margin.
+    /// Returns the share by which steps are longer than when training runs alone, and its margin.
     fn slowdown(&self, arrangement: Arrangement) -> (f64, f64) {
         let rates = |arrangement| self.0[&arrangement].iter().map(|(_, rate)| *rate);
         let own = mean(rates(arrangement));

@@ -22,11 +22,11 @@ use crate::{
 
 const SPAN_STEPS: usize = 40;
 const GPU_SECONDS: f64 = 0.3;
-/// The agent's default.
+/// The agent reads progress this often by default.
 const READING_PERIOD: Duration = Duration::from_millis(500);
 const READINGS: usize = 180;
 
-/// Starts it in a network namespace of its own, as a pod has, with each rank bound to one of the first two cores.
+/// Starts the job in a network namespace of its own, as a pod has, with each rank bound to one of the first two cores.
 /// Its output goes to `folder/logs/main/0.log`, in the form that a container runtime gives it.
 pub fn start(setup: &Setup, tree: &Tree, pod: &str, folder: &Path, gpu_seconds: f64) -> Result<Child> {
     let script = folder.join("ddp.py");

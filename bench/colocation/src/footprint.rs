@@ -66,7 +66,8 @@ pub fn measure(setup: &Setup, figures: &mut Figures) -> Result<()> {
     Ok(())
 }
 
-/// Each pod is a job of its own, with a counter to scrape, a log to look for and network bytes to read.
+/// Stores a plan in which each pod is a job of its own, with a counter to scrape, a log to look for and network bytes
+/// to read.
 fn store_plan(folder: &Path, progress: SocketAddr) -> Result<()> {
     let pod = |uid: &str| json!({"namespace": "bench", "name": uid, "uid": uid});
     let trainer = |index| json!({"pod": pod(&format!("trainer{index}")), "mode": "Enforce", "minCores": 1, "requestedMillicpus": 1000, "warmingUp": false});

@@ -15,16 +15,16 @@ use gleaner_policy::cores::guard::{Estimate, Evidence, Reading, Regime, Signal};
 use crate::{Setup, trainers::StepLog, unix_time};
 
 pub const BUDGET: f64 = 0.02;
-/// Steps and phases are fifty times shorter than a real job's, and so is this. Reclaiming is not faster.
+/// Steps and phases are fifty times shorter than a real job's, and so is this delay. Reclaiming is not faster.
 const LEND_AFTER: Duration = Duration::from_millis(200);
 /// Every window of the guard ends at a multiple of this.
 const BOUNDARY: Duration = Duration::from_millis(128);
 
-/// What the guard is given as the trainer's progress.
+/// The source is what the guard is given as the trainer's progress.
 #[derive(Clone, Copy)]
 pub enum Source {
     Steps,
-    /// The bytes that this process's network namespace sends.
+    /// Progress is the bytes sent in the network namespace of the process with this ID.
     Network(u32),
     Nothing,
 }
@@ -39,7 +39,7 @@ pub struct Gleaner {
     progress: Progress,
     work: f64,
     report: Report,
-    /// When the trainer last turned heavy while an online core was lent, until it has that back.
+    /// This is when the trainer last turned heavy while an online core was lent. It is cleared once that core is back.
     jump: Option<f64>,
     was_heavy: bool,
     pub reclaim_seconds: Vec<f64>,
@@ -79,7 +79,7 @@ impl Gleaner {
         })
     }
 
-    /// Runs until `end`, for a while that is not measured and that the guard does not see.
+    /// Runs the engine until `end`. This time is not measured, and the guard does not see it.
     pub fn lead_in(&mut self, setup: &Setup, end: Instant) -> Result<()> {
         self.turn()?;
         while Instant::now() < end {
@@ -89,7 +89,7 @@ impl Gleaner {
         Ok(())
     }
 
-    /// `length` must be a multiple of [`BOUNDARY`].
+    /// Runs the engine and the guard for `length`, which must be a multiple of [`BOUNDARY`].
     pub fn run(&mut self, setup: &Setup, log: &mut StepLog, length: Duration) -> Result<()> {
         let start = Instant::now();
         let clock = self.progress.now;
@@ -134,7 +134,7 @@ impl Gleaner {
         format!("{dose:?}, {online:?}; cost {cost} after {trials} trials of {window:?}, with a noise of {noise:.1}%")
     }
 
-    /// The source's total, and the moment that it holds for, which is no earlier than `since`.
+    /// Returns the source's total, and the moment that it holds for, which is no earlier than `since`.
     fn done(&self, log: &StepLog, since: f64) -> Result<(f64, f64)> {
         Ok(match (self.source, &log.steps[..]) {
             (Source::Network(pid), _) => {

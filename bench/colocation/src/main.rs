@@ -92,14 +92,14 @@ enum Part {
     Simulated,
 }
 
-/// What every part needs.
+/// Every part of the benchmark shares this setup.
 struct Setup {
     options: Options,
     component: Component,
 }
 
 impl Setup {
-    /// Fails after Ctrl-C, so that everything is dropped and cleaned up.
+    /// Sleeps, and then fails if Ctrl-C was pressed, so that everything is dropped and cleaned up.
     fn sleep(&self, time: Duration) -> Result<()> {
         std::thread::sleep(time);
         ensure!(!self.component.shutdown.is_cancelled(), "interrupted");
@@ -152,19 +152,19 @@ fn run(setup: &Setup) -> Result<()> {
     figures.finish(&TARGETS, &setup.options.output)
 }
 
-/// In all, and stolen. Much stealing makes every figure noisy.
+/// Returns the machine's total and stolen CPU ticks. Much stealing makes every figure noisy.
 fn cpu_ticks() -> Result<[f64; 2]> {
     let text = std::fs::read_to_string("/proc/stat")?;
     let ticks = text.split_whitespace().skip(1).take(8).map(str::parse).collect::<Result<Vec<f64>, _>>()?;
     Ok([ticks.iter().sum(), ticks[7]])
 }
 
-/// In seconds. It is the clock that the trainers, the load generator and this program share.
+/// Returns the Unix time in seconds. The trainers, the load generator and this program share this clock.
 fn unix_time() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
 
-/// A program that is built beside this one.
+/// Returns the path of a program that is built beside this one.
 fn sibling(name: &str) -> Result<PathBuf> {
     Ok(std::env::current_exe()?.with_file_name(name))
 }

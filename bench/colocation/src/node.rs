@@ -36,15 +36,16 @@ const DDP_GPU_SECONDS: f64 = 0.008;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Arrangement {
     Alone,
-    /// The kubelet's static policy. The trainer has a core for each of its busy threads, and BestEffort pods the rest.
+    /// As under the kubelet's static policy, the trainer has a core for each of its busy threads, and BestEffort pods
+    /// have the rest.
     Static,
-    /// A quota of what the trainer's peak leaves, all for the online replica.
+    /// The online replica gets a quota of all that the trainer's peak leaves.
     Quota,
     BestEffort,
     Gleaner,
 }
 
-/// One stretch of time under one arrangement.
+/// A slot is one stretch of time under one arrangement.
 pub struct Slot {
     pub start: f64,
     pub end: f64,
@@ -57,18 +58,18 @@ pub struct Node<'a> {
     pub topology: Topology,
     pub gleaner: Gleaner,
     pub log: StepLog,
-    /// The most that the trainer uses when it is alone, and the cores that it would request.
+    /// The trainer uses at most `peak_cpus` when it is alone, and would request `needed_cores`.
     pub peak_cpus: f64,
     needed_cores: usize,
     offline: Option<Child>,
     online: Option<Child>,
-    /// What the engine had in force when another arrangement took over.
+    /// The engine's cgroup settings are saved here while another arrangement has the node.
     set_aside: Option<Vec<(PathBuf, String)>>,
     pub tree: Tree,
     folder: TempDir,
 }
 
-/// The machine's first two cores.
+/// Returns the topology of the machine's first two cores.
 pub fn two_cores() -> Result<Topology> {
     let mut topology = read_topology("/sys".as_ref())?;
     ensure!(topology.cores.len() >= 2, "this needs two cores");
@@ -79,7 +80,7 @@ pub fn two_cores() -> Result<Topology> {
 impl<'a> Node<'a> {
     pub fn create(setup: &'a Setup, with_online: bool) -> Result<Self> {
         let topology = two_cores()?;
-        // In memory, as the agent's state is on a node.
+        // The folder is in memory, as the agent's state is on a node.
         let folder = tempfile::tempdir_in("/dev/shm")?;
         let tree = Tree::create(folder.path(), &topology)?;
         tree.add_pod(TRAINER)?;
@@ -97,7 +98,7 @@ impl<'a> Node<'a> {
         self.folder.path().join(name)
     }
 
-    /// The servers are stopped meanwhile, since a trainer sizes its work by timing it.
+    /// Starts the trainer. The servers are stopped meanwhile, since a trainer sizes its work by timing it.
     pub fn start_trainer(&mut self, trainer: Trainer) -> Result<()> {
         self.arrange(Arrangement::Alone)?;
         let spawn = |program: &Path, arguments: [&str; 2]| {
@@ -132,7 +133,7 @@ impl<'a> Node<'a> {
         self.tree.set_shares(INFERENCE, 2)
     }
 
-    /// Leaves it on one core, and returns its address.
+    /// Starts the online server, confines it to one core, and returns its address.
     pub fn start_online(&mut self) -> Result<String> {
         let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string();
         let mut command = server(self.setup, &self.tree, ONLINE, "serve")?;
@@ -142,7 +143,7 @@ impl<'a> Node<'a> {
         Ok(address)
     }
 
-    /// The arrangement is in force from now, and is measured from `start`.
+    /// Puts the arrangement in force now, and measures it from `start`.
     pub fn slot(&mut self, arrangement: Arrangement, start: Instant, length: Duration) -> Result<Slot> {
         self.arrange(arrangement)?;
         match arrangement {
@@ -227,7 +228,7 @@ fn start_server(setup: &Setup, mut command: Command, log: &Path, ready: &str) ->
     Ok(child)
 }
 
-/// The licence's clauses: real text of mixed lengths that never changes.
+/// Returns the licence's clauses, which are real text of mixed lengths that never changes.
 pub fn texts() -> Vec<String> {
     let clauses = include_str!("../../../LICENSE").split(['.', ';']);
     let texts = clauses.map(|clause| clause.split_whitespace().collect::<Vec<_>>().join(" "));

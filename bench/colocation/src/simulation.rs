@@ -11,13 +11,13 @@ use crate::gleaner::BUDGET;
 const STEP_SECONDS: [f64; 7] = [0.1, 0.3, 0.7, 1.5, 3.0, 6.0, 10.0];
 const RUNS: u64 = 12;
 const HOUR: Duration = Duration::from_secs(3600);
-/// The agent's default.
+/// The agent reads progress this often by default.
 const READING_PERIOD: Duration = Duration::from_millis(500);
-/// A checkpoint comes every so many steps, and lasts for as long as so many.
+/// The first number is the steps between checkpoints, and the second is a checkpoint's length in steps.
 const CHECKPOINTS: (u64, f64) = (1000, 20.0);
 const NODE_CORES: usize = 128;
 
-/// By what share borrowers slow a rank's work on the host, and its work on the GPU.
+/// Borrowers slow a rank's work on the host, and its work on the GPU, by these shares.
 #[derive(Clone, Copy, Default)]
 struct Cost {
     host: f64,
@@ -34,12 +34,12 @@ impl Cost {
 #[derive(Clone)]
 struct Job {
     gpu: f64,
-    /// This is on the main thread, in series with the GPU.
+    /// Launching runs on the main thread, in series with the GPU.
     launch: f64,
     load: f64,
-    /// The spread of each of those times, as a share.
+    /// Each of the times above varies by this share.
     jitter: f64,
-    /// When each rank's queued batches are ready.
+    /// Each rank's queue holds the times at which its batches are ready.
     queues: Vec<VecDeque<f64>>,
     random: Rng,
     steps: u64,
@@ -59,7 +59,7 @@ impl Job {
         Self { gpu, launch: gpu * launch, load: gpu * load, jitter, queues, random, steps, now: 0.0 }
     }
 
-    /// Only the last rank has borrowers beside it. `cost` is told the time.
+    /// Simulates one step. Only the last rank has borrowers beside it. `cost` is given the time.
     fn step(&mut self, cost: impl Fn(f64) -> Cost) {
         let random = &mut self.random;
         let mut end = self.now;
@@ -80,29 +80,29 @@ impl Job {
     }
 }
 
-/// A job, an agent on each of its nodes, and the operator. Only the first rank shows its steps.
+/// A cluster has a job, an agent on each of its nodes, and the operator. Only the first rank shows its steps.
 struct Cluster {
     job: Job,
-    /// The same job with the same luck, and no borrowers.
+    /// The twin is the same job with the same random numbers, and no borrowers.
     twin: Job,
     samplers: Vec<Sampler>,
     regime: Regime,
     evidence: Evidence,
-    /// The time of day at which the job started.
+    /// The job started at this time of day.
     epoch: Duration,
     now: Duration,
     apart_yield: f64,
-    /// The cores that online replicas would use.
+    /// Online replicas would use this many cores.
     online_cores: usize,
 }
 
 #[derive(Debug)]
 struct Outcome {
-    /// The share of training's time that was lost.
+    /// Training lost this share of its time.
     loss: f64,
-    /// The share of the surplus that offline work had.
+    /// Offline work had this share of the surplus.
     lent: f64,
-    /// The share of the time for which it soaked.
+    /// Offline work soaked for this share of the time.
     #[cfg_attr(not(test), expect(dead_code))]
     soaked: f64,
 }
@@ -123,7 +123,8 @@ impl Cluster {
         }
     }
 
-    /// `cost` is told offline work's reach, and the cores that online replicas use.
+    /// Simulates the cluster for `length`. `cost` is given offline work's reach, and the cores that online replicas
+    /// use.
     fn run(&mut self, length: Duration, cost: impl Fn(Reach, usize) -> Cost) -> Outcome {
         let lost = |it: &Self| it.job.now - it.twin.now;
         let lost_before = lost(self);
@@ -174,7 +175,7 @@ impl Cluster {
     }
 }
 
-/// Any offline work at all costs this much while it runs.
+/// Returns a cost function by which any offline work at all costs this much while it runs.
 fn flat(cost: Cost) -> impl Fn(Reach, usize) -> Cost {
     move |reach, _| if reach == Reach::Paused { Cost::default() } else { cost }
 }

@@ -26,7 +26,7 @@ use crate::{
 
 const NAMESPACE: Namespace = Namespace("default");
 const NODE: &str = "native";
-/// An address that the lab's own network namespace answers for.
+/// The lab's own network namespace answers at this address.
 const AGENT_IP: &str = "10.78.0.1";
 const GPU_SECONDS: f64 = 0.04;
 const TRIALS: u64 = 6;

@@ -35,7 +35,7 @@ pub struct Step {
     pub is_next_heavy: bool,
 }
 
-/// A file, so that a step wakes nobody.
+/// Steps are logged to a file, so that a step wakes no other process.
 pub struct StepLog {
     file: File,
     unread: Vec<u8>,
@@ -49,7 +49,7 @@ impl StepLog {
         Ok(Self { file: File::open(path)?, unread: Vec::new(), steps: Vec::new(), told: 0 })
     }
 
-    /// The steps since the last call.
+    /// Returns the steps since the last call.
     pub fn catch_up(&mut self) -> Result<&[Step]> {
         self.read()?;
         Ok(&self.steps[std::mem::replace(&mut self.told, self.steps.len())..])
@@ -66,7 +66,8 @@ impl StepLog {
         Ok(())
     }
 
-    /// The steps that had been done at a moment, the one under way counting in part. It must be a step in the past.
+    /// Returns how many steps had been done at `moment`, the one under way counting in part. Returns `None` unless a
+    /// logged step ends on each side of that moment.
     pub fn done_at(&self, moment: f64) -> Option<f64> {
         let next = self.steps.partition_point(|step| step.end <= moment);
         let last = self.steps.get(next.checked_sub(1)?)?.end;
@@ -85,7 +86,7 @@ impl Trainer {
         self.to_possible_value().map(|value| value.get_name().replace('-', "_")).unwrap_or_default()
     }
 
-    /// The cores that it would request, for threads that work at the same time.
+    /// Returns the cores that the trainer would request, for threads that work at the same time.
     pub fn cores(self) -> usize {
         if matches!(self, Self::LaunchBound | Self::CacheBound) { 1 } else { 2 }
     }
@@ -108,7 +109,7 @@ impl Trainer {
     }
 }
 
-/// Nothing overlaps, so every late wake-up and every cache miss lengthens the step.
+/// Returns a step in which nothing overlaps, so every late wake-up and every cache miss lengthens it.
 fn launch_bound() -> impl FnMut(bool) {
     let mut launch = Work::new(64 << 10, scatter);
     move |_| {
@@ -119,8 +120,8 @@ fn launch_bound() -> impl FnMut(bool) {
     }
 }
 
-/// Short parallel sections on two threads, as an OpenMP loop has. With a borrower on each core, neither looks idle
-/// to the scheduler, so it often wakes both threads on one core and they take turns.
+/// Returns a step of short parallel sections on two threads, as an OpenMP loop has. With a borrower on each core,
+/// neither looks idle to the scheduler, so it often wakes both threads on one core and they take turns.
 fn fork_join() -> impl FnMut(bool) {
     let mut pair = Pair::new(0.3);
     move |_| {
@@ -141,7 +142,7 @@ fn cache_bound() -> impl FnMut(bool) {
     }
 }
 
-/// A launch, and then host work beside the GPU's: a little on one thread, or much on each of two.
+/// Returns a step with a launch, and then host work beside the GPU's: a little on one thread, or much on each of two.
 fn phased() -> impl FnMut(bool) {
     let mut pair = Pair::new(6.0);
     move |is_heavy| {
@@ -155,7 +156,7 @@ fn phased() -> impl FnMut(bool) {
     }
 }
 
-/// This thread's work, and a helper thread that does the same on request.
+/// A pair holds this thread's work, and has a helper thread that does the same on request.
 struct Pair {
     work: Work,
     milliseconds: f64,
@@ -184,7 +185,7 @@ impl Pair {
 
 type Kernel = fn(&mut [u64], &mut usize);
 
-/// A fixed amount of work, sized once by how long it takes undisturbed.
+/// The amount of work is fixed, and is sized once by how long it takes undisturbed.
 #[derive(Clone)]
 struct Work {
     table: Vec<u64>,
@@ -214,7 +215,7 @@ impl Work {
     }
 }
 
-/// Each address depends on the last read.
+/// Walks the table so that each address depends on the last read.
 fn scatter(table: &mut [u64], cursor: &mut usize) {
     for _ in 0..256 {
         let value = table[*cursor].wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(1);

@@ -16,10 +16,10 @@ const MOUNT: &str = "/sys/fs/cgroup";
 const V1_TREES: [&str; 5] = ["cpu", "cpuacct", "cpuset", "freezer", "memory"];
 
 pub struct Tree {
-    /// What the engine is given. On v1, a folder with a link into each controller's tree.
+    /// The engine is given this root. On cgroup v1, it is a folder with a link into each controller's tree.
     pub root: PathBuf,
     is_v1: bool,
-    /// The groups that we made at the top.
+    /// These are the top-level groups that the benchmark made.
     tops: Vec<PathBuf>,
     topology: Topology,
 }
@@ -35,7 +35,7 @@ impl Tree {
             tree.tops.push(tree.root.clone());
         }
         for controller in V1_TREES.iter().filter(|_| is_v1) {
-            // Below our own group, so that whatever limits us limits these too.
+            // The tree goes below our own group, so that whatever limits us limits it too.
             let top = Path::new(MOUNT).join(controller).join(own_group(controller)?).join(&name);
             fs::create_dir_all(&top).with_context(|| format!("cannot make {}", top.display()))?;
             tree.tops.push(top.clone());
@@ -45,7 +45,7 @@ impl Tree {
         Ok(tree)
     }
 
-    /// Returns its one container.
+    /// Makes a pod's cgroups, and returns the path of its one container.
     pub fn add_pod(&self, pod: &str) -> Result<PathBuf> {
         let leaf = Path::new(pod).join("main");
         let groups: Vec<_> = leaf.ancestors().filter_map(Path::to_str).filter(|group| !group.is_empty()).collect();
@@ -58,7 +58,7 @@ impl Tree {
         Ok(leaf)
     }
 
-    /// One that runs in this pod, which is made if need be.
+    /// Returns a command that runs in this pod, which is made if need be.
     pub fn command(&self, pod: &str, program: &Path) -> Result<Command> {
         let leaf = self.add_pod(pod)?;
         let mut command = Command::new("sh");
@@ -83,7 +83,7 @@ impl Tree {
         self.write(group, "cpuset.cpus", self.topology.cpus())
     }
 
-    /// The first CPU of each core.
+    /// Returns the first CPU of each core.
     pub fn first_cpus(&self) -> Vec<usize> {
         self.topology.cores.iter().filter_map(|core| core.cpus.iter().next()).collect()
     }
@@ -107,7 +107,7 @@ impl Tree {
         Ok(before)
     }
 
-    /// The affinity mask of each of a pod's threads.
+    /// Returns the affinity mask of each of a pod's threads.
     pub fn masks(&self, pod: &str) -> Result<BTreeMap<u32, String>> {
         let list = self.path(&format!("{pod}/main"), "cpuset.cpus").with_file_name(if self.is_v1 {
             "tasks"
@@ -125,7 +125,7 @@ impl Tree {
         self.write(&format!("{pod}/main"), "cpuset.cpus", cpus)
     }
 
-    /// As the kubelet counts them: 1024 for each CPU requested, and 2 for BestEffort.
+    /// Sets a group's CPU shares, as the kubelet counts them: 1024 for each CPU requested, and 2 for BestEffort.
     pub fn set_shares(&self, group: &str, shares: u64) -> Result<()> {
         match self.is_v1 {
             true => self.write(group, "cpu.shares", shares),
@@ -171,7 +171,7 @@ impl Drop for Tree {
     }
 }
 
-/// Kills what runs in a group of ours. True once it has gone.
+/// Kills what runs in a group of ours, and removes the group. Returns true once it has gone.
 fn remove(group: &Path) -> bool {
     for child in group.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| path.is_dir())
     {

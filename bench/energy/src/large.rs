@@ -6,7 +6,7 @@ use fastrand::Rng;
 use gleaner_bench::Figures;
 use gleaner_policy::fleet::energy::{Curve, Effort, Fleet, Offer, Pool, Service, solve};
 
-/// From nothing and then after a change of load, for nodes of several sizes. The worst of those counts.
+/// Plans from nothing and then after a change of load, for nodes of several sizes. The worst result counts.
 pub fn plan(figures: &mut Figures) {
     for (seed, gpus_per_node) in [(1, 1), (2, 4), (3, 8)] {
         let mut random = Rng::with_seed(seed);

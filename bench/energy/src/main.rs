@@ -23,7 +23,7 @@ const TARGETS: [Target; 11] = [
     ("large_plan_s", AtMost(2.0)),
     ("large_plan_gap_pct", AtMost(2.0)),
 ];
-/// Computed separately for energy-day.yaml, with instant boots.
+/// These figures were computed separately for energy-day.yaml, with instant boots.
 const REFERENCE_KWH: [(Policy, f64); 5] = [
     (Policy::Static, 1316.0),
     (Policy::Autoscale, 916.0),
@@ -31,7 +31,7 @@ const REFERENCE_KWH: [(Policy, f64); 5] = [
     (Policy::Optimum, 731.0),
     (Policy::Floor, 682.0),
 ];
-/// torchvision's figures. On one core, VGG-19 and BERT would take longer than their 200 ms target.
+/// These are torchvision's figures. On one core, VGG-19 and BERT would take longer than their 200 ms target.
 const GIGAFLOPS: [(&str, f64); 3] = [("resnet50", 4.09), ("inception", 5.71), ("resnet152", 11.51)];
 
 /// Simulates the energy planner beside its baselines.
@@ -115,7 +115,7 @@ fn with_real_boots(day: &Scenario, figures: &mut Figures) {
     figures.set("overloaded_share", ours.overloaded_share);
 }
 
-/// The hold is lengthened until there are few enough.
+/// Lengthens the hold until the day has at most 250 starts, and records the energy at that hold.
 fn with_few_starts(day: &Scenario, figures: &mut Figures) {
     let held = |minutes: u32| {
         (minutes, run_policy(&Scenario { hold_seconds: Some(f64::from(minutes * 60)), ..day.clone() }, Policy::Gleaner))

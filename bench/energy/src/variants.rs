@@ -39,7 +39,7 @@ pub fn compare(day: &Scenario, figures: &mut Figures) -> Result<()> {
     Ok(())
 }
 
-/// Each service keeps its peak, and gets the shape of another's load.
+/// Gives each service the shape of another's load, scaled to its own peak.
 fn pass_traces_on(scenario: &mut Scenario) {
     let donors = scenario.services.clone();
     for (service, donor) in scenario.services.iter_mut().zip(donors.iter().cycle().skip(2)) {
@@ -48,7 +48,7 @@ fn pass_traces_on(scenario: &mut Scenario) {
     }
 }
 
-/// The first kind of GPU draws twice its power, and the last half.
+/// Scales the power curves so that the first kind of GPU draws twice its power, and the last half.
 fn reverse_the_ranking(scenario: &mut Scenario) {
     let last = scenario.servers.len().saturating_sub(1).max(1) as f64;
     for placing in scenario.services.iter_mut().flat_map(|service| &mut service.placings) {

@@ -64,7 +64,7 @@ pub fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
     sum / count
 }
 
-/// The plain mean, with nothing trimmed, and half the width of its 95% interval.
+/// Returns the plain mean, with nothing trimmed, and half the width of its 95% interval.
 pub fn interval(values: &[f64]) -> (f64, f64) {
     let centre = mean(values.iter().copied());
     let freedom = values.len() - 1;
@@ -72,13 +72,13 @@ pub fn interval(values: &[f64]) -> (f64, f64) {
     (centre, student_t(freedom) * (variance / values.len() as f64).sqrt())
 }
 
-/// The two-sided 95% point, within 1% from two degrees of freedom up.
+/// Returns the two-sided 95% point of Student's t, within 1% from two degrees of freedom up.
 fn student_t(freedom: usize) -> f64 {
     let inverse = 1.0 / freedom as f64;
     1.96 + inverse * (2.372 + inverse * (2.823 + inverse * (2.556 + inverse * 1.59)))
 }
 
-/// By nearest rank.
+/// Returns the percentile by the nearest-rank method.
 pub fn percentile(mut values: Vec<f64>, share: f64) -> f64 {
     values.sort_by(f64::total_cmp);
     values[((values.len() as f64 * share).ceil() as usize).max(1) - 1]

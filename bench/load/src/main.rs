@@ -82,7 +82,7 @@ async fn main() -> anyhow::Result<()> {
 }
 
 impl Sender {
-    /// Timed from when it was due, so that a late generator cannot hide a slow server.
+    /// Sends one request and times it from when it was due, so that a late generator cannot hide a slow server.
     async fn send(&self, number: usize, due: Instant) -> Outcome {
         let body = number % self.bodies.len();
         let exchange = async {

@@ -19,7 +19,7 @@ struct Connection {
 }
 
 impl Connection {
-    /// It sends the same message each time.
+    /// Creates a connection that sends the same message each time.
     fn new(stream: TcpStream, head: &str, bytes: usize) -> Result<Self> {
         stream.set_nodelay(true)?;
         let head = format!("{head}\r\nContent-Type: application/json\r\nContent-Length: {bytes}\r\n\r\n");
@@ -34,7 +34,7 @@ impl Connection {
         Ok(self.stream.get_mut().write_all(&self.message)?)
     }
 
-    /// Returns the first line.
+    /// Reads one whole message, and returns its first line.
     fn receive(&mut self) -> Result<String> {
         let mut first = String::new();
         let mut line = String::new();
@@ -57,7 +57,7 @@ impl Connection {
     }
 }
 
-/// It serves one request at a time, in order, each in a half to one and a half of this time.
+/// Starts a backend that serves one request at a time, in order, each in 0.5 to 1.5 times `service_time`.
 pub fn backend(service_time: Duration) -> Result<SocketAddr> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let address = listener.local_addr()?;
@@ -83,7 +83,8 @@ pub fn backend(service_time: Duration) -> Result<SocketAddr> {
     Ok(address)
 }
 
-/// Each request's seconds from when it was due, so that a late client hides nothing. A failure takes for ever.
+/// Sends requests on a schedule, and returns each one's seconds from when it was due, so that a late client hides
+/// nothing. A failure counts as infinitely slow.
 pub fn open_loop(addresses: &[SocketAddr], schedule: &[Duration], clients: usize) -> Result<Vec<f64>> {
     let start = Instant::now() + Duration::from_millis(300);
     let schedule = Mutex::new(schedule.iter());
@@ -100,7 +101,7 @@ pub fn open_loop(addresses: &[SocketAddr], schedule: &[Duration], clients: usize
     Ok(times.concat())
 }
 
-/// The number of answers.
+/// Sends requests back to back until `end`, and returns the number of answers.
 pub fn closed_loop(address: SocketAddr, clients: usize, end: Instant) -> Result<usize> {
     let counts = each_client(clients, |_| {
         let mut connection = Connection::client(address)?;

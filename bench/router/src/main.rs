@@ -51,7 +51,7 @@ fn overhead(options: &Options, figures: &mut Figures) -> Result<()> {
         runs.entry(name).or_default().push(Run::measure(backend, proxy, round)?);
     }
 
-    // The median over short rounds, since one pause of a shared machine would decide a pooled p99.
+    // Figures are medians over short rounds, since one pause of a shared machine would decide a pooled p99.
     let median = |of: &dyn Fn(usize) -> f64| percentile((0..runs["direct"].len()).map(of).collect(), 0.5);
     let added_ms = |name: &str, share| {
         let at = |name: &str, round: usize| percentile(runs[name][round].latencies.clone(), share) * 1e3;
@@ -77,9 +77,9 @@ fn overhead(options: &Options, figures: &mut Figures) -> Result<()> {
 }
 
 struct Run {
-    /// At 2,000 requests a second.
+    /// Latencies are measured at 2,000 requests a second.
     latencies: Vec<f64>,
-    /// Requests for each of the proxy's CPU-seconds, at that rate and at the most that it takes.
+    /// The proxy answers this many requests per CPU-second: `paced` at that rate, and `saturated` at its highest.
     paced: f64,
     saturated: f64,
 }
@@ -99,7 +99,7 @@ impl Run {
     }
 }
 
-/// Two proxies that know nothing of each other, as a service has.
+/// Measures backends of mixed speeds behind two proxies that know nothing of each other, as a service has.
 fn mixed(options: &Options, figures: &mut Figures) -> Result<()> {
     let backends = SERVICE_TIMES.into_iter().map(http::backend).collect::<Result<Vec<_>>>()?;
     let capacity: f64 = SERVICE_TIMES.iter().map(|time| 1.0 / time.as_secs_f64()).sum();
@@ -126,7 +126,7 @@ fn mixed(options: &Options, figures: &mut Figures) -> Result<()> {
     Ok(())
 }
 
-/// Poisson.
+/// Returns the times of Poisson arrivals.
 fn arrivals(rate: f64, seconds: f64, seed: u64) -> Vec<Duration> {
     let mut random = fastrand::Rng::with_seed(seed);
     let times = std::iter::successors(Some(0.0), |time| Some(time - (1.0 - random.f64()).ln() / rate));

@@ -53,7 +53,7 @@ impl Proxy {
         Ok(proxy)
     }
 
-    /// In user space and in the kernel, over all its threads.
+    /// Returns the proxy's CPU time in user space and in the kernel, over all its threads.
     pub fn cpu_seconds(&self) -> Result<f64> {
         let seconds = |task: std::io::Result<fs::DirEntry>| {
             let text = fs::read_to_string(task?.path().join("schedstat"))?;
@@ -69,7 +69,7 @@ impl Drop for Proxy {
     }
 }
 
-/// With keep-alive on both sides, and no log.
+/// Returns an nginx configuration with keep-alive on both sides, and no access log.
 fn nginx_settings(kind: Kind, address: SocketAddr, backends: &[SocketAddr]) -> String {
     let servers: String = backends.iter().map(|backend| format!("server {backend};")).collect();
     let method = if kind == Kind::LeastConnections { "least_conn;" } else { "" };

@@ -38,7 +38,7 @@ impl Population {
         until("every job lends and every service answers", Duration::from_secs(5), || self.has_converged())
     }
 
-    /// Each object's status is of its present spec, and is good.
+    /// Succeeds if each object's status describes its present spec, and is good.
     pub fn has_converged(&self) -> Result<()> {
         let columns =
             "custom-columns=a:.metadata.generation,b:.status.observedGeneration,c:.status.conditions[0].reason";

@@ -57,7 +57,8 @@ pub fn steady(fleet: &Fleet, operator: &Operator, window: Duration) -> Result<Fi
     ])
 }
 
-/// Each time, training takes every core of a replica's node, until another node's plan has its successor.
+/// Times replanning. In each trial, training takes every core of a replica's node, until another node's plan has the
+/// replica's successor.
 pub fn replans(fleet: &Fleet, population: &Population, count: usize) -> Result<Figures> {
     let mut seconds = Vec::new();
     for number in population.cpu_services().cycle().take(count * 10) {
@@ -86,7 +87,8 @@ pub fn replans(fleet: &Fleet, population: &Population, count: usize) -> Result<F
     Ok(vec![("replan_median_s", percentile(seconds.clone(), 0.5)), ("replan_s", percentile(seconds, 0.99))])
 }
 
-/// While fifty objects are stuck, other tenants' jobs are edited one by one, until the edit is in the node's plan.
+/// Times how long edits of other tenants' jobs take to reach the node's plan, one by one, while fifty objects are
+/// stuck.
 pub fn beside_stuck(fleet: &Fleet, population: &Population, count: usize) -> Result<Figures> {
     let stuck = Stuck::create(fleet)?;
     let mut seconds = Vec::new();
@@ -113,7 +115,8 @@ pub fn beside_stuck(fleet: &Fleet, population: &Population, count: usize) -> Res
     Ok(vec![("beside_stuck_s", percentile(seconds, 0.99))])
 }
 
-/// The leader is killed, a twentieth of the objects are edited, and another operator waits out the Lease.
+/// Times a restart: the leader is killed, a twentieth of the objects are edited, and another operator waits out the
+/// Lease.
 pub fn restart(fleet: &Fleet, population: &Population, operator: &mut Operator) -> Result<f64> {
     let mark = population.jobs().len();
     let (start, old) = (

@@ -74,7 +74,8 @@ fn main() -> Result<()> {
     figures.finish(&TARGETS, &options.output)
 }
 
-/// The GPU replica rolls, the worker is replaced, a second job comes and goes, and training takes everything back.
+/// Runs one round of churn: the GPU replica rolls, the worker is replaced, a second job comes and goes, and training
+/// takes everything back.
 fn churn(lending: &Lending, round: usize) -> Result<Lending> {
     let on_cores = NAMESPACE.service_url("minilm")?;
     let on_gpus = NAMESPACE.service_url("ranker")?;

@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 
 pub const PRODUCT: &str = "NVIDIA A100-SXM4-40GB";
-/// More than the 128 that nvml-wrapper can list.
+/// Returns the supported clocks, which are more than the 128 that nvml-wrapper can list.
 pub fn supported_clocks() -> impl Iterator<Item = u32> {
     (210..=DEFAULT_MHZ).step_by(5)
 }
 
 const DEFAULT_MHZ: u32 = 1410;
-/// Slow enough for an emulated node to saturate it.
+/// Requests are slow enough for an emulated node to saturate the GPU.
 const REQUEST_TIME: Duration = Duration::from_millis(100);
 const IDLE_WATTS: f64 = 55.0;
 const PEAK_WATTS: f64 = 300.0;

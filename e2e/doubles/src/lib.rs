@@ -2,5 +2,5 @@
 
 pub mod gpu;
 
-/// Where NVIDIA's driver container puts the driver.
+/// NVIDIA's driver container puts the driver here.
 pub const DRIVER_ROOT: &str = "/run/nvidia/driver";

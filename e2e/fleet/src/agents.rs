@@ -37,7 +37,7 @@ pub struct Agent {
     start: Instant,
     skipped: Duration,
     woken: Arc<Notify>,
-    /// How often the status would have changed with no damper.
+    /// The status would have changed this many times with no damper.
     pub undamped_changes: usize,
 }
 
@@ -49,7 +49,7 @@ impl Agent {
         self.woken.notify_one();
     }
 
-    /// Lives through this much noise at once. Returns the reports that it would have written.
+    /// Simulates this much time of noise at once. Returns how many reports the agent would have written.
     pub fn skip(&mut self, time: Duration) -> usize {
         let step = WOBBLE / 2;
         let mut writes = 0;
@@ -68,7 +68,7 @@ impl Agent {
         }
     }
 
-    /// True if there is something new to tell.
+    /// Updates the reported status, and returns true if it changed.
     fn report(&mut self) -> bool {
         let latest = self.status();
         let next =

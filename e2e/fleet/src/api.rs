@@ -27,7 +27,7 @@ pub async fn apply(client: &Client, object: Value) -> Result<()> {
     Ok(())
 }
 
-/// Until it is done, or the object has gone or been replaced.
+/// Patches a status, and retries until that succeeds or the object has gone or been replaced.
 pub async fn patch_status(api: &Api<DynamicObject>, name: &str, patch: Value) {
     let params = PatchParams::default();
     let patch = Patch::Merge(patch);

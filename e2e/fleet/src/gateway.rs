@@ -28,7 +28,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 pub struct Faults {
     /// The first write is made, but neither it nor any other is answered.
     pub allows_one_write: bool,
-    /// For some resources, the seconds by which their watches run late.
+    /// The watches of these resources run late by this many seconds.
     pub lags: &'static [(&'static str, u64)],
 }
 
@@ -49,12 +49,12 @@ impl Gateway {
         Ok((gateway, address, tokio::spawn(async { _ = axum::serve(listener, routes).await })))
     }
 
-    /// By resource, Leases aside.
+    /// Returns the number of writes to each resource, except Leases.
     pub fn writes(&self) -> MutexGuard<'_, BTreeMap<String, usize>> {
         self.writes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// True for the first.
+    /// Counts a write, and returns true if it is the first to any resource.
     fn count_write(&self, resource: &str) -> bool {
         let mut writes = self.writes();
         let is_first = writes.is_empty();

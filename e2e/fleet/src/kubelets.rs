@@ -24,10 +24,10 @@ use crate::{Shared, api};
 /// The lab routes this /16 to itself.
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 78, 0, 1);
 
-/// How often a kubelet writes a status that has not changed.
+/// A kubelet writes an unchanged status this often.
 const HEARTBEAT: Duration = Duration::from_mins(5);
 
-/// What answers at an address.
+/// A resident is the pod that answers at an address.
 pub struct Resident {
     pub node: String,
     pub service: Option<String>,

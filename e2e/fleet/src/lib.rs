@@ -40,14 +40,14 @@ struct Shared {
 
 #[derive(Default)]
 pub struct State {
-    /// By node.
+    /// Agents are keyed by node name.
     pub agents: BTreeMap<String, Agent>,
-    /// By namespace, how many pods of each role have been `made` and are `gone`.
+    /// Each namespace's ledger counts how many pods of each role have been `made` and are `gone`.
     pub ledgers: HashMap<String, BTreeMap<String, u32>>,
-    /// Whether loads and trials wobble.
+    /// While this is set, loads and trials vary at random.
     pub is_noisy: bool,
     pub are_surpluses_noisy: bool,
-    /// Of the agents' statuses, and of the kubelets' in their wake.
+    /// This counts the agents' status writes, and the kubelets' writes that follow from them.
     pub writes: usize,
     residents: HashMap<IpAddr, kubelets::Resident>,
 }
@@ -75,7 +75,7 @@ impl Fleet {
         self.shared.state()
     }
 
-    /// Far quicker than kubectl.
+    /// Applies the objects, far more quickly than kubectl would.
     pub fn apply(&self, objects: impl IntoIterator<Item = Value>) -> Result<()> {
         let writes = objects.into_iter().map(async |object| api::apply(&self.shared.client, object).await);
         self.runtime.block_on(futures::stream::iter(writes).buffer_unordered(16).try_collect())
@@ -88,7 +88,8 @@ impl Shared {
     }
 }
 
-/// Like `eventually`, for what takes a fraction of a second: it says nothing, and tries again after this long.
+/// Retries like `eventually`, for what takes a fraction of a second. It prints nothing, and waits `pause` between
+/// attempts.
 pub fn until<T>(what: &str, pause: Duration, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::agents::CORES;
 
 const API: &str = "gleaner.dev/v1alpha1";
-/// Each one's name, and its watts at full load.
+/// Each GPU type has a name, and its watts at full load.
 const GPU_TYPES: [(&str, u32); 3] = [("Lean", 150), ("Usual", 250), ("Hungry", 400)];
 
 pub fn node_name(number: usize) -> String {
@@ -26,7 +26,7 @@ pub fn node(number: usize) -> Value {
     })
 }
 
-/// With the account that its pods need, so that nothing waits for a controller.
+/// Returns a namespace and the service account that its pods need, so that nothing waits for a controller.
 pub fn namespace(name: &str) -> [Value; 2] {
     [
         json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}),
@@ -66,7 +66,7 @@ pub fn cpu_service(namespace: &str, name: &str) -> Value {
     )
 }
 
-/// Its name must start with `gpu`, by which its routers know where its load goes.
+/// Returns a GPU service. Its name must start with `gpu`, by which its routers know where its load goes.
 pub fn gpu_service(namespace: &str, name: &str) -> Value {
     let template = json!({"spec": {"containers": [{"name": "triton", "image": "triton"}]}});
     let gpu = json!({"server": "Triton", "template": template});

@@ -21,7 +21,7 @@ use crate::{
     gateway::{Faults, Gateway},
 };
 
-/// It is killed when this is dropped.
+/// The operator's process is killed when this is dropped.
 pub struct Operator {
     process: Child,
     gateway: Arc<Gateway>,
@@ -31,7 +31,7 @@ pub struct Operator {
 }
 
 impl Operator {
-    /// One that has the identity of the Lease's holder need not wait for it to lapse.
+    /// Starts an operator. One that has the identity of the Lease's holder need not wait for the Lease to lapse.
     pub fn start(fleet: &Fleet, identity: &str, faults: Faults) -> Result<Self> {
         let (gateway, address, server) =
             fleet.runtime.block_on(async { Gateway::start(as_the_operator().await?, faults).await })?;
@@ -51,7 +51,7 @@ impl Operator {
         Ok(Self { process, gateway, server, metrics, _kubeconfig: kubeconfig })
     }
 
-    /// Leases aside.
+    /// Returns the number of writes that the operator has made, except to Leases.
     pub fn writes(&self) -> usize {
         self.gateway.writes().values().sum()
     }

@@ -55,7 +55,8 @@ fn page(shared: &Shared, address: IpAddr, path: &str) -> Option<String> {
     serde_json::to_string(&GuardSamples { jobs }).ok()
 }
 
-/// One of two routers'. With noise, each service has its own rate, and each report is off by about a tenth.
+/// Returns the load that one of a service's two routers reports. With noise, each service has its own rate, and each
+/// report is off by about a tenth.
 fn load(service: &str, is_noisy: bool) -> RouterLoad {
     let error = (0..3).map(|_| fastrand::f64() - 0.5).sum::<f64>() / 5.0;
     let rate = if is_noisy { (10.0 + 190.0 * share(service)) * (1.0 + error) } else { 50.0 };
@@ -65,8 +66,9 @@ fn load(service: &str, is_noisy: bool) -> RouterLoad {
     }
 }
 
-/// A job with steps of half a second that has long been watched, so that its dose is earned at once. Offline work
-/// ran in every other window until the last few, and costs it 0.5%. With noise each window is off by up to 1%.
+/// Returns the observations of a job with steps of half a second that has long been watched, so that its dose is earned
+/// at once. Offline work ran in every other window until the last few, and costs the job 0.5%. With noise each window
+/// is off by up to 1%.
 fn observations(job: &PlannedJob, is_noisy: bool) -> Observations {
     let regime = job.regime.to_policy();
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
@@ -89,7 +91,7 @@ fn observations(job: &PlannedJob, is_noisy: bool) -> Observations {
     Observations { signal: Some((Signal::Counter, Duration::from_millis(500))), windows: windows.collect() }
 }
 
-/// From 0 to 1, and always the same for one seed.
+/// Returns a number from 0 to 1 that is always the same for one seed.
 fn share(seed: impl Hash) -> f64 {
     let mut hasher = DefaultHasher::new();
     seed.hash(&mut hasher);

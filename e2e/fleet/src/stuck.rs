@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 
 use crate::{Fleet, manifests, until};
 
-/// Its borrowers have outlived their trainer, and a disruption budget forbids their eviction.
+/// Borrowers in this namespace have outlived their trainer, and a disruption budget forbids their eviction.
 pub const BUDGETED: Namespace = Namespace("budgeted");
-/// A webhook that never answers must admit its services' children.
+/// In this namespace, a webhook that never answers must admit the services' children.
 pub const HUNG: Namespace = Namespace("hung");
-/// Its services' routers accept a poll, and never answer it.
+/// Routers in this namespace accept a poll, and never answer it.
 pub const DEAD: Namespace = Namespace("dead");
 
 pub const BORROWERS: usize = 17;
@@ -27,7 +27,7 @@ pub struct Stuck<'a> {
 }
 
 impl<'a> Stuck<'a> {
-    /// An operator must be running.
+    /// Creates the stuck objects. An operator must be running.
     pub fn create(fleet: &'a Fleet) -> Result<Self> {
         for object in [BUDGETED, HUNG, DEAD].into_iter().flat_map(|namespace| manifests::namespace(namespace.0)) {
             fleet.apply([object])?;
@@ -50,7 +50,8 @@ impl<'a> Stuck<'a> {
     }
 }
 
-/// A pod that has not started is evicted whatever its budget, so the trainer ends only once they all run.
+/// Leaves borrowers without a trainer. A pod that has not started is evicted whatever its budget, so the trainer ends
+/// only once they all run.
 fn strand_borrowers(fleet: &Fleet) -> Result<()> {
     let name = manifests::node_name(NODE);
     let mut node = manifests::node(NODE);

@@ -15,7 +15,7 @@ use std::{
 };
 
 type Status = u32;
-/// A GPU's index, plus one so that it is not null.
+/// A handle is a GPU's index, plus one so that it is not null.
 type Handle = usize;
 
 const SUCCESS: Status = 0;
@@ -64,7 +64,7 @@ unsafe fn fetch_text(question: &str, out: *mut c_char, capacity: u32) -> Status 
     }
 }
 
-/// `count` holds the buffer's size, and gets the list's.
+/// Copies a list from the driver into `out`. `count` holds the buffer's size, and gets the list's.
 unsafe fn fetch_list<T>(question: &str, count: *mut u32, out: *mut T, entry: fn(u32) -> T) -> Status {
     let list: Vec<_> = match ask::<String>(question) {
         Ok(text) => text.split_whitespace().flat_map(str::parse).map(entry).collect(),
@@ -97,7 +97,7 @@ pub struct FieldValue {
     value: u64,
 }
 
-/// The start of `nvmlGpmMetricsGet_t`, as far as its first metric's value.
+/// This mirrors the start of `nvmlGpmMetricsGet_t`, as far as its first metric's value.
 #[repr(C)]
 pub struct GpmRequest {
     version: u32,

@@ -13,7 +13,7 @@ use std::{
 
 use gleaner_node::gpus::{GpuCounter, GpuTotals, Hardware};
 
-/// How many times each question was asked.
+/// This counts how many times each question was asked.
 type Calls = Arc<Mutex<HashMap<String, u64>>>;
 
 /// GPU 1 is like an H100. GPU 2 has NVLink 5, with its second link down. GPU 3 has no counters.

@@ -46,7 +46,7 @@ fn heading(title: &str) {
     println!("\n== {title}");
 }
 
-/// Fails if any thread's mask has changed.
+/// Prints the affinity masks of the job's threads. Fails if any has changed.
 fn print_affinities(job: &Ranks, when: &str) -> Result<()> {
     job.have_their_affinities()?;
     let masks: Vec<_> = job.affinities.values().map(|cpus| format!("[{cpus}]")).collect();

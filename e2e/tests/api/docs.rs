@@ -27,7 +27,7 @@ fn check_all(namespace: Namespace, repository: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Returns how many manifests it has.
+/// Validates a block of YAML, and returns how many manifests it has.
 fn check(namespace: Namespace, block: &str) -> Result<usize> {
     match block.lines().next().unwrap_or_default() {
         "# values.yaml" => run("helm", &["template", "charts/gleaner", "--values", "-"], block).map(|_| 0),

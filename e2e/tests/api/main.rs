@@ -6,7 +6,7 @@ mod docs;
 use anyhow::Result;
 use gleaner_e2e::cluster::kubectl;
 
-/// The CRDs are removed afterwards, so that the chart is free to install its own.
+/// Runs a test with the CRDs installed. They are removed afterwards, so that the chart is free to install its own.
 fn with_crds(test: fn() -> Result<()>) -> Result<()> {
     kubectl("apply --filename crds/")?;
     kubectl("wait --for condition=Established --timeout 60s --filename crds/")?;

@@ -24,7 +24,7 @@ fn signal_both(container: &str, signal: &str) -> Result<()> {
     of_both_agents(container)?.iter().try_for_each(|container| container.signal(signal))
 }
 
-/// The kubelet is stopped, so that no new agent can be what thaws them.
+/// The kubelet is stopped, so that no new agent can be what thaws the borrowers.
 #[test]
 fn a_hung_agent_leaves_borrowers_throttled_and_none_frozen() -> Result<()> {
     on_stage(|lending| {
@@ -41,7 +41,8 @@ fn a_hung_agent_leaves_borrowers_throttled_and_none_frozen() -> Result<()> {
     })
 }
 
-/// Each need be seen only once, since new agents soon lend and lock again.
+/// Returns a check for which the stop and the reset need each be seen only once, since new agents soon lend and lock
+/// again.
 fn the_worker_was_stopped_and_clocks_reset(lending: &Lending) -> impl FnMut() -> Result<()> {
     let mut was_stopped = false;
     let mut was_reset = false;
@@ -97,7 +98,7 @@ impl Drop for Process {
     }
 }
 
-/// The real programs with their default timeout, on this machine's own CPUs, and a folder for their cgroup tree.
+/// The real programs run with their default timeout, on this machine's own CPUs, with a folder for their cgroup tree.
 #[test]
 fn natively_the_watchdog_throttles_for_a_dead_or_a_hung_agent() -> Result<()> {
     let uid = "0a1b2c3d-0000-4000-8000-000000000001";

@@ -22,7 +22,7 @@ fn services_answer_and_training_is_protected_while_it_is_away() -> Result<()> {
         let url = NAMESPACE.service_url("own")?;
         let while_away = || {
             let end = Instant::now() + OUTAGE;
-            // Their successors have only the plan on disk.
+            // The agents' successors have only the plan on disk.
             agents.iter().try_for_each(|agent| agent.signal("KILL"))?;
             stage::make_training_busy(&lending)?;
             lending.trainer.container.set_busy(false)?;

@@ -22,7 +22,8 @@ spec:
       containers: [{name: worker, image: 'docker.io/library/busybox:1.37', command: ['true']}]
 ";
 
-/// A slow node's own daemons use the core that a second slot would need. The next case makes the worker anew.
+/// Runs a case without the stage's worker, since a slow node's own daemons use the core that a second slot would need.
+/// The next case makes the worker anew.
 fn in_the_workers_place(case: impl FnOnce(Lending) -> Result<()>) -> Result<()> {
     let outcome = on_stage(|lending| {
         NAMESPACE.kubectl("delete deployment worker --cascade=foreground")?;
@@ -32,7 +33,7 @@ fn in_the_workers_place(case: impl FnOnce(Lending) -> Result<()>) -> Result<()> 
     outcome.and(tidied.map(drop))
 }
 
-/// It misbehaves once it is told to, as [`Container::set_busy`] does.
+/// Starts a borrower that runs `script` once [`Container::set_busy`] tells it to.
 fn start_rogue(script: &str) -> Result<Container> {
     let manifest = format!(
         "{{apiVersion: v1, kind: Pod, metadata: {{name: rogue, labels: {{app: rogue}}, annotations: {{gleaner.dev/memory: 96Mi}}}},
@@ -74,7 +75,7 @@ fn one_that_forks_or_leaks_without_end_is_stopped_alone() -> Result<()> {
     })
 }
 
-/// While the kubelet is stopped, the scheduler goes by what it last said.
+/// While the kubelet is stopped, the scheduler goes by the kubelet's last report.
 #[test]
 fn one_whose_surplus_vanishes_before_admission_is_retried_and_costs_its_job_nothing() -> Result<()> {
     in_the_workers_place(|_| {

@@ -11,7 +11,7 @@ use gleaner_e2e::{
 use crate::{no_clock_is_locked, on_stage, recovers, shell, with_load};
 
 const SERVICE: &str = "onlineinference ranker";
-/// It needs both GPUs, and its first act is to look at their clocks.
+/// This pod needs both GPUs, and its first act is to look at their clocks.
 const HEIR: &str = "
 apiVersion: v1
 kind: Pod
@@ -51,7 +51,7 @@ fn one_that_passes_to_training_is_reset_first() -> Result<()> {
             ensure!(NAMESPACE.get("pod heir")?["status"]["phase"] == "Succeeded");
             NAMESPACE.kubectl("logs heir")
         });
-        // Unless the kubelet has given up on it already.
+        // This fails if the kubelet has already given up on the operator.
         _ = operator.signal("CONT");
         NAMESPACE.kubectl("delete pod heir")?;
         assert_eq!(seen?, "{}");

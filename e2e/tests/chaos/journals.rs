@@ -8,7 +8,7 @@ use gleaner_e2e::{
 
 use crate::{is_held, no_clock_is_locked, on_stage, recovers, shell};
 
-/// The agents are suspended first, so that they cannot write them anew.
+/// The agents are suspended first, so that they cannot write the journals anew.
 #[test]
 fn with_both_damaged_the_watchdogs_still_throttle_borrowers_and_reset_clocks() -> Result<()> {
     on_stage(|lending| {
@@ -35,7 +35,7 @@ fn on_a_full_disk_borrowers_are_throttled_and_clocks_reset_until_there_is_room()
         let fill =
             "for it in /run/gleaner/{cores,gpus}; do mountpoint -q $it || exit; cat /dev/zero >>$it/filler; done; true";
         let need_changes = || {
-            // Second links, so that removing a file makes no room.
+            // Each file gets a second link, so that removing it makes no room.
             shell("for it in /run/gleaner/{cores,gpus}; do mkdir $it/kept && ln $it/*.json $it/kept; done")?;
             shell(fill)?;
             // The cores journal is written when a borrower leaves, and when its replacement arrives.

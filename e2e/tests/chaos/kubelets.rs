@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::{no_rejected_pod_is_left, on_stage, recovers, shell, with_gpu_load};
 
-/// Our devices that pods hold. Fails unless the kubelet also has each as registered.
+/// Returns the Gleaner devices that pods hold. Fails unless the kubelet also has each as registered.
 pub fn held_devices() -> Result<Vec<String>> {
     let checkpoint: Value = node::shell("cat /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")?.parse()?;
     let entries = checkpoint["Data"]["PodDeviceEntries"].as_array().into_iter().flatten();

@@ -43,9 +43,9 @@ spec:
             ports: [{containerPort: 8080}]
 ";
 
-/// Whatever the fault, the training pod is afterwards the same one, and runs.
+/// Runs a case on the stage, and checks that the same training pod still runs afterwards, whatever the fault.
 fn on_stage(case: impl FnOnce(Lending) -> Result<()>) -> Result<()> {
-    // Small disks of their own, which a case can fill.
+    // The agents get small disks of their own, which a case can fill.
     node::shell(
         "for it in /run/gleaner/{cores,gpus}; do test -d $it || mount -m -t tmpfs -o size=256k none $it; done",
     )?;
@@ -71,12 +71,12 @@ fn shell(script: &str) -> Result<()> {
     node::shell(script).map(drop)
 }
 
-/// No request to the GPU service may fail.
+/// Runs `body` with load on the GPU service. No request may fail.
 fn with_gpu_load<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     client::under_load(&NAMESPACE.service_url("ranker")?, Load::Low, body)
 }
 
-/// No request to either service may fail.
+/// Runs `body` with load on both services. No request may fail.
 fn with_load<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     let url = NAMESPACE.service_url("own")?;
     eventually("the service on lent cores answers", || client::get(&url))?;

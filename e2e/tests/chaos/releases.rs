@@ -66,7 +66,8 @@ fn pruning_in_the_worst_order_frees_no_borrower_and_leaves_nothing_stuck() -> Re
             kubectl(&format!("wait --for delete namespace/{} --timeout 5s", SYSTEM.0))
         })?;
         is_held(&lending.worker, &[Pace::Throttled])?;
-        // The work of stopping pods can take the replica's core just before the agent ends, and then it is throttled too.
+        // The work of stopping pods can take the replica's core just before the agent ends, and then it is
+        // throttled too.
         let replica = lending.replica.state()?;
         if replica.pace != Pace::Running || !is_one_whole_core(replica.cpus) {
             is_held(&lending.replica, &[Pace::Throttled])?;

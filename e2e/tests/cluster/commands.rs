@@ -18,7 +18,7 @@ metadata: {name: default-deny}
 spec: {podSelector: {}, policyTypes: [Ingress, Egress]}
 ";
 
-/// Whether it succeeded, and what it printed.
+/// Runs `kubectl gleaner`, and returns whether it succeeded and what it printed.
 fn plugin(arguments: &str) -> Result<(bool, String)> {
     let path = format!("{}:{}", programs()?.display(), std::env::var("PATH")?);
     let output = Command::new("kubectl").arg("gleaner").args(arguments.split(' ')).env("PATH", path).output()?;
@@ -28,7 +28,7 @@ fn plugin(arguments: &str) -> Result<(bool, String)> {
     ))
 }
 
-/// Its JSON. What people would see goes to the test's log.
+/// Returns a command's JSON output. What people would see goes to the test's log.
 fn json(arguments: &str) -> Result<Value> {
     eprintln!("$ kubectl gleaner {arguments}\n{}", plugin(arguments)?.1);
     let printed = plugin(&format!("{arguments} -o json"))?.1;

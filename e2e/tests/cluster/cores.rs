@@ -9,7 +9,7 @@ use gleaner_e2e::{
 };
 use gleaner_policy::cores::cpuset::CpuSet;
 
-/// Someone's own borrower, which no object of ours knows about.
+/// This is a user's own borrower, which no Gleaner object knows about.
 const OWN_BORROWER: &str = "
 apiVersion: v1
 kind: Pod
@@ -49,7 +49,7 @@ pub fn train_from_a_template(namespace: Namespace) -> Result<Trainer> {
     Ok(trainer)
 }
 
-/// The example's pod, run by a plain Job and first only observed.
+/// Starts the example's trainer as a bare pod and adopts it, at first only to observe it.
 pub fn adopt_a_running_trainer(namespace: Namespace) -> Result<Trainer> {
     namespace.apply(&stage::bare_trainer()?)?;
     let trainer = running_trainer(namespace, "job=llama")?;

@@ -13,7 +13,7 @@ use gleaner_e2e::{
 
 use crate::cores::start_own_borrower;
 
-/// Its pod is BestEffort. The wide budget gives trials the soonest.
+/// The job's pod is BestEffort. The wide budget gives trials the soonest.
 const COUNTING_JOB: &str = r#"
 apiVersion: gleaner.dev/v1alpha1
 kind: TrainingJob
@@ -30,7 +30,7 @@ spec:
         - {name: trainer, image: "localhost/gleaner-doubles:latest", imagePullPolicy: Never, command: [trainer-double]}
 "#;
 
-/// It is killed the first time that its probe goes unanswered.
+/// This borrower is killed the first time that its liveness probe goes unanswered.
 const PROBED_BORROWER: &str = "
 apiVersion: v1
 kind: Pod

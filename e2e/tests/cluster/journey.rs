@@ -48,7 +48,7 @@ struct Journey {
 static KEPT: Mutex<Option<Journey>> = Mutex::new(None);
 
 impl Setting {
-    /// The test must leave the node lending, as it found it.
+    /// Runs a test and keeps the node for the next. The test must leave the node lending, as it found it.
     pub fn test(self, test: impl FnOnce(Namespace, &mut Lending) -> Result<()>) -> Result<()> {
         let journey = self.run(test)?;
         *KEPT.lock().unwrap_or_else(PoisonError::into_inner) = Some(journey);

@@ -24,7 +24,7 @@ fn wait_until_in_force(lending: &Lending) -> Result<()> {
     })
 }
 
-/// The kubelet is stopped, so that no new agent can be what does it. `signal` is KILL or STOP.
+/// The kubelet is stopped, so that no new agent can do the watchdogs' work. `signal` is KILL or STOP.
 pub fn the_watchdogs_throttle_borrowers_and_reset_clocks(lending: &Lending, signal: &str) -> Result<()> {
     wait_until_in_force(lending)?;
     let agents = of_both_agents("agent")?;
@@ -46,7 +46,7 @@ pub fn the_watchdogs_throttle_borrowers_and_reset_clocks(lending: &Lending, sign
     })
 }
 
-/// The server's own tests cover it, and the uninstall needs this replica to be the same one.
+/// The server is left out: its own tests cover it, and the uninstall needs this replica to be the same one.
 pub fn components_stop_cleanly_on_sigterm(namespace: Namespace, lending: &Lending) -> Result<()> {
     let stopped = eventually("every component runs", || {
         let others = components(namespace)?.into_iter().filter(|(_, name, _)| *name != "server");

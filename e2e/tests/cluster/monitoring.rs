@@ -10,7 +10,7 @@ use gleaner_e2e::{
 };
 use serde_json::Value;
 
-/// So that the figures of `Observe` have something to show too.
+/// Runs a service in `Observe` for a while, so that the figures of that mode have something to show too.
 pub fn observe_a_service_for_a_while(namespace: Namespace, prometheus: &Prometheus) -> Result<()> {
     namespace.patch("onlineinference ranker", "{mode: Observe}")?;
     client::under_load(&namespace.service_url("ranker")?, Load::Low, || {

@@ -25,7 +25,7 @@ spec:
       securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
 ";
 
-/// The count of repairs shows that something was overwritten at all.
+/// Succeeds if cpusets are repaired after `cause`. The count of repairs shows that something was overwritten at all.
 fn is_repaired_after(event: &str, lending: &Lending, cause: impl FnOnce() -> Result<String>) -> Result<()> {
     let repairs = || client::metric(&cluster::component("agent-cores")?, "gleaner_cgroup_repairs_total");
     let before = eventually("the partition is in force", || lending.is_in_force().and_then(|()| repairs()))?;

@@ -13,7 +13,7 @@ use crate::stand_ins::{self, NODES, StandIns};
 
 const QUICK: &str = "energy: {leadTime: 12s, hold: 15s}";
 const ON_STAND_INS: &str = "nodeSelector: {pool: stand-ins}";
-/// Holds up a drain of the one node that no service is on.
+/// This pod holds up a drain of the one node that no service is on.
 const GUARDED_POD: &str = "
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -42,7 +42,7 @@ fn configure_power(more: &str) -> Result<String> {
     configure(&format!("{QUICK}, nodePower: {{secretName: bmc, idleFor: 10s, nodes: [{}]}}, {more}", nodes.join(", ")))
 }
 
-/// On a slow GPU it draws these watts, and on a fast one 60.
+/// Applies a service that draws `slow_watts` on a slow GPU, and 60 W on a fast one.
 fn apply_service(namespace: Namespace, name: &str, slow_watts: u32) -> Result<String> {
     let gpu = |product, watts| {
         format!(

@@ -8,7 +8,7 @@ mod stand_ins;
 use anyhow::Result;
 use gleaner_e2e::{client, cluster};
 
-/// One of the GPUs agent's counters for this service.
+/// Reads one of the GPUs agent's counters for this service.
 fn account(service: &str, what: &str) -> Result<f64> {
     client::metric(
         &cluster::component("agent-gpus")?,

@@ -31,7 +31,7 @@ spec:
   metrics: [{type: Pods, pods: {metric: {name: DCGM_FI_DEV_GPU_UTIL}, target: {type: AverageValue, averageValue: 70}}}]
 ";
 
-/// Returns its address.
+/// Deploys the server, and returns its URL once it answers.
 fn deploy(namespace: Namespace, arguments: &str, gpus: &str) -> Result<String> {
     let earlier = namespace.pods("app=triton")?;
     namespace.apply(&format!(
@@ -197,7 +197,7 @@ fn nvml_is_let_go_for_an_upgrade_and_may_come_back_late(namespace: Namespace) ->
     both_are_locked_together()
 }
 
-/// The watchdog is stopped and the server is silent, so that only the new agent's start can be what resets them.
+/// The watchdog is stopped and the server is silent, so that only the new agent's start can be what resets the clocks.
 fn a_new_agent_resets_what_an_earlier_one_left(url: &str) -> Result<()> {
     let pod = cluster::component("agent-gpus")?;
     let agent = Container::named(&pod, "agent")?;

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 const HOST: &str = "10.77.0.1";
 const STATE: &str = "/var/lib/gleaner-lab";
-/// Each one's name and GPU. All have one.
+/// Each node has a name, and one GPU of this type.
 pub const NODES: [(&str, &str); 3] = [("fast", "Fast"), ("slow-1", "Slow"), ("slow-2", "Slow")];
 
 pub struct StandIns {

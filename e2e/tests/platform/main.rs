@@ -31,7 +31,7 @@ fn the_packaged_chart_fails_over_confines_tenants_and_upgrades() -> Result<()> {
     Ok(())
 }
 
-/// The leader, and the standby.
+/// Returns the leader's pod, and then the standby's.
 fn operators() -> Result<[Value; 2]> {
     let pods = SYSTEM.pods("app.kubernetes.io/component=operator")?;
     let leads: Vec<_> = pods.iter().map(|pod| client::metric(pod, "gleaner_operator_leader")).collect::<Result<_>>()?;
@@ -51,7 +51,7 @@ fn a_standby_takes_over_from_a_hung_leader() -> Result<()> {
         ensure!(client::metric(&second, "gleaner_operator_leader")? == 1.0);
         Ok(())
     })?;
-    // Unless the kubelet has given up on it already.
+    // This fails if the kubelet has already given up on the hung operator.
     _ = hung.signal("CONT");
     eventually("the old leader has stopped, and stands by", || {
         let pod = SYSTEM.get(&format!("pod {}", text(&first, "/metadata/name")))?;

@@ -10,7 +10,7 @@ use gleaner_e2e::{
 const OPERATOR: &str = "--as system:serviceaccount:gleaner-system:gleaner-operator";
 const TOKEN: &str = "hf_canary_6f1d";
 
-/// On the host's network, where 10248 is the kubelet's port.
+/// This pod is on the host's network, where 10248 is the kubelet's port.
 const NEIGHBOUR: &str = "
 apiVersion: v1
 kind: Pod
@@ -38,7 +38,7 @@ fn object(kind: &str, name: &str, spec: &str) -> String {
     format!("apiVersion: gleaner.dev/v1alpha1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec: {{{spec}}}")
 }
 
-/// As a user who may edit that namespace, and nothing else.
+/// Applies an object as a user who may edit the namespace `tenant`, and nothing else.
 fn apply_as_tenant(kind: &str, name: &str, spec: &str) -> Result<String> {
     run("kubectl", &["--as", "tenant", "-n", "tenant", "apply", "--filename", "-"], &object(kind, name, spec))
 }
@@ -203,7 +203,7 @@ fn the_operator_is_confined_too(neighbour: Namespace) -> Result<()> {
         neighbour.kubectl(&format!("{OPERATOR} delete pod llama --dry-run=server")),
         "only the pods and Jobs that it made",
     );
-    // It may not get a node, as `kubectl label` would, but it may list them.
+    // The operator may not get a node, as `kubectl label` would, but it may list them.
     let relabel = format!("{OPERATOR} label nodes --selector kubernetes.io/hostname={NODE} a=b --dry-run=server");
     is_refused(kubectl(&relabel), "not change its labels or taints");
     let operator = cluster::component("operator")?;

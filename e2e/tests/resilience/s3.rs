@@ -22,7 +22,7 @@ pub struct S3 {
 }
 
 impl S3 {
-    /// The key may write to the bucket `data`, and only read any other.
+    /// Starts the server. The key may write to the bucket `data`, and only read any other.
     pub fn start() -> Result<Self> {
         let folder = tempfile::tempdir()?;
         let key = json!({"accessKey": "test-key", "secretKey": "test-secret"});
@@ -52,7 +52,7 @@ impl S3 {
         client::get(&url(path))
     }
 
-    /// The content of each file of this folder whose name starts so.
+    /// Returns the joined content of the files in this folder whose names start with `prefix`.
     pub fn read_all(&self, folder: &str, prefix: &str) -> Result<String> {
         let request = client::agent().get(url(&format!("{folder}/?limit=10000"))).header("accept", "application/json");
         let listing: Value = request.call()?.body_mut().read_json()?;

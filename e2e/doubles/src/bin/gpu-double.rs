@@ -32,7 +32,7 @@ use tokio::{
     sync::{Mutex, watch},
 };
 
-/// The last is time-sliced.
+/// The last GPU is time-sliced.
 const GPUS: usize = 3;
 
 #[derive(Default)]
@@ -98,7 +98,7 @@ async fn converse(stream: UnixStream, driver: Arc<Mutex<Driver>>) -> std::io::Re
     stream.write_all(reply.as_bytes()).await
 }
 
-/// `COMMAND [GPU [MHZ]]`, where the GPU is a UUID or a handle.
+/// Answers a question of the form `COMMAND [GPU [MHZ]]`, where the GPU is a UUID or a handle.
 fn answer(question: &str, gpus: &mut [Gpu]) -> anyhow::Result<String> {
     let words: Vec<_> = question.split_whitespace().collect();
     let [command, name, arguments @ ..] = &words[..] else { return Ok(gpus.len().to_string()) };
@@ -129,7 +129,7 @@ fn answer(question: &str, gpus: &mut [Gpu]) -> anyhow::Result<String> {
     })
 }
 
-/// Each locked GPU's MHz, by UUID.
+/// Writes each locked GPU's MHz to `locks.json`, by UUID.
 fn save_locks(gpus: &[Gpu]) -> anyhow::Result<()> {
     let locks: BTreeMap<_, _> = gpus.iter().filter_map(|gpu| Some((&gpu.uuid, gpu.locked_mhz?))).collect();
     Ok(save("locks.json", &json!(locks))?)

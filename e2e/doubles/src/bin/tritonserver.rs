@@ -32,11 +32,11 @@ struct Server {
     pending: AtomicU64,
     answered: AtomicU64,
     microseconds: AtomicU64,
-    /// It stands for every quantile.
+    /// The latest latency stands for every quantile.
     latest_microseconds: AtomicU64,
-    /// Its metrics page hangs.
+    /// While this is set, the metrics page hangs.
     is_silent: AtomicBool,
-    /// What is wrong with that page: `missing`, `renamed`, `nonsense` or `stuck`. With `reset`, its counters start again.
+    /// The metrics page can be `missing`, `renamed`, `nonsense` or `stuck`. With `reset`, its counters start again.
     fault: Mutex<String>,
     page_at_fault: Mutex<String>,
 }
@@ -65,7 +65,7 @@ async fn infer(
     Path(model): Path<String>,
     _body: String,
 ) -> Result<Json<Value>, StatusCode> {
-    // A task of its own, so that a client that hangs up leaves the counts right.
+    // The request runs in a task of its own, so that a client that hangs up leaves the counts right.
     match tokio::spawn(async move { server.run().await }).await {
         Ok(Ok(())) => Ok(Json(json!({"model_name": model, "outputs": []}))),
         _ => Err(StatusCode::INTERNAL_SERVER_ERROR),

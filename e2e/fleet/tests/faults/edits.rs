@@ -16,14 +16,14 @@ use crate::{FLEET, in_namespace, operator, workloads, world::World};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Outcome {
-    /// A pod, a plan, a child or a status shows it.
+    /// A pod, a plan, a child or a status shows the edit.
     Shows,
-    /// It is accepted, and bears only on what is yet to happen, such as a crash or a fall in the load.
+    /// The edit is accepted, and bears only on what is yet to happen, such as a crash or a fall in the load.
     Waits,
     Refused,
 }
 
-/// A field, a value as YAML, and what comes of it.
+/// An edit names a field, a value as YAML, and the expected outcome.
 type Edit = (&'static str, &'static str, Outcome);
 
 const TEMPLATE: &str = "{spec: {containers: [{name: other, image: other}]}}";
@@ -134,7 +134,7 @@ const EDITS: [(&str, &str, &[Edit]); 7] = [
         ],
     ),
 ];
-/// Those whose own fields must each be changed, unless the whole cannot be.
+/// Each field inside these must have an edit of its own, unless the whole cannot be changed.
 const NESTED: [&str; 6] = ["model", "cpu", "gpu", "scaling", "pod", "energy"];
 
 #[test]
@@ -184,7 +184,8 @@ fn change_and_change_back(
     fresh.wait_for(namespace, "all is as it was").map(|()| start.elapsed())
 }
 
-/// Kubernetes doubles a Job's delay with each evicted pod, so one edit's would be added to the next one's.
+/// Replaces the batch Job if it has failed pods. Kubernetes doubles a Job's delay with each evicted pod, so one edit's
+/// delay would be added to the next one's.
 fn forget_evictions(namespace: Namespace, fresh: &World) -> Result<()> {
     if namespace.get("job batch-batch")?["status"]["failed"].is_null() {
         return Ok(());

@@ -22,12 +22,12 @@ static FLEET: LazyLock<Fleet> = LazyLock::new(|| {
     fleet
 });
 
-/// Every test's has the same identity, so that none waits for the last one's Lease.
+/// Starts an operator. Every test uses the same identity, so that none waits for the last one's Lease.
 fn operator(faults: Faults) -> Result<Operator> {
     Operator::start(&FLEET, "operator", faults)
 }
 
-/// With a job `adopted` that lends on every node. Everything is removed afterwards.
+/// Runs a test in a new namespace, with a job `adopted` that lends on every node. Everything is removed afterwards.
 fn in_namespace<T>(name: &'static str, test: impl FnOnce(Namespace) -> Result<T>) -> Result<T> {
     manifests::namespace(name).into_iter().try_for_each(|object| FLEET.apply([object]))?;
     FLEET.apply((0..NODES).map(|node| manifests::trainer(name, &format!("adopted-{node}"), "adopted", node)))?;
@@ -39,7 +39,7 @@ fn in_namespace<T>(name: &'static str, test: impl FnOnce(Namespace) -> Result<T>
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-/// One of each thing that the operator runs.
+/// Returns one of each kind of workload that the operator runs.
 fn workloads(Namespace(name): Namespace) -> [Value; 4] {
     let template = json!({"spec": {"containers": [{"name": "main", "image": "main"}]}});
     let mut on_cores = manifests::cpu_service(name, "cpu");

@@ -13,7 +13,8 @@ use serde_json::json;
 
 use crate::{FLEET, NODES, in_namespace, operator, workloads, world::World};
 
-/// As a later release's CRD might, and an operator that was rolled back would find it.
+/// Sets a mode that the operator does not know. A later release's CRD might allow one, and an operator that was rolled
+/// back would find it.
 fn set_mode_to_one_unknown(namespace: Namespace, kind: &str, name: &str) -> Result<()> {
     let modes = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/mode/enum/-";
     kubectl(&format!(
@@ -43,7 +44,7 @@ fn an_object_that_cannot_be_decoded_holds_up_no_other() -> Result<()> {
         let before = World::at_rest(namespace)?;
         let replica = namespace.ready_pod("gleaner.dev/role=surplus")?;
 
-        // Once it is met in a list, and once, for GleanerConfig, in a watch.
+        // The operator meets an undecodable object once in a list, and once, for GleanerConfig, in a watch.
         drop(first);
         set_mode_to_one_unknown(namespace, "onlineinferences", "odd")?;
         let _second = operator(Faults::default())?;
@@ -108,7 +109,8 @@ fn what_is_deleted_or_edited_is_put_right_and_nothing_else_is_written() -> Resul
         let second = operator(Faults::default())?;
         assert_eq!(World::at_rest(namespace)?, before);
         assert_eq!(namespace.get("service gpu")?["spec"]["selector"]["gleaner.dev/role"], "router");
-        // That Service, and perhaps the GPU service's status and its Event, as the energy plan is held.
+        // The new leader writes that Service, and perhaps the GPU service's status and its Event, as the energy plan is
+        // held.
         assert!(second.writes() <= 4, "a new leader made {} writes", second.writes());
         Ok(())
     })

@@ -18,7 +18,7 @@ const KINDS: [&str; 5] = ["gleanerconfigs", "modelprofiles", "trainingjobs", "on
 const NAMESPACES: [&str; 3] = ["ml", "search", "serving"];
 const SEARCH: Namespace = Namespace("search");
 
-/// Owners have new UIDs here, so references to the old ones are left out.
+/// Creates the stored objects of one kind. Owners have new UIDs here, so references to the old ones are left out.
 fn restore(kind: &str) -> Result<()> {
     let path = repository().join(format!("e2e/released/version-1/cluster/{kind}.yaml"));
     let list: Value = yaml::from_str(&fs::read_to_string(path)?)?;

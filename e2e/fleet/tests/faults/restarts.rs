@@ -1,4 +1,5 @@
-//! One story, told undisturbed and then under each fault. Every telling must end alike, with the same pods made and gone.
+//! One story, told undisturbed and then under each fault. Each telling must end alike, with the same pods
+//! made and gone.
 
 use std::{
     collections::BTreeMap,
@@ -64,7 +65,7 @@ fn crash_a_trainer(namespace: Namespace) -> Result<()> {
         .map(drop)
 }
 
-/// `disturb` is called as each chapter has begun. Returns the time that the slowest took.
+/// Runs every chapter, and calls `disturb` once each has begun. Returns the time that the slowest took.
 fn retell(namespace: Namespace, mut disturb: impl FnMut(usize) -> Result<()>) -> Result<Duration> {
     let mut slowest = Duration::ZERO;
     for (number, (chapter, world)) in CHAPTERS.iter().zip(&UNDISTURBED.0).enumerate() {
@@ -139,7 +140,7 @@ fn of_two_operators_one_that_was_paused_writes_nothing_more() -> Result<()> {
             Ok(())
         })?;
         report("the leader is paused, and wakes to find another", slowest);
-        // It resigns, which spares the next test the wait.
+        // The leader resigns, which spares the next test the wait.
         second.signal(Signal::TERM)?;
         std::thread::sleep(Duration::from_millis(500));
         Ok(())

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::FLEET;
 
 const KINDS: &str = "pods,jobs,deployments,services,configmaps,roles,trainingjobs,onlineinferences,offlineinferences";
-/// Names, places, times and measurements.
+/// These fields hold names, places, times and measurements, which differ between runs.
 const INCIDENTAL: [&str; 26] = [
     "address",
     "addresses",
@@ -41,12 +41,12 @@ const INCIDENTAL: [&str; 26] = [
 ];
 const PAUSE: Duration = Duration::from_millis(100);
 
-/// A line for each thing, sorted.
+/// A world has a line for each object, in sorted order.
 #[derive(Clone, Debug, PartialEq)]
 pub struct World(Vec<String>);
 
 impl World {
-    /// Fails while something is starting or stopping, or a status is behind its spec.
+    /// Reads a namespace's world. Fails while something is starting or stopping, or a status is behind its spec.
     pub fn of(namespace: Namespace) -> Result<Self> {
         let mut things = planned(namespace);
         for object in namespace.get(KINDS)?["items"].as_array().into_iter().flatten() {
@@ -76,7 +76,7 @@ impl World {
         Ok(Self(lines))
     }
 
-    /// Once it has not changed for longer than the operator's longest pause.
+    /// Returns the world once it has not changed for longer than the operator's longest pause.
     pub fn at_rest(namespace: Namespace) -> Result<Self> {
         let mut last: Option<(Instant, Self)> = None;
         until("nothing changes any more", PAUSE * 3, || {

@@ -31,14 +31,14 @@ const MOST_THREADS: usize = 8192;
 const MOST_BUSY: usize = 512;
 const MOST_MASKS: usize = 256;
 const MOST_PLACED_AT_ONCE: usize = 512;
-/// The time constant of the figures that people see, and of a group's shares of the NUMA nodes.
+/// The figures that people see, and a group's shares of the NUMA nodes, are smoothed with this time constant.
 const SLOW: Duration = Duration::from_secs(10);
 
 pub(super) struct Container {
     path: PathBuf,
     tuning: Tuning,
     usage: Usage,
-    /// The CFS quota, in CPUs.
+    /// The CFS quota is in CPUs.
     quota: f64,
     pub cpuset: CpuSet,
     threads: HashMap<u32, Followed>,
@@ -47,13 +47,13 @@ pub(super) struct Container {
     looked_at: Duration,
     swept_at: Option<Duration>,
     used_since_sweep: Duration,
-    /// The seconds by which busy threads' time has run ahead of the container's, as they are not read at once.
+    /// Busy threads' time has run this many seconds ahead of the container's, as the two are not read at once.
     lead: f64,
 }
 
 struct Followed {
     thread: Thread,
-    /// Its totals as far as its group has been given them, and as of the last sweep.
+    /// `counted` holds the thread's totals as far as its group has been given them, and `swept` as of the last sweep.
     counted: CpuTime,
     swept: CpuTime,
     busy_until: Duration,
@@ -63,18 +63,18 @@ pub(super) struct Metered {
     demand: Demand,
     totals: CpuTime,
     observed: CpuTime,
-    /// Its share of the container's use that busy threads do not explain.
+    /// The group gets this share of the container's use that busy threads do not explain.
     share_of_rest: f64,
-    /// Its recent use of each NUMA node, in CPUs.
+    /// The group has recently used this many CPUs on each NUMA node.
     residency: BTreeMap<usize, f64>,
     had_threads_at: Duration,
     pub used_cpus: f64,
     pub waiting_cpus: f64,
-    /// Since when it has been starved, until the engine has dealt with that.
+    /// The group has been starved since this time. It stays set until the engine has dealt with that.
     pub starved_since: Option<Duration>,
 }
 
-/// What one group's threads did between two sweeps, in seconds.
+/// This tallies the seconds of CPU that one group's threads used between two sweeps.
 #[derive(Default)]
 struct Swept {
     by_numa_node: BTreeMap<usize, f64>,
@@ -99,7 +99,7 @@ impl Container {
         })
     }
 
-    /// Returns `None` once the container has gone.
+    /// Updates each group's demand. Returns `None` once the container has gone.
     pub fn look(&mut self, host: &Host, now: Duration) -> Option<()> {
         let elapsed = now - std::mem::replace(&mut self.looked_at, now);
         let used = self.usage.take()?;
@@ -119,7 +119,7 @@ impl Container {
         Some(())
     }
 
-    /// Returns the time that they have used.
+    /// Reads the busy threads, and returns the time that they have used.
     fn read_busy_threads(&mut self, elapsed: Duration) -> Duration {
         let mut used = Duration::ZERO;
         for id in &self.busy {
@@ -136,7 +136,8 @@ impl Container {
         used
     }
 
-    /// `woken_within` is the time within which quiet threads have just become busy, if any have.
+    /// Reads all the threads and regroups them. `woken_within` is the time within which quiet threads have just become
+    /// busy, if any have.
     fn sweep(&mut self, host: &Host, now: Duration, woken_within: Option<Duration>) {
         let cgroups = &host.cgroups;
         let elapsed = self.swept_at.replace(now).map(|at| now - at);
@@ -191,7 +192,8 @@ impl Container {
         self.share_out(now, elapsed.unwrap_or_default(), &swept);
     }
 
-    /// Threads that came and went unseen are taken to have been like the rest.
+    /// Divides the use that busy threads do not explain among the groups. Threads that came and went unseen are taken
+    /// to have been like the rest.
     fn share_out(&mut self, now: Duration, elapsed: Duration, swept: &BTreeMap<CpuSet, Swept>) {
         let used = |tally: &Swept| tally.by_numa_node.values().sum::<f64>() + 1e-9;
         let seen: f64 = swept.values().map(used).sum();
@@ -219,8 +221,8 @@ impl Followed {
         Some(Self { thread: Thread::open(&host.procfs, id)?, counted, swept, busy_until })
     }
 
-    /// Returns what it has done since the last sweep, which was `elapsed` ago. `busy_until` is left at zero
-    /// unless it is busy.
+    /// Returns what the thread has done since the last sweep, which was `elapsed` ago. `busy_until` is left at zero
+    /// unless the thread is busy.
     fn sweep(&mut self, now: Duration, elapsed: Option<Duration>, may_be_busy: bool) -> Option<CpuTime> {
         if self.busy_until.is_zero() {
             self.thread.read()?;
