@@ -64,7 +64,7 @@ fn a_services_last_router_is_never_evicted() {
         pod(metadata, &format!("nodeName: {node}, containers: []"))
             .replace("PodScheduled, status: 'False'", "Ready, status: 'True'")
     };
-    let service = "{kind: OnlineInference, metadata: {name: web}, spec: {slo: [{target: 1s}]}}";
+    let service = "{kind: OnlineInference, metadata: {name: web, namespace: x}, spec: {slo: [{target: 1s}]}}";
     assert_eq!(moves("", EAGER, &[&node("a", ""), &node("b", ""), &router("a"), &router("b"), service]), "-b");
     // A pod that only has a router's labels keeps its node on.
     assert_eq!(moves("", EAGER, &[&node("a", ""), &node("b", ""), &router("a"), &router("b")]), "");
