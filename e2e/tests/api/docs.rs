@@ -11,6 +11,10 @@ fn every_manifest_is_accepted() -> Result<()> {
 }
 
 fn check_all(namespace: Namespace, repository: &Path) -> Result<()> {
+    // The chart makes this one.
+    namespace.apply(
+        "{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: gleaner-borrower}, value: -1}",
+    )?;
     namespace.kubectl("apply --dry-run=server --filename examples/")?;
     let mut manifests = 0;
     for entry in repository.read_dir()?.chain(repository.join("docs").read_dir()?) {
