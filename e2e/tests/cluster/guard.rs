@@ -59,6 +59,8 @@ pub fn measures_a_job_by_its_counter(
     assert_eq!(lending.replica.read("../cpu.idle")?, "0");
     // The workers take turns, since a slow node's own daemons use the core that a second slot would need.
     namespace.kubectl("delete pod own-borrower")?;
+    // It starts before there are pauses, in which an emulated node could overrun its startup probe.
+    let probed = start_bare_borrower(namespace, "probed", PROBED_BORROWER)?;
     namespace.apply(COUNTING_JOB)?;
     namespace.wait_for("trainingjob counting", "WithinBudget=Unknown/TooFewTrials")?;
     eventually("the replica yields to a BestEffort trainer", || {
@@ -66,7 +68,6 @@ pub fn measures_a_job_by_its_counter(
         Ok(())
     })?;
 
-    let probed = start_bare_borrower(namespace, "probed", PROBED_BORROWER)?;
     eventually("a pause throttles a worker that has probes, and spares the replica", || {
         let worker = probed.state()?;
         let replica = lending.replica.state()?;
