@@ -20,11 +20,17 @@ pub enum Mode {
 #[serde(try_from = "String", into = "String")]
 pub struct Span(pub Duration);
 
+impl Span {
+    /// The schema allows no more seconds than these in one term. What a tenant wrote is copied into plans, and one
+    /// value that the API server refuses would hold up the whole plan.
+    const LONGEST: Duration = Duration::from_secs(9_999_999);
+}
+
 impl TryFrom<String> for Span {
     type Error = kube::core::duration::ParseError;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        text.parse::<kube::core::Duration>().map(|parsed| Self(parsed.into()))
+        text.parse::<kube::core::Duration>().map(|parsed| Self(Self::LONGEST.min(parsed.into())))
     }
 }
 
@@ -36,7 +42,7 @@ impl From<Span> for String {
 
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let micros = self.0.as_micros();
+        let micros = self.0.min(Self::LONGEST).as_nanos().div_ceil(1000);
         match micros {
             0 => write!(f, "0s"),
             _ if micros.is_multiple_of(60_000_000) => write!(f, "{}m", micros / 60_000_000),
@@ -157,6 +163,13 @@ mod tests {
             assert_eq!(span.to_string(), printed);
             assert_eq!(Span::try_from(printed.to_owned()).unwrap(), span);
         }
+    }
+
+    #[test]
+    fn any_span_is_written_as_the_schema_allows() {
+        let written = |text: &str| Span::try_from(text.to_owned()).unwrap().to_string();
+        assert_eq!(["9999h1s", "9999999m9999999m", "0.5us"].map(written), ["9999999s", "9999999s", "0.001ms"]);
+        assert_eq!(Span(Duration::MAX).to_string(), "9999999s");
     }
 
     #[test]

@@ -25,6 +25,8 @@ use crate::{
 };
 
 const TIMEOUT: Duration = Duration::from_secs(3);
+/// Reports are kept in memory, and any pod can pose as a router or a worker.
+const LONGEST_REPORT: usize = 128 << 10;
 const CONCURRENT_POLLS: u32 = 64;
 /// How long an answer stands in for a pod that has stopped answering.
 const KEPT_FOR: Duration = Duration::from_secs(30);
@@ -118,7 +120,7 @@ async fn poll<T: DeserializeOwned + 'static>(
         } else {
             polls.settle().await;
         }
-        for Finished { key, output } in polls.take_finished() {
+        for Finished { key, output, .. } in polls.take_finished() {
             kept.extend(output.flatten().map(|answer| (key, (Instant::now(), Arc::new(answer)))));
         }
         kept.retain(|uid, (at, _)| asked.contains_key(uid) && at.elapsed() < KEPT_FOR);
@@ -138,5 +140,8 @@ fn address(pod: &Pod) -> Option<SocketAddr> {
 }
 
 async fn fetch<T: DeserializeOwned>(scraper: &Scraper, address: SocketAddr, path: &str) -> anyhow::Result<T> {
-    Ok(serde_json::from_str(&scraper.scrape(address, path).await?.0)?)
+    let answer = scraper.scrape(address, path).await?.0;
+    let is_from_a_tenant = path != GUARD_SAMPLES_PATH;
+    anyhow::ensure!(!is_from_a_tenant || answer.len() <= LONGEST_REPORT, "it is over {LONGEST_REPORT} bytes");
+    Ok(serde_json::from_str(&answer)?)
 }

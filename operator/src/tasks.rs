@@ -12,6 +12,8 @@ use tokio::{
 const PROMPT: Duration = Duration::from_millis(250);
 /// The API server answers within a minute, so work that takes this long is waiting on a dead connection.
 const LONGEST: Duration = Duration::from_secs(90);
+/// The keys of objects that have gone are forgotten only when there are this many.
+const MOST_SLOW_KEYS: usize = 10_000;
 
 /// At most one task runs for each key. Dropping this cancels them all. It must be used inside a `LocalSet`.
 pub struct Tasks<K, T> {
@@ -21,12 +23,15 @@ pub struct Tasks<K, T> {
     finished: Vec<Finished<K, T>>,
     /// A key is busy from the start of its task until `take_finished` returns the task's output.
     busy: HashSet<K>,
+    /// These keys' last tasks were slow, so their next take no slot. Otherwise many stuck ones would delay the rest.
+    slow: HashSet<K>,
 }
 
 pub struct Finished<K, T> {
     pub key: K,
     /// This is `None` if the task timed out.
     pub output: Option<T>,
+    was_slow: bool,
 }
 
 impl<K: Clone + Eq + Hash + 'static, T: 'static> Tasks<K, T> {
@@ -37,6 +42,7 @@ impl<K: Clone + Eq + Hash + 'static, T: 'static> Tasks<K, T> {
             running: JoinSet::new(),
             finished: Vec::new(),
             busy: HashSet::new(),
+            slow: HashSet::new(),
         }
     }
 
@@ -45,20 +51,20 @@ impl<K: Clone + Eq + Hash + 'static, T: 'static> Tasks<K, T> {
         if self.busy.contains(&key) {
             return;
         }
-        let slot = self.slots.clone().acquire_owned().await;
+        let slot = if self.slow.contains(&key) { None } else { self.slots.clone().acquire_owned().await.ok() };
         let mut work = Box::pin(work);
         if let std::task::Poll::Ready(output) = futures::poll!(&mut work) {
-            return self.finished.push(Finished { key, output: Some(output) });
+            // Work that is only backing off is as slow as ever, so its key stays marked.
+            return self.finished.push(Finished { was_slow: slot.is_none(), key, output: Some(output) });
         }
         self.busy.insert(key.clone());
         self.running.spawn_local(async move {
             let prompt = timeout(PROMPT, &mut work).await;
             drop(slot);
-            let output = match prompt {
-                Ok(output) => Some(output),
-                Err(_) => timeout(LONGEST, work).await.ok(),
-            };
-            Finished { key, output }
+            match prompt {
+                Ok(output) => Finished { key, output: Some(output), was_slow: false },
+                Err(_) => Finished { key, output: timeout(LONGEST, work).await.ok(), was_slow: true },
+            }
         });
     }
 
@@ -84,8 +90,12 @@ impl<K: Clone + Eq + Hash + 'static, T: 'static> Tasks<K, T> {
 
     pub fn take_finished(&mut self) -> Vec<Finished<K, T>> {
         self.collect();
-        for finished in &self.finished {
-            self.busy.remove(&finished.key);
+        if self.slow.len() > MOST_SLOW_KEYS {
+            self.slow.clear();
+        }
+        for Finished { key, was_slow, .. } in &self.finished {
+            self.busy.remove(key);
+            _ = if *was_slow { self.slow.insert(key.clone()) } else { self.slow.remove(key) };
         }
         std::mem::take(&mut self.finished)
     }
@@ -123,6 +133,23 @@ mod tests {
             sender.send("done").unwrap();
             tasks.settle().await;
             assert_eq!(outputs(&mut tasks), ["done"]);
+        };
+        LocalSet::new().run_until(test).await;
+    }
+
+    #[tokio::test]
+    async fn work_that_was_slow_takes_no_slot_the_next_time() {
+        let test = async {
+            let mut tasks = Tasks::new(1);
+            let (sender, receiver) = oneshot::channel();
+            tasks.start(0, async { receiver.await.unwrap() }).await;
+            tasks.settle().await;
+            sender.send("late").unwrap();
+            tasks.finish_all().await;
+            assert_eq!(outputs(&mut tasks), ["late"]);
+
+            tasks.start(0, std::future::pending()).await;
+            assert_eq!((tasks.running.len(), tasks.slots.available_permits()), (1, 1));
         };
         LocalSet::new().run_until(test).await;
     }

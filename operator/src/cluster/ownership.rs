@@ -1,6 +1,8 @@
 //! Whose a pod is. A tenant can give a pod any label or annotation, so none of Gleaner's own is believed until it has
 //! been checked here.
 
+use std::time::Duration;
+
 use gleaner_crds::{OfflineInference, OnlineInference, names};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -9,6 +11,9 @@ use super::{Snapshot, is_controlled_by, pods, snapshot::named};
 
 /// The value of a router's role label.
 pub const ROUTER_ROLE: &str = "router";
+
+/// A tenant can forge an owner reference to its own service, so room is held for no longer than scheduling takes.
+const LONGEST_CLAIM: Duration = Duration::from_secs(60);
 
 /// What a service's replica runs on.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -74,9 +79,9 @@ impl Snapshot {
         let is_backup = || self.batch_of(pod).is_some_and(|batch| is_controlled_by(pod, batch));
         let is_allowed =
             || !pods::is_borrower(pod) || self.borrower_rule(&pod.namespace().unwrap_or_default()).is_some();
-        let was_sent =
-            || (self.replica_role(pod).is_some() || is_backup()) && !pods::is_terminating(pod) && is_allowed();
-        pods::node(pod).or_else(|| pods::intended_node(pod).filter(|_| was_sent()))
+        let is_recent = || pod.metadata.creation_timestamp.as_ref().is_none_or(|at| self.age(at) < LONGEST_CLAIM);
+        let was_sent = || (self.replica_role(pod).is_some() || is_backup()) && !pods::is_terminating(pod);
+        pods::node(pod).or_else(|| pods::intended_node(pod).filter(|_| was_sent() && is_allowed() && is_recent()))
     }
 
     fn service_named_by(&self, pod: &Pod) -> Option<&OnlineInference> {
@@ -116,6 +121,7 @@ mod tests {
             ("name: p, namespace: a", "name: p, namespace: b"),
             ("role: surplus", "role: other"),
             ("labels: {borrows: 'yes'}", "labels: {}"),
+            ("name: p,", "name: p, creationTimestamp: '2030-01-01T00:08:00Z',"),
             ("name: p,", "name: p, deletionTimestamp: '2030-01-01T00:00:00Z',"),
         ] {
             assert_eq!(pods_counted(from, to), 0, "{to}");

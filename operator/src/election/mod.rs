@@ -33,6 +33,13 @@ fn parse_duration(text: &str) -> anyhow::Result<Duration> {
     Ok(Duration::from_secs(seconds))
 }
 
+#[derive(PartialEq)]
+enum Claim {
+    Ours,
+    Theirs,
+    Unknown,
+}
+
 pub struct Election<'a> {
     leases: Api<Lease>,
     options: &'a Options,
@@ -49,7 +56,7 @@ impl<'a> Election<'a> {
     }
 
     pub async fn win(&mut self) {
-        while timeout(renewal_deadline(self.options.lease_duration), self.claim()).await != Ok(true) {
+        while timeout(renewal_deadline(self.options.lease_duration), self.claim()).await != Ok(Claim::Ours) {
             sleep(RETRY_PERIOD).await;
         }
         tracing::info!("leading");
@@ -63,7 +70,7 @@ impl<'a> Election<'a> {
                 sleep(RETRY_PERIOD).await;
                 self.claim().await
             };
-            if timeout_at(deadline, renewal).await.is_err() {
+            if matches!(timeout_at(deadline, renewal).await, Err(_) | Ok(Claim::Theirs)) {
                 return;
             }
         }
@@ -79,20 +86,20 @@ impl<'a> Election<'a> {
         _ = timeout(RETRY_PERIOD * 2, release).await;
     }
 
-    async fn claim(&mut self) -> bool {
+    async fn claim(&mut self) -> Claim {
         let asked_at = Instant::now();
-        let is_ours = match self.try_to_write().await {
-            Ok(is_ours) => is_ours,
-            Err(kube::Error::Api(status)) if status.code == 409 => false,
+        match self.try_to_write().await {
+            Ok(true) => {
+                self.deadline = asked_at + renewal_deadline(self.options.lease_duration);
+                Claim::Ours
+            }
+            Ok(false) => Claim::Theirs,
+            Err(kube::Error::Api(status)) if status.code == 409 => Claim::Unknown,
             Err(error) => {
                 tracing::warn!(%error, "cannot claim the Lease");
-                false
+                Claim::Unknown
             }
-        };
-        if is_ours {
-            self.deadline = asked_at + renewal_deadline(self.options.lease_duration);
         }
-        is_ours
     }
 
     async fn try_to_write(&mut self) -> kube::Result<bool> {
