@@ -63,8 +63,7 @@ test-ranks: stage ## One of those alone: a job with bound ranks and no counter
 	$(call in_lab,cluster,,ranks::)
 
 test-old-kernel: export GLEANER_LAB_KERNEL = 6.1
-test-old-kernel: stage ## That test on Linux 6.1
-	$(call in_lab,cluster,,ranks::)
+test-old-kernel: test-ranks ## That test on Linux 6.1
 
 test-torchrun: stage benchmarks ## A real torchrun job lends to MiniLM through the real agent and operator, natively
 	scripts/bench-colocation torchrun

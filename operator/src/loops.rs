@@ -29,7 +29,7 @@ use crate::{
 };
 
 const FIRST_POLL_WITHIN: Duration = Duration::from_secs(5);
-/// A loop that has finished no pass for this long has stalled. The slowest otherwise takes about ten seconds.
+/// A loop that has finished no pass for this long has stalled.
 const STALL: Duration = Duration::from_secs(45);
 
 /// A pass covers the whole cluster, so in a large one, what can wait waits longer. Each wait has a millisecond for
