@@ -75,25 +75,28 @@ pub async fn run(cluster: &Cluster, latest: watch::Sender<Polled>) {
         let running = snapshot.all.batches.iter().flat_map(|batch| &batch.status).filter(|status| status.workers > 0);
         (running.count() as u64 * 4).max(10)
     };
+    // Routers are the most numerous, and a large cluster's passes are too far apart to use an answer every second.
+    let between_loads = |snapshot: &Snapshot| (snapshot.all.services.len() as u64 / 150).clamp(1, 3);
+    let samples = Page { path: GUARD_SAMPLES_PATH, most_bytes: usize::MAX };
+    let load = Page { path: RouterLoad::PATH, most_bytes: LONGEST_REPORT };
+    let progress = Page { path: ShardProgress::PATH, most_bytes: LONGEST_REPORT };
     tokio::join!(
-        poll(cluster, is_agent, GUARD_SAMPLES_PATH, between_samples, |it| latest
-            .send_modify(|all| all.agents = Some(it))),
-        poll(
-            cluster,
-            Snapshot::is_router,
-            RouterLoad::PATH,
-            |_| 1,
-            |it| latest.send_modify(|all| all.routers = Some(it))
-        ),
-        poll(cluster, is_worker, ShardProgress::PATH, between_writes, |it| latest
-            .send_modify(|all| all.workers = Some(it))),
+        poll(cluster, is_agent, samples, between_samples, |it| latest.send_modify(|all| all.agents = Some(it))),
+        poll(cluster, Snapshot::is_router, load, between_loads, |it| latest.send_modify(|all| all.routers = Some(it))),
+        poll(cluster, is_worker, progress, between_writes, |it| latest.send_modify(|all| all.workers = Some(it))),
     );
+}
+
+#[derive(Clone, Copy)]
+struct Page {
+    path: &'static str,
+    most_bytes: usize,
 }
 
 async fn poll<T: DeserializeOwned + 'static>(
     cluster: &Cluster,
     is_asked: impl Fn(&Snapshot, &Pod) -> bool,
-    path: &'static str,
+    page: Page,
     period_seconds: impl Fn(&Snapshot) -> u64,
     publish: impl Fn(Arc<Answers<T>>),
 ) {
@@ -109,8 +112,8 @@ async fn poll<T: DeserializeOwned + 'static>(
         for (uid, &address) in &asked {
             let scraper = scraper.clone();
             let poll = async move {
-                let answer = fetch(&scraper, address, path).await;
-                answer.inspect_err(|error| tracing::debug!(%address, path, %error, "no answer to a poll")).ok()
+                let answer = fetch(&scraper, address, page).await;
+                answer.inspect_err(|error| tracing::debug!(%address, page.path, %error, "no answer to a poll")).ok()
             };
             polls.start(uid.clone(), poll).await;
         }
@@ -139,9 +142,8 @@ fn address(pod: &Pod) -> Option<SocketAddr> {
     Some(SocketAddr::new(pods::address(pod, port.into())?.parse().ok()?, port))
 }
 
-async fn fetch<T: DeserializeOwned>(scraper: &Scraper, address: SocketAddr, path: &str) -> anyhow::Result<T> {
-    let answer = scraper.scrape(address, path).await?.0;
-    let is_from_a_tenant = path != GUARD_SAMPLES_PATH;
-    anyhow::ensure!(!is_from_a_tenant || answer.len() <= LONGEST_REPORT, "it is over {LONGEST_REPORT} bytes");
+async fn fetch<T: DeserializeOwned>(scraper: &Scraper, address: SocketAddr, page: Page) -> anyhow::Result<T> {
+    let answer = scraper.scrape(address, page.path).await?.0;
+    anyhow::ensure!(answer.len() <= page.most_bytes, "it is over {} bytes", page.most_bytes);
     Ok(serde_json::from_str(&answer)?)
 }

@@ -28,7 +28,9 @@ use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::LabelSe
 use kube::{Resource, ResourceExt};
 use tokio::sync::Mutex;
 
-use self::{assignment::Assignment, drain::Drains, energy::Planner, placement::Placer, pools::Actions};
+use self::{
+    assignment::Assignment, drain::Drains, energy::Planner, placement::Placer, pools::Actions, replica::Revisions,
+};
 use crate::{
     cluster::{ROUTER_ROLE, Role, Snapshot, live_shared, pods},
     pass::Pass,
@@ -42,6 +44,8 @@ pub struct Memory {
     /// Services are keyed by UID. Losing this state in a restart only shortens a backoff, or lengthens a wait to
     /// shrink.
     services: HashMap<Option<String>, Rc<Mutex<Recent>>>,
+    /// Revisions are keyed by the service's UID and generation.
+    revisions: HashMap<(Option<String>, Option<i64>), Rc<Revisions>>,
     pub planner: Planner,
 }
 
@@ -72,6 +76,7 @@ struct Context<'a> {
     snapshot: &'a Snapshot,
     defaults: &'a Defaults,
     service: &'a OnlineInference,
+    revisions: &'a Revisions,
     loads: Option<&'a Answers<RouterLoad>>,
 }
 
@@ -82,7 +87,14 @@ pub async fn reconcile(
     memory: &mut Memory,
 ) {
     let snapshot = pass.snapshot.clone();
-    let context = |service| Context { snapshot: &snapshot, defaults, service, loads: loads.as_deref() };
+    let version = |service: &OnlineInference| (service.uid(), service.metadata.generation);
+    let mut before = std::mem::take(&mut memory.revisions);
+    let versions = live_shared(&snapshot.all.services).map(|service| version(service));
+    memory.revisions.extend(versions.map(|key| before.remove_entry(&key).unwrap_or_else(|| (key, Rc::default()))));
+    let context = |service| {
+        let revisions = &memory.revisions[&version(service)];
+        Context { snapshot: &snapshot, defaults, service, revisions, loads: loads.as_deref() }
+    };
     let mut services: Vec<_> = live_shared(&snapshot.all.services).map(|it| (it, context(it.as_ref()))).collect();
     services.sort_by_cached_key(|(_, context)| Reverse(context.priority()));
     let contexts: Vec<_> = services.iter().map(|(_, context)| *context).collect();
@@ -97,9 +109,10 @@ pub async fn reconcile(
         memory.services.insert(service.uid(), recent.clone());
         let assignment = assignments.remove(&service.uid());
         let placer = placer.clone();
+        let revisions = memory.revisions[&version(service)].clone();
         let loads = loads.clone();
         pass.start("reconcile", service.clone(), async move |writer, snapshot, service| {
-            let context = Context { snapshot, defaults, service, loads: loads.as_deref() };
+            let context = Context { snapshot, defaults, service, revisions: &revisions, loads: loads.as_deref() };
             reconcile_one(writer, &context, assignment.as_ref(), &placer, &mut *recent.lock().await).await
         })
         .await;

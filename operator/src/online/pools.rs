@@ -133,7 +133,7 @@ impl<'a> Pools<'a, '_> {
         if members.is_empty() && wanted == 0 {
             return false;
         }
-        let Some(revision) = Revision::new(context, role) else {
+        let Some(revision) = context.revision(role) else {
             self.actions.delete.extend(members.into_iter().filter(|pod| !pods::is_terminating(pod)));
             return false;
         };
@@ -154,16 +154,16 @@ impl<'a> Pools<'a, '_> {
         };
         let steps = rollout::plan(group, || match is_open {
             None => Room::Unknown,
-            Some(is_open) if self.placer.best_node(context, &revision, self.failures, is_open).is_some() => {
+            Some(is_open) if self.placer.best_node(context, revision, self.failures, is_open).is_some() => {
                 Room::OnSomeNode
             }
-            _ if outdated.iter().all(|pod| self.placer.fits_in_place_of(context, &revision, pod)) => {
+            _ if outdated.iter().all(|pod| self.placer.fits_in_place_of(context, revision, pod)) => {
                 Room::InPlaceOfOutdated
             }
             _ => Room::Nowhere,
         });
         self.actions.delete.extend(steps.delete.iter().map(|index| members[*index]));
-        self.create(&revision, steps.create, is_open);
+        self.create(revision, steps.create, is_open);
         if steps.is_blocked {
             let why = "the edit has no room beside the last replica, which still serves; free some, or delete";
             self.actions.shortfall = Some(("RolloutBlocked", format!("{why} {}", outdated[0].name_any())));

@@ -1,5 +1,7 @@
 //! A replica's pod.
 
+use std::cell::OnceCell;
+
 use gleaner_crds::{CpuServing, DEFAULT_PORT, GpuServing, names, quantity_value};
 use k8s_openapi::{
     api::core::v1::{ContainerPort, HTTPGetAction, Pod, Probe, TCPSocketAction},
@@ -29,9 +31,19 @@ pub(super) struct Revision {
     prefix: String,
 }
 
-impl Revision {
+/// A revision depends only on the service's spec and is costly to build, so each is kept until the spec is edited.
+#[derive(Default)]
+pub(super) struct Revisions([OnceCell<Option<Revision>>; 3]);
+
+impl<'a> Context<'a> {
     /// Returns `None` if the service has no replicas of this role.
-    pub fn new(context: &Context, role: Role) -> Option<Self> {
+    pub(super) fn revision(&self, role: Role) -> Option<&'a Revision> {
+        self.revisions.0[role as usize].get_or_init(|| Revision::new(self, role)).as_ref()
+    }
+}
+
+impl Revision {
+    fn new(context: &Context, role: Role) -> Option<Self> {
         let spec = &context.service.spec;
         let mut template = match role {
             Role::Surplus | Role::Reserved => cpu_template(context, spec.cpu.as_ref()?)?,

@@ -8,7 +8,7 @@ use gleaner_policy::fleet::{
     sizing::{Size, Sizer, SizingInput},
 };
 
-use super::{Context, Role, assignment::Assignment, replica::Revision};
+use super::{Context, Role, assignment::Assignment};
 use crate::cluster::{is_controlled_by, nodes, pods};
 
 pub(super) fn stored(service: &OnlineInference) -> Option<Size> {
@@ -57,7 +57,7 @@ pub(super) fn goals(context: &Context) -> Vec<Goal> {
 pub(super) fn rooms(context: &Context, cpu: &CpuServing, cores: u32) -> Vec<u32> {
     let Context { snapshot, service, .. } = *context;
     let floor = cpu.cores_per_replica.min as u32;
-    let Some(revision) = Revision::new(context, Role::Surplus) else { return Vec::new() };
+    let Some(revision) = context.revision(Role::Surplus) else { return Vec::new() };
     let mut replicas: Vec<_> = context.replicas().filter(|pod| Role::of(pod) == Some(Role::Surplus)).collect();
     replicas.sort_by_key(|pod| revision.slot_of(pod).unwrap_or(usize::MAX));
     let own = replicas.into_iter().filter(|pod| !pods::has_finished(pod)).filter_map(|pod| {

@@ -26,6 +26,7 @@ fn plan(documents: &[&str], failures: &mut Vec<Failure>) -> (Vec<String>, Vec<St
         snapshot: &snapshot,
         defaults: &Defaults::example(),
         service: &snapshot.all.services[0],
+        revisions: &Default::default(),
         loads: None,
     };
     let actions = pools::actions(
@@ -125,6 +126,7 @@ fn with_routers<T>(minutes: u64, load: Option<RouterLoad>, work: impl FnOnce(&Co
         snapshot: &snapshot,
         defaults: &Defaults::example(),
         service: &snapshot.all.services[0],
+        revisions: &Default::default(),
         loads: Some(&loads),
     })
 }
@@ -161,8 +163,18 @@ fn cores_that_an_edit_called_for_go_when_it_is_undone() {
             snapshot.advance(Duration::from_mins(3 * step));
             let service = &snapshot.all.services[0];
             let defaults = &Defaults::example();
-            sizing::size(&mut sizer, &Context { snapshot: &snapshot, defaults, service, loads: Some(&loads) }, None)
-                .cores
+            sizing::size(
+                &mut sizer,
+                &Context {
+                    snapshot: &snapshot,
+                    defaults,
+                    service,
+                    revisions: &Default::default(),
+                    loads: Some(&loads),
+                },
+                None,
+            )
+            .cores
         });
         assert!(matches!(Vec::from_iter(cores)[..], [_, 3, 4, _, 3, 3]), "{edited}");
     }
@@ -219,7 +231,13 @@ fn on_gpus<T>(documents: &[&str], rate: Option<f64>, work: impl FnOnce(&Context)
     let loads =
         Answers::new(rate.map(|rate| ("r", RouterLoad { gpu_requests_per_second: rate, ..Default::default() })));
     let service = &snapshot.all.services[0];
-    work(&Context { snapshot: &snapshot, defaults: &Defaults::example(), service, loads: Some(&loads) })
+    work(&Context {
+        snapshot: &snapshot,
+        defaults: &Defaults::example(),
+        service,
+        revisions: &Default::default(),
+        loads: Some(&loads),
+    })
 }
 
 #[test]
@@ -290,7 +308,7 @@ fn a_tenants_pod_cannot_pass_for_an_agent() {
         let snapshot = Snapshot::from_yaml(&[&service(ON_GPUS), &ready("one", "gpu"), &agent, node].join("\n---\n"));
         let service = &snapshot.all.services[0];
         let defaults = &Defaults::example();
-        let context = Context { snapshot: &snapshot, defaults, service, loads: None };
+        let context = Context { snapshot: &snapshot, defaults, service, revisions: &Default::default(), loads: None };
         clocks::governed(&context, &Vec::from_iter(context.replicas())).reason
     };
     assert_eq!(["a", "gleaner-system"].map(reason), ["NoAgent", "Pending"]);

@@ -48,7 +48,7 @@ pub struct Planner {
 struct Planned<'a> {
     context: Context<'a>,
     gpu: &'a GpuServing,
-    revision: Revision,
+    revision: &'a Revision,
     /// This digest is the same for services that fit the same nodes.
     fit: String,
     rate: Option<f64>,
@@ -152,7 +152,7 @@ impl Planner {
         let mut before = std::mem::take(&mut self.services);
         let planned = contexts.iter().filter_map(|context| {
             let gpu = context.service.spec.gpu.as_ref()?;
-            let revision = Revision::new(context, Role::Gpu)?;
+            let revision = context.revision(Role::Gpu)?;
             let (mut demand, past) = before.remove(&context.service.uid()).unwrap_or_default();
             let rate = demand.rate(context);
             let core_seconds = demand.core_seconds;

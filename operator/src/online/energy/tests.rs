@@ -44,9 +44,14 @@ async fn outcome(documents: &[&str], replicas: &[&str], rate: Option<f64>) -> Ou
         Answers::new(rate.map(|rate| ("r", RouterLoad { gpu_requests_per_second: rate, ..Default::default() })));
     for (slot, node) in replicas.iter().enumerate() {
         let snapshot = Snapshot::from_yaml(&documents);
-        let context =
-            Context { snapshot: &snapshot, defaults: &defaults, service: &snapshot.all.services[0], loads: None };
-        let name = Revision::new(&context, Role::Gpu).unwrap().pod(&context, slot, None, 1).name_any();
+        let context = Context {
+            snapshot: &snapshot,
+            defaults: &defaults,
+            service: &snapshot.all.services[0],
+            revisions: &Default::default(),
+            loads: None,
+        };
+        let name = context.revision(Role::Gpu).unwrap().pod(&context, slot, None, 1).name_any();
         let pod = ready(&name, "gpu").replace("nodeName: n", &format!("nodeName: {node}"));
         documents += &format!("\n---\n{}", pod.replace("gleaner.dev/surplus-cores", "nvidia.com/gpu"));
     }
@@ -59,6 +64,7 @@ async fn outcome(documents: &[&str], replicas: &[&str], rate: Option<f64>) -> Ou
             snapshot: &snapshot,
             defaults: &defaults,
             service: &snapshot.all.services[0],
+            revisions: &Default::default(),
             loads: Some(&loads),
         };
         let assignment = planner.assign(&snapshot, &[context]).await.remove(&Some("s".into())).unwrap();
