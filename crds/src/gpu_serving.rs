@@ -56,6 +56,11 @@ pub enum GpuServer {
     Triton,
     #[serde(rename = "VLLM")]
     Vllm,
+    #[serde(rename = "TritonVLLM")]
+    TritonVllm,
+    #[serde(rename = "SGLang")]
+    Sglang,
+    TextEmbeddingsInference,
     Custom,
 }
 
@@ -70,7 +75,7 @@ pub struct MetricsMapping {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 256), pattern(crate::URL_PATH))]
     pub path: Option<String>,
-    /// Reads only the series with these labels, such as an ensemble's model. By default, all are summed.
+    /// Reads only the series with these labels, such as one model's. By default, all are summed. Triton's queue is always that of every model.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
     /// A counter of answered requests.
@@ -97,6 +102,26 @@ pub struct MetricsMapping {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 256), pattern(crate::METRIC_NAME))]
     pub inter_token_latency: Option<String>,
+    /// A counter of the tokens of prompts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 256), pattern(crate::METRIC_NAME))]
+    pub prompt_tokens: Option<String>,
+    /// A counter of those that a prefix cache spared the prefill.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 256), pattern(crate::METRIC_NAME))]
+    pub cached_tokens: Option<String>,
+    /// A counter of generated tokens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 256), pattern(crate::METRIC_NAME))]
+    pub output_tokens: Option<String>,
+    /// A gauge of the requests in the running batch, which must move with every step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 256), pattern(crate::METRIC_NAME))]
+    pub running: Option<String>,
+    /// A gauge of the share of the KV cache that is in use, from 0 to 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 256), pattern(crate::METRIC_NAME))]
+    pub cache_usage: Option<String>,
     /// The unit of all those times. By default, 1s.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub latency_unit: Option<Span>,

@@ -103,7 +103,7 @@ mod tests {
             queue: Some(preset.queue.into()),
             latency_sum: Some(preset.latency_sum.into()),
             latency: Some(preset.latency.into()),
-            inter_token_latency: preset.inter_token_latency.map(Into::into),
+            inter_token_latency: preset.tokens.map(|it| it.inter_token_latency.into()),
             latency_unit: Some(Span(preset.latency_unit)),
             ..MetricsMapping::default()
         };

@@ -193,6 +193,9 @@ pub fn preset(server: GpuServer) -> Option<Preset> {
     match server {
         GpuServer::Triton => Some(presets::TRITON),
         GpuServer::Vllm => Some(presets::VLLM),
+        GpuServer::TritonVllm => Some(presets::TRITON_VLLM),
+        GpuServer::Sglang => Some(presets::SGLANG),
+        GpuServer::TextEmbeddingsInference => Some(presets::TEXT_EMBEDDINGS_INFERENCE),
         GpuServer::Custom => None,
     }
 }

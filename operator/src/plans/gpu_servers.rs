@@ -57,6 +57,7 @@ fn planned(snapshot: &Snapshot, service: &OnlineInference, pod: &Pod) -> Option<
 fn metrics_mapping(gpu: &GpuServing) -> MetricsMapping {
     let own = gpu.metrics.clone().unwrap_or_default();
     let Some(preset) = online::preset(gpu.server) else { return own };
+    let tokens = preset.tokens;
     MetricsMapping {
         port: online::metrics_port(gpu),
         path: own.path,
@@ -65,8 +66,13 @@ fn metrics_mapping(gpu: &GpuServing) -> MetricsMapping {
         queue: own.queue.or(Some(preset.queue.into())),
         latency_sum: own.latency_sum.or(Some(preset.latency_sum.into())),
         latency: own.latency.or(Some(preset.latency.into())),
-        time_to_first_token: own.time_to_first_token.or(preset.time_to_first_token.map(Into::into)),
-        inter_token_latency: own.inter_token_latency.or(preset.inter_token_latency.map(Into::into)),
+        time_to_first_token: own.time_to_first_token.or(tokens.map(|it| it.time_to_first_token.into())),
+        inter_token_latency: own.inter_token_latency.or(tokens.map(|it| it.inter_token_latency.into())),
+        prompt_tokens: own.prompt_tokens.or(tokens.map(|it| it.prompt_tokens.into())),
+        cached_tokens: own.cached_tokens.or(tokens.and_then(|it| it.cached_tokens.map(Into::into))),
+        output_tokens: own.output_tokens.or(tokens.map(|it| it.output_tokens.into())),
+        running: own.running.or(tokens.and_then(|it| it.running.map(Into::into))),
+        cache_usage: own.cache_usage.or(tokens.and_then(|it| it.cache_usage.map(Into::into))),
         latency_unit: own.latency_unit.or(Some(Span(preset.latency_unit))),
     }
 }
