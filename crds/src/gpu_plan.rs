@@ -22,6 +22,12 @@ pub struct PlannedGpuServer {
     pub mode: Mode,
     /// How to read its load.
     pub metrics: MetricsMapping,
+    /// For Triton, its HTTP port, at which it tells which models are steps of an ensemble.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub triton_port: Option<i32>,
+    /// Its routers see a target missed, so its clocks are left alone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_late: bool,
     /// No router of ours stands before it, so it is governed only if it publishes percentiles.
     #[serde(default)]
     pub needs_percentiles: bool,
@@ -100,7 +106,7 @@ pub struct GpuStatus {
 pub struct MeasuredProfiles {
     /// The server.
     pub pod: PodRef,
-    /// From live traffic, if it has no profile.
+    /// From live traffic, if it has no profile or generates tokens.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub learned: Option<GpuProfile>,
     /// The outcome of its sweep.

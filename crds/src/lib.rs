@@ -21,6 +21,7 @@ mod reference;
 mod samples;
 mod scalars;
 mod selector;
+mod token_profile;
 mod training;
 pub mod yaml;
 
@@ -39,6 +40,7 @@ pub use online::*;
 pub use samples::*;
 pub use scalars::*;
 pub use selector::*;
+pub use token_profile::*;
 pub use training::*;
 
 const METRIC_NAME: &str = "^[a-zA-Z_:][a-zA-Z0-9_:]*$";

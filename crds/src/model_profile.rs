@@ -1,10 +1,10 @@
 use std::time::Duration;
 
-use gleaner_policy::clocks::profile::{Metric, OperatingPoint, Profile, Target};
+use gleaner_policy::clocks::profile::{BatchProfile, Metric, OperatingPoint, Profile, Target};
 use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Serialize};
 
-use crate::{Objective, SloMetric, Span};
+use crate::{Objective, SloMetric, Span, TokenProfile};
 
 /// One model's measured speed and power on each kind of device.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -42,8 +42,11 @@ impl ModelProfileSpec {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
-#[x_kube(validation = Rule::new("self.points.all(point, point.watts >= self.idleWatts)")
-    .message("must not be above the watts of any point").field_path(".idleWatts"))]
+#[x_kube(
+    validation = Rule::new("!has(self.points) || self.points.all(point, point.watts >= self.idleWatts)")
+        .message("must not be above the watts of any point").field_path(".idleWatts"),
+    validation = Rule::new("(has(self.points) && size(self.points) > 0) != has(self.tokens)").message("set exactly one of points and tokens")
+)]
 #[serde(rename_all = "camelCase")]
 pub struct GpuProfile {
     /// The value of the node label nvidia.com/gpu.product.
@@ -52,10 +55,14 @@ pub struct GpuProfile {
     /// The GPU's power with the model loaded and no requests.
     #[schemars(range(min = 0))]
     pub idle_watts: f64,
-    /// The clocks that were measured. Only an idle GPU is locked at any other.
-    #[schemars(length(min = 1, max = 256))]
+    /// For a batch server, the clocks that were measured. Only an idle GPU is locked at any other.
+    #[serde(default)]
+    #[schemars(length(max = 256))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["clockMHz".into()]))]
     pub points: Vec<ProfilePoint>,
+    /// For an LLM server, its steps and the lengths of its requests.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<TokenProfile>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -79,22 +86,35 @@ pub struct ProfilePoint {
     pub idle_watts: Option<f64>,
 }
 
+/// Rounds a measurement to four significant digits.
+pub(crate) fn round(value: f64) -> f64 {
+    format!("{value:.3e}").parse().unwrap_or(value)
+}
+
+pub(crate) fn round_seconds(seconds: f64) -> Span {
+    Span(Duration::from_micros(round(seconds * 1e6).round().max(1.0) as u64))
+}
+
 impl GpuProfile {
-    /// Converts the policy's profile, rounding its measurements to four significant digits.
     pub fn from_policy(product: &str, profile: &Profile) -> Self {
-        let round = |value: f64| format!("{value:.3e}").parse().unwrap_or(value);
-        let points = profile.points.iter().map(|point| ProfilePoint {
+        let point = |point: &OperatingPoint| ProfilePoint {
             clock_mhz: point.clock_mhz as i32,
             requests_per_second: round(point.capacity),
-            latency: Span(Duration::from_micros(round(point.latency.as_micros().max(1) as f64) as u64)),
+            latency: round_seconds(point.latency.as_secs_f64()),
             watts: round(point.watts),
             idle_watts: Some(round(point.idle_watts)),
-        });
-        let product = product.chars().take(63).collect();
-        Self { product, idle_watts: round(profile.parked_watts()), points: points.collect() }
+        };
+        let (points, tokens) = match profile {
+            Profile::Batch(batch) => (batch.points.iter().map(point).collect(), None),
+            Profile::Llm(llm) => (Vec::new(), Some(TokenProfile::from_policy(llm))),
+        };
+        Self { product: product.chars().take(63).collect(), idle_watts: round(profile.parked_watts()), points, tokens }
     }
 
     pub fn to_policy(&self) -> Profile {
+        if let Some(tokens) = &self.tokens {
+            return Profile::Llm(tokens.to_policy(self.idle_watts));
+        }
         let points = self.points.iter().map(|point| OperatingPoint {
             clock_mhz: point.clock_mhz.unsigned_abs(),
             capacity: point.requests_per_second,
@@ -102,7 +122,7 @@ impl GpuProfile {
             watts: point.watts,
             idle_watts: point.idle_watts.unwrap_or(self.idle_watts).min(point.watts),
         });
-        Profile { points: points.collect() }
+        Profile::Batch(BatchProfile { points: points.collect() })
     }
 }
 

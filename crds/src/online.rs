@@ -205,6 +205,6 @@ pub struct OnlineInferenceStatus {
     /// The GPU replicas that get traffic. The rest are standbys.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub active_gpu_replicas: Option<i32>,
-    /// Ready; with gpu, ClocksGoverned; with gpu.template, Planned; and AutoscalerConflict and Held while they apply.
+    /// Ready; with gpu, ClocksGoverned; with gpu.template, Planned; and AutoscalerConflict, Held and Late while they apply.
     pub conditions: Vec<Condition>,
 }

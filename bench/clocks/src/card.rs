@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use gleaner_policy::clocks::{
     Supported,
-    profile::{OperatingPoint, Profile},
+    profile::{BatchProfile, OperatingPoint, Profile},
 };
 
 /// A run is the measurement of one batch at one locked clock.
@@ -75,7 +75,7 @@ impl Card {
                 idle_watts: self.idle_watts_at(run.locked_mhz) * power,
             }
         };
-        Profile { points: self.runs.iter().enumerate().map(point).collect() }
+        Profile::Batch(BatchProfile { points: self.runs.iter().enumerate().map(point).collect() })
     }
 
     pub fn true_profile(&self) -> Profile {

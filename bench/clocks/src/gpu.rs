@@ -109,6 +109,7 @@ impl<'a, Tag> Gpu<'a, Tag> {
             latency_seconds: self.latency_seconds,
             queue: (self.requests.len() - self.serving) as f64,
             timings: vec![Timing { count: self.answered, seconds: self.latency_seconds, ..Timing::default() }],
+            tokens: None,
         };
         let clock_mhz = if self.serving > 0 { self.run.reached_mhz } else { self.run.locked_mhz };
         (server, GpuReading { clock_mhz, is_throttled: clock_mhz < self.run.locked_mhz, joules: Some(self.counted.1) })

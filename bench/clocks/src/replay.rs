@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use gleaner_policy::{
     clocks::{
-        self, Clock, Governor, Prior,
+        self, Clock, Governor, Pacing, Prior,
         profile::{Metric, Profile, Target},
     },
     fleet::{
@@ -71,7 +71,7 @@ impl<'a> Replay<'a> {
     pub fn run(&self, policy: &Clocks) -> Score {
         let time = Duration::from_secs_f64;
         let targets = [Target { metric: Metric::Latency, percentile: 99.0, latency: time(self.target_seconds) }];
-        let period = clocks::period_for(&targets, clocks::PERIOD).as_secs_f64();
+        let period = Pacing::new(&targets, clocks::PERIOD).pause().as_secs_f64();
         let mut replicas: Vec<_> = (0..self.gpus).map(|_| self.replica(policy, &targets)).collect();
         let profile = self.planned_profile(policy);
         let mut scaler = ActiveReplicas::default();
@@ -128,8 +128,8 @@ impl<'a> Replay<'a> {
     /// Returns the profile by which active replicas are counted. With no clock scaling, it has only the stock clock.
     fn planned_profile(&self, policy: &Clocks) -> Profile {
         let mut profile = self.card.true_profile();
-        if matches!(policy, Clocks::StockOrParked) {
-            profile.points.drain(..profile.points.len() - 1);
+        if let (Clocks::StockOrParked, Profile::Batch(batch)) = (policy, &mut profile) {
+            batch.points.drain(..batch.points.len() - 1);
         }
         profile
     }

@@ -1,6 +1,6 @@
 //! Reads a pod's metrics page. It follows no redirect, so a pod cannot send us elsewhere.
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+use std::{collections::{BTreeMap, BTreeSet}, net::SocketAddr, time::Duration};
 
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::{StatusCode, Uri, body::Bytes};
@@ -97,15 +97,29 @@ pub struct Page(pub String);
 impl Page {
     /// Keeps only the series that have all of these labels.
     pub fn with_labels(self, labels: &BTreeMap<String, String>) -> Self {
-        let has = |line: &str, (name, value)| {
-            ['{', ','].iter().any(|before| line.contains(&format!("{before}{name}={value:?}")))
-        };
-        Self(self.0.split_inclusive('\n').filter(|line| labels.iter().all(|label| has(line, label))).collect())
+        self.keep(|line| labels.iter().all(|(name, value)| has_label(line, name, value)))
+    }
+
+    /// Leaves out the series in which this label has one of these values.
+    pub fn without_label(self, name: &str, values: &[String]) -> Self {
+        self.keep(|line| !values.iter().any(|value| has_label(line, name, value)))
+    }
+
+    fn keep(self, is_kept: impl Fn(&str) -> bool) -> Self {
+        Self(self.0.split_inclusive('\n').filter(|line| is_kept(line)).collect())
+    }
+
+    pub fn values(&self, metric: &str) -> impl Iterator<Item = f64> {
+        self.series(metric).map(|(_, value)| value)
     }
 
     /// Returns the sum of a metric's series.
     pub fn sum(&self, metric: &str) -> Result<f64, Error> {
-        self.series(metric).map(|(_, value)| value).reduce(|a, b| a + b).ok_or_else(|| Error::Missing(metric.into()))
+        self.values(metric).reduce(|a, b| a + b).ok_or_else(|| Error::Missing(metric.into()))
+    }
+
+    pub fn label_values(&self, metric: &str, label: &str) -> BTreeSet<String> {
+        self.series(metric).filter_map(|(labels, _)| label_value(labels, label).map(Into::into)).collect()
     }
 
     /// Returns a histogram's upper bounds and counts, summed over its series, or nothing if the page lacks it.
@@ -119,10 +133,7 @@ impl Page {
     }
 
     fn by_label(&self, metric: &str, label: &str, merge: fn(f64, f64) -> f64) -> Vec<(f64, f64)> {
-        let key = |labels: &str| {
-            let mut pairs = labels.split(',').filter_map(|pair| pair.trim().split_once('='));
-            pairs.rfind(|(name, _)| *name == label)?.1.trim_matches('"').parse::<f64>().ok()
-        };
+        let key = |labels| label_value(labels, label)?.parse::<f64>().ok();
         let mut values: Vec<_> =
             self.series(metric).filter_map(|(labels, value)| Some((key(labels)?, value))).collect();
         values.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -143,6 +154,15 @@ impl Page {
             Some((labels, after.split_whitespace().next()?.parse().ok()?))
         })
     }
+}
+
+fn has_label(line: &str, name: &str, value: &str) -> bool {
+    ['{', ','].iter().any(|before| line.contains(&format!("{before}{name}={value:?}")))
+}
+
+fn label_value<'a>(labels: &'a str, name: &str) -> Option<&'a str> {
+    let mut pairs = labels.split(',').filter_map(|pair| pair.trim().split_once('='));
+    Some(pairs.rfind(|(label, _)| *label == name)?.1.trim_matches('"'))
 }
 
 #[cfg(test)]

@@ -9,9 +9,10 @@ use prometheus::{Counter, CounterVec};
 
 use crate::unix_time;
 
-const COUNTERS: [(&str, &str); 6] = [
+const COUNTERS: [(&str, &str); 7] = [
     ("gleaner_service_gpu_energy_joules_total", "The energy that NVML counted on the service's GPUs."),
     ("gleaner_service_gpu_requests_total", "The requests that those GPUs answered meanwhile."),
+    ("gleaner_service_gpu_output_tokens_total", "The tokens that those GPUs generated meanwhile."),
     (
         "gleaner_service_gpu_modelled_saving_joules_total",
         "A model's estimate of the energy saved against the stock clock.",
@@ -29,14 +30,14 @@ const COUNTERS: [(&str, &str); 6] = [
 
 #[derive(Clone)]
 pub struct Accounts {
-    counters: [CounterVec; 6],
+    counters: [CounterVec; 7],
     /// Each service is identified by its namespace and name.
     services: BTreeSet<[String; 2]>,
 }
 
 /// Accounts for one replica's energy.
 pub struct Account {
-    counters: [Counter; 6],
+    counters: [Counter; 7],
     last: Option<Totals>,
     comparison: Comparison,
 }
@@ -46,12 +47,14 @@ struct Totals {
     at: Instant,
     joules: f64,
     requests: Option<f64>,
+    output_tokens: Option<f64>,
 }
 
 pub struct Entry {
-    /// `joules` and `requests` are running totals, if they could be read.
+    /// These three are running totals, if they could be read.
     pub joules: Option<f64>,
     pub requests: Option<f64>,
+    pub output_tokens: Option<f64>,
     /// The savings are those since the last entry.
     pub modelled_saving: f64,
     pub possible_saving: f64,
@@ -85,14 +88,16 @@ fn labels(server: &PlannedGpuServer) -> [String; 2] {
 
 impl Account {
     pub fn enter(&mut self, entry: Entry) {
-        let [energy, requests, modelled, possible, governed, stock] = &self.counters;
+        let [energy, requests, tokens, modelled, possible, governed, stock] = &self.counters;
         let growth = |before: f64, after: f64| Some(after - before).filter(|growth| (0.0..1e12).contains(growth));
-        let now = entry.joules.map(|joules| Totals { at: Instant::now(), joules, requests: entry.requests });
+        let now = entry.joules.map(|joules| Totals { at: Instant::now(), joules, requests: entry.requests, output_tokens: entry.output_tokens });
         let Some((before, after)) = std::mem::replace(&mut self.last, now).zip(now) else { return };
         let Some(joules) = growth(before.joules, after.joules) else { return };
         let answered = before.requests.zip(after.requests).and_then(|(before, after)| growth(before, after));
         energy.inc_by(joules);
         requests.inc_by(answered.unwrap_or(0.0));
+        let generated = before.output_tokens.zip(after.output_tokens).and_then(|(before, after)| growth(before, after));
+        tokens.inc_by(generated.unwrap_or(0.0));
         modelled.inc_by(entry.modelled_saving);
         possible.inc_by(entry.possible_saving);
 

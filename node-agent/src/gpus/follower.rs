@@ -1,12 +1,16 @@
 //! One server's loop: read it, decide, and order its GPUs' clock.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::{Arc, atomic::{AtomicBool, Ordering::Relaxed}},
+    time::{Duration, Instant},
+};
 
 use gleaner_crds::{GpuProfile, MeasuredProfiles, Mode, PlannedGpuServer, PodRef, Swept};
 use gleaner_node::gpus::{Fault, Gpu, Hardware, Order};
 use gleaner_policy::{
     clocks::{
-        self, Governor, GpuReading, Prior, Reading, Stillness, StockWindows, Supported, profile::Target,
+        Doubt, Governor, GpuReading, Pacing, Plausibility, Prior, Reading, Reports, StockWindows, Supported,
+        profile::{Profile, Target},
         sweep::Recorder,
     },
     signal::wall_clock::WallClock,
@@ -16,15 +20,13 @@ use tokio::sync::watch;
 
 use super::{
     accounts::{Account, Accounts, Entry},
+    ensembles::Ensembles,
     load,
 };
 use crate::unix_time;
 
 /// A server has this long to answer, or four periods if that is more.
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(2);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// A learned profile is reported again after this long, if some figure has changed by this fraction.
-const RELEARNING: (Duration, f64) = (Duration::from_secs(600), 0.1);
 
 #[derive(Clone)]
 pub struct Dependencies {
@@ -57,9 +59,13 @@ pub struct Follower {
     governor: Option<Governor>,
     recorder: Option<Recorder>,
     account: Account,
-    learned_at: Option<Instant>,
+    reports: Reports,
+    ensembles: Ensembles,
+    pacing: Pacing,
+    /// This follows the plan with no restart, which would lose all that has been learned.
+    pub is_late: Arc<AtomicBool>,
     wall_clock: WallClock,
-    stillness: Stillness,
+    plausibility: Plausibility,
     /// A sweep is timed by the wall clock, so it must not go on after that has jumped.
     is_sweep_abandoned: bool,
 }
@@ -96,9 +102,11 @@ impl Follower {
         let targets = gleaner_crds::targets(&server.slo);
         let account = dependencies.accounts.open(&server);
         let follower = Self {
+            pacing: Pacing::new(&targets, dependencies.shortest_period),
             dependencies,
+            is_late: Arc::new(server.is_late.into()),
             server,
-            stillness: Stillness::new(&targets),
+            plausibility: Plausibility::new(&targets),
             targets,
             state,
             published,
@@ -106,7 +114,8 @@ impl Follower {
             governor: None,
             recorder: None,
             account,
-            learned_at: None,
+            reports: Reports::default(),
+            ensembles: Ensembles::default(),
             wall_clock: WallClock::default(),
             is_sweep_abandoned: false,
         };
@@ -114,13 +123,11 @@ impl Follower {
     }
 
     pub async fn run(mut self) {
-        let period = clocks::period_for(&self.targets, self.dependencies.shortest_period);
+        let period = self.pacing.pause();
         loop {
             let began = Instant::now();
-            let reading = load::read(&self.dependencies.scraper, &self.server, &self.targets).await;
-            // The pause grows, up to `LONGEST_PAUSE`, so that a slow metrics page takes at most a fifth
-            // of its server's time.
-            let pause = period.max((began.elapsed() * 5).min(LONGEST_PAUSE));
+            let reading = self.read().await;
+            let pause = self.pacing.pause();
             self.turn(reading);
             let ServerState { uuids, wanted_mhz, .. } = &self.state;
             let mhz = wanted_mhz.filter(|_| self.server.mode == Mode::Enforce);
@@ -135,10 +142,20 @@ impl Follower {
         }
     }
 
+    async fn read(&mut self) -> Result<Reading, Fault> {
+        let scraper = &self.dependencies.scraper;
+        let began = Instant::now();
+        let page = load::fetch(scraper, &self.server).await?;
+        self.pacing.observe(began.elapsed());
+        let steps = self.ensembles.steps(scraper, &self.server, &page).await?;
+        load::reading(page, &self.server, steps, &self.targets)
+    }
+
     fn turn(&mut self, reading: Result<Reading, Fault>) {
         let gpus: Option<Vec<_>> = self.state.uuids.iter().map(|uuid| self.dependencies.hardware.gpu(uuid)).collect();
         let gpus = gpus.unwrap_or_default();
         let requests = reading.as_ref().ok().map(|reading| reading.requests);
+        let output_tokens = reading.as_ref().ok().and_then(|reading| reading.tokens.as_ref()?.output_tokens);
         let joules: Option<f64> = gpus.iter().map(|gpu| gpu.readings.joules).sum();
         let outcome =
             reading.and_then(|reading| self.decide(reading, &gpus, joules.map(|all| all / gpus.len() as f64)));
@@ -151,6 +168,7 @@ impl Follower {
         self.account.enter(Entry {
             joules: joules.filter(|_| !gpus.is_empty()),
             requests,
+            output_tokens,
             modelled_saving: saved.made * locked as f64,
             possible_saving: if reason == "Observing" { saved.forgone * gpus.len() as f64 } else { 0.0 },
             windows: self.stock_windows().filter(|_| reason == "Governed"),
@@ -173,10 +191,17 @@ impl Follower {
         let supported = gpus.first().and_then(|gpu| gpu.supported.as_ref());
         let supported = supported.ok_or_else(|| Fault::new("GpuLost", "NVML does not list one of the pod's GPUs"))?;
         let utilisation = gpus.iter().filter_map(|gpu| gpu.readings.utilisation).fold(0.0, f64::max);
-        if self.stillness.is_stuck(self.start.elapsed(), &reading, utilisation) {
-            return Err(Fault::new("StuckMetrics", "the GPU is busy, but the server's figures stand still"));
-        }
-        if let Some(mhz) = self.sweep(&reading, supported, joules) {
+        self.check_figures(&reading, utilisation)?;
+        let gpu = GpuReading {
+            clock_mhz: gpus
+                .iter()
+                .filter_map(|gpu| gpu.readings.clock_mhz.or(gpu.locked_mhz))
+                .min()
+                .unwrap_or(supported.top()),
+            is_throttled: gpus.iter().any(|gpu| gpu.readings.is_throttled),
+            joules,
+        };
+        if let Some(mhz) = self.sweep(&reading, supported, gpu) {
             self.governor.iter_mut().for_each(Governor::lose_track);
             return decided(Some(mhz), "Profiling", "gleaner profile is sweeping the clocks");
         }
@@ -187,30 +212,42 @@ impl Follower {
                 given.as_ref().map(Prior::Given).or(learned.as_ref().map(Prior::Learned)).unwrap_or(Prior::None);
             Governor::new(supported.clone(), prior, &self.targets, self.dependencies.lower_after)
         });
-        let gpu = GpuReading {
-            clock_mhz: gpus
-                .iter()
-                .filter_map(|gpu| gpu.readings.clock_mhz.or(gpu.locked_mhz))
-                .min()
-                .unwrap_or(supported.top()),
-            is_throttled: gpus.iter().any(|gpu| gpu.readings.is_throttled),
-            joules,
-        };
         let mhz = governor.decide(self.start.elapsed(), reading, gpu).locked_mhz();
         if governor.has_invalid_metrics() {
             return decided(None, "BadMetrics", "the server's counters go backwards, or its figures are out of range");
         }
         let is_stock = self.stock_windows().is_some_and(|windows| windows.is_stock(unix_time()));
         match self.server.mode {
+            Mode::Enforce if self.is_late.load(Relaxed) => {
+                decided(None, "Late", "the routers see a target missed, so the clock is left alone")
+            }
             Mode::Enforce => decided(mhz.filter(|_| !is_stock), "Governed", "the clock follows the load"),
             _ => decided(mhz, "Observing", "the metrics show the clock that would be locked"),
         }
     }
 
-    fn sweep(&mut self, reading: &Reading, supported: &Supported, joules: Option<f64>) -> Option<u32> {
+    /// Fails if the server's figures cannot be governed by.
+    fn check_figures(&mut self, reading: &Reading, utilisation: f64) -> Result<(), Fault> {
+        match self.plausibility.doubt(self.start.elapsed(), reading, utilisation) {
+            Some(Doubt::Stuck) => Err(Fault::new("StuckMetrics", "the GPU is busy, but the server's figures stand still")),
+            Some(Doubt::TooQuick) => {
+                // Whatever was learned from such figures is false too.
+                (self.governor, self.state.measured.learned, self.reports) = (None, None, Reports::default());
+                let why = "the GPU works for far longer than the server says that its answers take, as when a decoupled \
+                           model returns early; for Triton's vLLM backend, set gpu.server to TritonVLLM";
+                Err(Fault::new("ImplausibleMetrics", why))
+            }
+            None if self.pacing.is_too_slow() => {
+                Err(Fault::new("SlowMetrics", "the metrics page costs the server too much to be read often enough"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn sweep(&mut self, reading: &Reading, supported: &Supported, gpu: GpuReading) -> Option<u32> {
         let sweep =
             self.server.sweep?.to_policy().filter(|_| self.server.mode == Mode::Enforce && !self.is_sweep_abandoned)?;
-        self.recorder.get_or_insert_with(|| Recorder::new(sweep, supported)).observe(unix_time(), reading, joules)
+        self.recorder.get_or_insert_with(|| Recorder::new(sweep, supported)).observe(unix_time(), reading, gpu)
     }
 
     fn stock_windows(&self) -> Option<StockWindows> {
@@ -228,12 +265,11 @@ impl Follower {
             let profile = outcome.as_ref().ok().map(|profile| GpuProfile::from_policy(product, profile));
             measured.swept = Some(Swept { start: sweep.start, profile, failure: outcome.err() });
         }
-        let is_due = self.server.profile.is_none() && self.learned_at.is_none_or(|at| at.elapsed() >= RELEARNING.0);
-        if let Some(learned) = self.governor.as_ref().filter(|_| is_due).and_then(Governor::learned) {
-            self.learned_at = Some(Instant::now());
-            if measured.learned.as_ref().is_none_or(|old| learned.differs_from(&old.to_policy(), RELEARNING.1)) {
-                measured.learned = Some(GpuProfile::from_policy(product, &learned));
-            }
+        let has_profile = self.server.profile.is_some();
+        // A given profile has the lengths of its sample, so an LLM's live ones are still of use.
+        let learn = || self.governor.as_ref()?.learned().filter(|it| !has_profile || matches!(it, Profile::Llm(_)));
+        if let Some(learned) = self.reports.next(self.start.elapsed(), &self.targets, learn) {
+            measured.learned = Some(GpuProfile::from_policy(product, &learned));
         }
     }
 }

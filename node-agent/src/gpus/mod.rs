@@ -1,6 +1,7 @@
 //! `gleaner-agent gpus`: reads each planned server's load, and sets its GPUs' clocks.
 
 mod accounts;
+mod ensembles;
 mod follower;
 mod load;
 mod reporting;

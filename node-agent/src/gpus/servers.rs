@@ -1,6 +1,9 @@
 //! Which GPUs each planned server holds, and a follower for each that holds them alone.
 
-use std::collections::{BTreeSet, HashMap};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::{Arc, atomic::{AtomicBool, Ordering::Relaxed}},
+};
 
 use gleaner_crds::{PlannedGpuServer, PodRef, names};
 use gleaner_kubelet::pod_resources::PodResources;
@@ -17,6 +20,7 @@ pub struct Servers {
 struct Followed {
     server: PlannedGpuServer,
     state: watch::Receiver<ServerState>,
+    is_late: Arc<AtomicBool>,
     task: JoinHandle<()>,
 }
 
@@ -32,7 +36,7 @@ impl Servers {
             let knows = followed.server.learned.is_some() || followed.state.borrow().measured.learned.is_some();
             let is_same = |server: &PlannedGpuServer| {
                 let learned = if knows || server.sweep.is_some() { &followed.server.learned } else { &server.learned };
-                PlannedGpuServer { learned: learned.clone(), ..server.clone() } == followed.server
+                PlannedGpuServer { learned: learned.clone(), is_late: followed.server.is_late, ..server.clone() } == followed.server
             };
             held.iter().any(|(server, gpus)| is_same(server) && gpus.as_ref() == Ok(&followed.state.borrow().uuids))
         };
@@ -49,8 +53,10 @@ impl Servers {
             Ok(uuids) => {
                 let followed = self.followed.entry(server.pod.uid.clone()).or_insert_with(|| {
                     let (follower, state) = Follower::new(self.dependencies.clone(), server.clone(), uuids);
-                    Followed { server: server.clone(), state, task: tokio::spawn(follower.run()) }
+                    let is_late = follower.is_late.clone();
+                    Followed { server: server.clone(), state, is_late, task: tokio::spawn(follower.run()) }
                 });
+                followed.is_late.store(server.is_late, Relaxed);
                 followed.state.borrow().clone()
             }
         };

@@ -3,24 +3,28 @@
 //! The [`Governor`] sees only what a server and NVML publish. From that it corrects a model of the
 //! replica, and keeps a budget of late answers for each target.
 
-mod arrivals;
 mod baseline;
-mod belief;
-mod budget;
+mod batch;
+mod correction;
 mod governor;
-mod model;
+mod llm;
+mod pacing;
+mod plausibility;
 pub mod profile;
 mod reading;
-mod stillness;
+mod reports;
+mod server;
 mod supported;
 pub mod sweep;
 pub mod tail;
 
 pub use baseline::{Comparison, StockWindows};
-pub use governor::{Governor, LOWER_AFTER, ModelledSaving, PERIOD, period_for};
-pub use model::Prior;
-pub use reading::{GpuReading, Lateness, Reading, Timing};
-pub use stillness::Stillness;
+pub use governor::{Governor, LOWER_AFTER};
+pub use pacing::{PERIOD, Pacing};
+pub use plausibility::{Doubt, Plausibility};
+pub use reading::{GpuReading, Histogram, Lateness, Reading, Timing, Tokens};
+pub use reports::Reports;
+pub use server::{ModelledSaving, Prior};
 pub use supported::Supported;
 
 /// Clocks are ordered by speed.

@@ -1,21 +1,11 @@
-//! What a model's profile predicts: latency and power at a given clock and load.
+//! What the planner asks of a model's profile, for either kind of server: its capacity, and its power at a load.
 
 use std::time::Duration;
 
-/// Beyond this utilisation, a small error in the rate is a large error in latency.
-const MAX_UTILISATION: f64 = 0.9;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct OperatingPoint {
-    pub clock_mhz: u32,
-    /// The capacity is in requests per second, at full load.
-    pub capacity: f64,
-    /// A request takes this long when there is no queue.
-    pub latency: Duration,
-    /// The GPU draws this power at full load.
-    pub watts: f64,
-    pub idle_watts: f64,
-}
+pub use super::{
+    batch::profile::{BatchProfile, OperatingPoint},
+    llm::profile::{Length, LlmProfile, Steps, Workload},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Metric {
@@ -34,55 +24,20 @@ pub struct Target {
 
 /// A profile describes one model on one type of GPU.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Profile {
-    pub points: Vec<OperatingPoint>,
+pub enum Profile {
+    /// The server answers whole requests from a queue, singly or in fixed batches.
+    Batch(BatchProfile),
+    /// The server generates tokens, with a batch that changes at every step.
+    Llm(LlmProfile),
 }
 
 impl Target {
     pub fn late_share(&self) -> f64 {
         1.0 - self.percentile / 100.0
     }
-}
 
-impl OperatingPoint {
-    pub fn is_sane(&self) -> bool {
-        let is_positive = |value: f64| value.is_normal() && value > 0.0;
-        [self.capacity, self.watts, self.latency.as_secs_f64()].into_iter().all(is_positive)
-            && (0.0..=self.watts).contains(&self.idle_watts)
-    }
-
-    /// Returns the energy of one request, above idle.
-    pub fn joules(&self) -> f64 {
-        (self.watts - self.idle_watts) / self.capacity
-    }
-
-    /// Returns the power at this rate. Beyond the capacity, it assumes that the backlog is worked off at this clock
-    /// too.
-    pub fn watts_at(&self, rate: f64) -> f64 {
-        self.idle_watts + self.joules() * rate
-    }
-
-    /// Sets the capacity, and keeps the energy of a request unchanged.
-    pub fn set_capacity(&mut self, capacity: f64) {
-        (self.watts, self.capacity) = (self.watts_at(capacity), capacity);
-    }
-
-    /// Returns true if the targets hold at this rate, by the heavy-traffic tail of an M/D/1 queue:
-    /// P(wait > t) = u exp(-2 (1 - u) t / s), for utilisation u and service time s.
-    /// A profile says nothing of tokens, so for those targets it is enough not to be overloaded.
-    pub fn meets(&self, targets: &[Target], rate: f64) -> bool {
-        let utilisation = rate / self.capacity;
-        let within = |target: &Target| {
-            let tail = (utilisation / target.late_share()).ln().max(0.0);
-            let wait = tail / (2.0 * (1.0 - utilisation) * self.capacity);
-            target.metric != Metric::Latency || self.latency.as_secs_f64() + wait <= target.latency.as_secs_f64()
-        };
-        utilisation <= MAX_UTILISATION && targets.iter().all(within)
-    }
-
-    /// Returns the highest rate at which the targets hold, if they hold at any.
-    fn highest_rate(&self, targets: &[Target]) -> Option<f64> {
-        (1..=100).rev().map(|step| self.capacity * f64::from(step) / 100.0).find(|rate| self.meets(targets, *rate))
+    pub fn times_tokens(&self) -> bool {
+        self.metric != Metric::Latency
     }
 }
 
@@ -92,46 +47,90 @@ impl Profile {
         self.watts_among(1.0, targets, rate)
     }
 
-    /// Returns the least power for one of several replicas. Each request goes where it will wait least, so they share
-    /// one queue in effect.
     fn watts_among(&self, replicas: f64, targets: &[Target], rate: f64) -> Option<f64> {
-        let joint = |point: &OperatingPoint| OperatingPoint { capacity: point.capacity * replicas, ..*point };
-        let feasible = self.points.iter().filter(|point| joint(point).meets(targets, rate * replicas));
-        feasible.map(|point| point.watts_at(rate)).reduce(f64::min)
+        match self {
+            Self::Batch(it) => it.watts_among(replicas, targets, rate),
+            Self::Llm(it) => it.watts_among(replicas, targets, rate),
+        }
     }
 
+    /// Returns the capacity, which is the highest rate at which the targets hold, if they hold at any.
     pub fn highest_rate(&self, targets: &[Target]) -> Option<f64> {
-        self.points.iter().filter_map(|point| point.highest_rate(targets)).reduce(f64::max)
+        match self {
+            Self::Batch(it) => it.highest_rate(targets),
+            Self::Llm(it) => it.highest_rate(targets),
+        }
+    }
+
+    /// Returns the most to plan for one replica, if only this share of what it can do is to be used.
+    pub fn planned_rate(&self, targets: &[Target], utilisation: f64) -> Option<f64> {
+        let highest = self.highest_rate(targets)?;
+        let full = match self {
+            Self::Batch(it) => it.points.iter().map(|point| point.capacity).fold(0.0, f64::max),
+            Self::Llm(_) => highest,
+        };
+        Some(highest.min(full * utilisation))
     }
 
     /// Returns the least energy per request, in joules, at which this GPU meets the targets.
     pub fn joules_per_request(&self, targets: &[Target]) -> Option<f64> {
-        let cost = |point: &OperatingPoint| point.highest_rate(targets).map(|rate| point.watts_at(rate) / rate);
-        self.points.iter().filter_map(cost).reduce(f64::min)
+        match self {
+            Self::Batch(it) => it.joules_per_request(targets),
+            Self::Llm(it) => it.joules_per_request(targets),
+        }
     }
 
     pub fn parked_watts(&self) -> f64 {
-        self.points.iter().map(|point| point.idle_watts).reduce(f64::min).unwrap_or(0.0)
+        let least = match self {
+            Self::Batch(it) => it.points.iter().map(|point| point.idle_watts).reduce(f64::min),
+            Self::Llm(it) => it.clocks.iter().map(|steps| steps.idle_watts).reduce(f64::min),
+        };
+        least.unwrap_or(0.0)
     }
 
-    /// Returns true if the profiles have different numbers of points, or some figure differs by more than this share.
+    /// Returns true if the profiles differ in kind or in size, or some figure differs by more than this share.
     pub fn differs_from(&self, other: &Self, share: f64) -> bool {
-        let figures = |it: &OperatingPoint| [it.clock_mhz.into(), it.capacity, it.latency.as_secs_f64(), it.watts];
-        let mut pairs = self.points.iter().flat_map(figures).zip(other.points.iter().flat_map(figures));
-        self.points.len() != other.points.len() || pairs.any(|(ours, theirs)| (ours - theirs).abs() > share * theirs)
+        let (ours, theirs) = match (self, other) {
+            (Self::Batch(ours), Self::Batch(theirs)) => (ours.figures(), theirs.figures()),
+            (Self::Llm(ours), Self::Llm(theirs)) => (ours.figures(), theirs.figures()),
+            _ => return true,
+        };
+        let mut pairs = ours.iter().zip(&theirs);
+        ours.len() != theirs.len() || pairs.any(|(ours, theirs)| (ours - theirs).abs() > share * theirs)
+    }
+}
+
+/// Returns the profile to plan by, from the one that the user gave and the one that was learned. What only requests
+/// were counted for cannot tell how tokens fare, and a given profile's lengths are those of its sample.
+pub fn to_plan_by(given: Option<Profile>, learned: Option<Profile>, targets: &[Target]) -> Option<Profile> {
+    match (given, learned) {
+        (Some(Profile::Llm(given)), Some(Profile::Llm(live))) => {
+            let most_sequences = given.workload.most_sequences.max(live.workload.most_sequences);
+            Some(Profile::Llm(LlmProfile { workload: Workload { most_sequences, ..live.workload }, ..given }))
+        }
+        (_, Some(Profile::Llm(learned))) => Some(Profile::Llm(learned)),
+        (None, Some(Profile::Batch(_))) if targets.iter().any(Target::times_tokens) => None,
+        (given, learned) => given.or(learned),
     }
 }
 
 /// Returns how many of these replicas, in order, should share this rate, each at its best clock, while the rest are
 /// parked. More at a low clock can beat fewer at a high one. If no number keeps the targets, all should share it.
 pub fn active_replicas(replicas: &[&Profile], targets: &[Target], rate: f64) -> usize {
-    let capacities: Vec<_> = replicas.iter().map(|profile| profile.highest_rate(targets).unwrap_or(0.0)).collect();
+    // Replicas that are alike come together, and an LLM's capacity is costly to find.
+    let capacities: Vec<_> = replicas
+        .chunk_by(|a, b| a == b)
+        .flat_map(|alike| std::iter::repeat_n(alike[0].highest_rate(targets).unwrap_or(0.0), alike.len()))
+        .collect();
     let watts = |count: usize| {
         let joint: f64 = capacities[..count].iter().sum();
-        let of = |(profile, own): (&&Profile, &f64)| {
-            Some(profile.watts_among(count as f64, targets, rate * own / joint)? - profile.parked_watts())
+        let active: Vec<_> = replicas[..count].iter().zip(&capacities).collect();
+        let of = |alike: &[(&&Profile, &f64)]| {
+            let (profile, own) = alike[0];
+            let each = profile.watts_among(count as f64, targets, rate * own / joint)? - profile.parked_watts();
+            Some(each * alike.len() as f64)
         };
-        Some((count, replicas[..count].iter().zip(&capacities).map(of).sum::<Option<f64>>()?))
+        Some((count, active.chunk_by(|a, b| a == b).map(of).sum::<Option<f64>>()?))
     };
     (1..=replicas.len())
         .filter_map(watts)
@@ -149,8 +148,12 @@ pub(crate) mod tests {
     }
 
     /// Energy per request is least at 900 MHz, as real GPUs have a best clock above their lowest.
+    pub fn points() -> Vec<OperatingPoint> {
+        vec![point(600, 40.0, 130.0), point(900, 60.0, 155.0), point(1400, 100.0, 330.0)]
+    }
+
     pub fn profile() -> Profile {
-        Profile { points: vec![point(600, 40.0, 130.0), point(900, 60.0, 155.0), point(1400, 100.0, 330.0)] }
+        Profile::Batch(BatchProfile { points: points() })
     }
 
     pub fn p99(millis: u64) -> [Target; 1] {
@@ -158,8 +161,24 @@ pub(crate) mod tests {
     }
 
     #[test]
+    fn token_targets_are_planned_by_what_was_learned_of_tokens() {
+        let llm = crate::clocks::llm::profile::tests::profile;
+        let tokens = [Target { metric: Metric::TimeToFirstToken, ..p99(1000)[0] }];
+        assert_eq!(to_plan_by(None, Some(profile()), &tokens), None);
+        assert_eq!(to_plan_by(None, Some(profile()), &p99(200)), Some(profile()));
+        assert_eq!(to_plan_by(Some(profile()), None, &tokens), Some(profile()));
+        assert_eq!(to_plan_by(Some(profile()), Some(Profile::Llm(llm())), &tokens), Some(Profile::Llm(llm())));
+
+        let mut live = llm();
+        (live.workload.outputs[0].tokens, live.clocks[0].watts) = (7.0, 99.0);
+        let expected = LlmProfile { workload: live.workload.clone(), ..llm() };
+        let planned = to_plan_by(Some(Profile::Llm(llm())), Some(Profile::Llm(live)), &tokens);
+        assert_eq!(planned, Some(Profile::Llm(expected)));
+    }
+
+    #[test]
     fn the_best_clock_is_not_always_the_lowest() {
-        let at = |point: usize, rate| Some(profile().points[point].watts_at(rate));
+        let at = |point: usize, rate| Some(points()[point].watts_at(rate));
         assert_eq!(profile().watts(&p99(200), 20.0), at(1, 20.0));
         assert_eq!(profile().watts(&p99(200), 70.0), at(2, 70.0));
         assert_eq!(profile().watts(&p99(40), 10.0), at(2, 10.0));

@@ -10,6 +10,44 @@ pub struct Reading {
     pub queue: f64,
     /// There is one timing for each target.
     pub timings: Vec<Timing>,
+    /// Only a server that can generate has figures for tokens.
+    pub tokens: Option<Tokens>,
+}
+
+/// What a server does not publish is empty, or `None`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tokens {
+    /// These time first tokens, the gaps between tokens, and whole answers.
+    pub first: Histogram,
+    pub gaps: Histogram,
+    pub answers: Histogram,
+    /// This total counts the tokens of prompts that needed prefill.
+    pub prompt_tokens: Option<f64>,
+    pub output_tokens: Option<f64>,
+    /// This many requests are in the batch, whether in prefill or decoding.
+    pub running: Option<f64>,
+    /// This share of the KV cache is in use.
+    pub cache_usage: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Histogram {
+    pub seconds: f64,
+    /// Each bucket has a rising upper bound in seconds, and a cumulative count.
+    pub buckets: Vec<(f64, f64)>,
+}
+
+impl Reading {
+    /// Returns true once the server has made a token after an answer's first. vLLM also serves embeddings.
+    pub fn generates(&self) -> bool {
+        self.tokens.as_ref().is_some_and(|tokens| tokens.gaps.count() > 0.0)
+    }
+}
+
+impl Histogram {
+    pub fn count(&self) -> f64 {
+        self.buckets.last().map_or(0.0, |(_, count)| *count)
+    }
 }
 
 /// A timing holds the running totals of what one target times: requests, first tokens, or gaps between tokens.
@@ -27,7 +65,7 @@ pub enum Lateness {
     Unknown,
     /// A histogram gives this running total of late answers.
     Count(f64),
-    /// The total is only a lower bound, since the target is inside the first bucket, which hides slightly late answers.
+    /// The total is only a lower bound, since the target is inside the first bucket or the last, which hides what is late.
     AtLeast(f64),
     /// A summary gives this share of recent answers as late.
     Share(f64),
@@ -108,7 +146,7 @@ impl Timed {
     }
 }
 
-fn are_sane<const N: usize>(values: [f64; N]) -> bool {
+pub(super) fn are_sane<const N: usize>(values: [f64; N]) -> bool {
     values.iter().all(|value| (0.0..1e12).contains(value))
 }
 
@@ -118,7 +156,7 @@ mod tests {
 
     #[test]
     fn a_counter_reset_or_nonsense_is_no_interval() {
-        let reading = |requests, queue| Reading { requests, latency_seconds: requests / 2.0, queue, timings: vec![] };
+        let reading = |requests, queue| Reading { requests, latency_seconds: requests / 2.0, queue, ..Reading::default() };
         let between = |after| Interval::between(&reading(10.0, 0.0), &after, Duration::from_secs(2));
         let interval = between(reading(30.0, 3.0)).unwrap();
         assert_eq!((interval.arrived, interval.answered, interval.service_seconds), (23.0, 20.0, 7.0));

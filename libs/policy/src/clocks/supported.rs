@@ -31,6 +31,11 @@ impl Supported {
     }
 }
 
+/// Guesses the voltage at this share of the top clock, as a share of the top's. It is flat up to two thirds.
+pub(super) fn voltage(share: f64) -> f64 {
+    0.8 + 0.6 * (share - 2.0 / 3.0).max(0.0)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -2,8 +2,11 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use super::{Reading, Supported};
-use crate::clocks::profile::{OperatingPoint, Profile};
+use super::{
+    GpuReading, Reading, Supported,
+    llm::Survey,
+    profile::{BatchProfile, OperatingPoint, Profile},
+};
 
 /// This share of each step is left for the clock, the load and the two machines' times to settle.
 const SETTLING: f64 = 0.25;
@@ -62,6 +65,8 @@ pub enum Failure {
     Disturbed,
     #[error("requests never had to wait, so the server was not full; try more of them at once")]
     NotSaturated,
+    #[error("too few prompts, answers or joules were counted; try longer steps, or shorter answers")]
+    TooFewTokens,
 }
 
 /// The totals are seconds, answers, the answers' latencies, and joules.
@@ -73,24 +78,32 @@ pub struct Recorder {
     clocks: Vec<u32>,
     /// Each step keeps its first and its last totals.
     steps: HashMap<(Pass, usize), (Totals, Totals)>,
+    /// An LLM's answer can outlast a step, so such a server is measured token by token.
+    tokens: Survey,
 }
 
 impl Recorder {
     pub fn new(sweep: Sweep, supported: &Supported) -> Self {
-        Self { sweep, clocks: supported.spread(sweep.clocks.min(256) as usize).collect(), steps: HashMap::new() }
+        let clocks = supported.spread(sweep.clocks.min(256) as usize).collect();
+        Self { sweep, clocks, steps: HashMap::new(), tokens: Survey::new(supported) }
     }
 
     /// Records a reading, and returns the clock to lock while the sweep lasts.
-    pub fn observe(&mut self, now: Duration, server: &Reading, joules: Option<f64>) -> Option<u32> {
+    pub fn observe(&mut self, now: Duration, server: &Reading, gpu: GpuReading) -> Option<u32> {
         let (pass, index, is_settled) = self.sweep.place_at(now)?;
-        if let Some(joules) = joules.filter(|_| is_settled) {
+        let mhz = *self.clocks.get(index)?;
+        self.tokens.observe(now, server, gpu, mhz);
+        if let Some(joules) = gpu.joules.filter(|_| is_settled) {
             let totals = [(now - self.sweep.start).as_secs_f64(), server.requests, server.latency_seconds, joules];
             self.steps.entry((pass, index)).or_insert((totals, totals)).1 = totals;
         }
-        self.clocks.get(index).copied()
+        Some(mhz)
     }
 
     pub fn profile(&self) -> Result<Profile, Failure> {
+        if self.tokens.has_seen_generation() {
+            return self.tokens.profile().map(Profile::Llm).ok_or(Failure::TooFewTokens);
+        }
         let point = |(index, &clock_mhz): (usize, &u32)| {
             let change = |pass| {
                 let change =
@@ -124,7 +137,7 @@ impl Recorder {
         };
         let mut points: Vec<_> = self.clocks.iter().enumerate().map(point).collect::<Result<_, _>>()?;
         points.dedup_by_key(|point| point.clock_mhz);
-        Ok(Profile { points })
+        Ok(Profile::Batch(BatchProfile { points }))
     }
 }
 
@@ -141,7 +154,8 @@ mod tests {
         let mut server = Reading::default();
         let mut joules = 0.0;
         for now in (0..400).map(|tick| Duration::from_millis(tick * 100)) {
-            let Some(mhz) = recorder.observe(now, &server, Some(joules)) else { continue };
+            let gpu = GpuReading { joules: Some(joules), ..GpuReading::default() };
+            let Some(mhz) = recorder.observe(now, &server, gpu) else { continue };
             let capacity = speed * f64::from(mhz) / 10.0;
             let (rate, latency, watts) = match SWEEP.pass_at(now).unwrap() {
                 Pass::OneAtATime => (capacity / 2.0, 1.0 / capacity, 100.0),
@@ -160,7 +174,8 @@ mod tests {
         let figures = |it: &OperatingPoint| {
             [it.clock_mhz.into(), it.capacity, it.latency.as_secs_f64() * 1e3, it.watts, it.idle_watts].map(f64::round)
         };
-        let points: Vec<_> = swept(1.0, 0.0).unwrap().points.iter().map(figures).collect();
+        let Ok(Profile::Batch(profile)) = swept(1.0, 0.0) else { panic!("the sweep failed") };
+        let points: Vec<_> = profile.points.iter().map(figures).collect();
         assert_eq!(points, [[400.0, 40.0, 25.0, 100.0, 50.0], [1000.0, 100.0, 10.0, 250.0, 50.0]]);
     }
 

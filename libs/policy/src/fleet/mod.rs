@@ -5,6 +5,7 @@ pub mod balance;
 #[cfg(feature = "solver")]
 pub mod energy;
 pub mod eviction;
+pub mod lateness;
 pub mod margins;
 pub mod placement;
 pub mod power;

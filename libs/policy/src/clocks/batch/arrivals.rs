@@ -1,6 +1,6 @@
 //! An estimate of the arrival rate that ignores random variation, and follows a real rise quickly.
 
-use super::blend;
+use crate::clocks::blend;
 
 /// The two averages span these multiples of the latency target.
 const MEMORIES: [f64; 2] = [5.0, 100.0];

@@ -1,7 +1,7 @@
 //! One target's account of late answers. The more of it is spent, the less risk is taken.
 
-use super::{blend, reading::Timed};
-use crate::clocks::profile::{Metric, OperatingPoint, Target};
+use super::profile::OperatingPoint;
+use crate::clocks::{blend, profile::Target, reading::Timed};
 
 /// The governor aims to use this share of the allowed late answers.
 const AIM: f64 = 0.75;
@@ -10,18 +10,12 @@ const AIM: f64 = 0.75;
 const MOST_BALANCE: f64 = 60.0;
 const DEBT_SCALE: f64 = 20.0;
 const CREDIT_SCALE: f64 = 150.0;
-/// The tail of a token time is taken to be this many times its mean, until the balance says otherwise.
-const TOKEN_TAIL: f64 = 2.0;
-/// A token time is averaged over this many answers.
-const TOKENS_AVERAGED: f64 = 200.0;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Budget {
     pub target: Target,
     /// The balance counts late answers that were allowed for and have not happened. It is negative when overspent.
     balance: f64,
-    /// The mean of what the target times is kept as a share of a request's latency at the same clock.
-    share_of_latency: Option<f64>,
 }
 
 /// A situation holds the replica's load, and how long it takes to react to a change in it.
@@ -34,22 +28,12 @@ pub(super) struct Situation {
 
 impl Budget {
     pub fn new(target: Target) -> Self {
-        Self { target, balance: 0.0, share_of_latency: None }
+        Self { target, balance: 0.0 }
     }
 
-    pub fn spend(&mut self, timed: Timed, at: Option<&OperatingPoint>) {
+    pub fn spend(&mut self, timed: Timed) {
         let earned = timed.count * self.target.late_share() * AIM;
         self.balance = (self.balance + earned - timed.late).clamp(-MOST_BALANCE, MOST_BALANCE);
-        if let Some(point) = at.filter(|_| timed.count > 0.0) {
-            let seen = timed.seconds / timed.count / point.latency.as_secs_f64();
-            let weight = timed.count / TOKENS_AVERAGED;
-            self.share_of_latency =
-                Some(self.share_of_latency.map_or(seen, |known| blend(known, seen, weight.max(0.02))));
-        }
-    }
-
-    pub fn is_untried(&self) -> bool {
-        self.target.metric != Metric::Latency && self.share_of_latency.is_none()
     }
 
     /// Returns a predicate that tells whether the target holds at an operating point.
@@ -62,19 +46,9 @@ impl Budget {
         let thrift = -self.balance / if self.balance > 0.0 { CREDIT_SCALE } else { DEBT_SCALE };
         let caution = -self.target.late_share().ln() * exposure * thrift.exp();
         move |point| {
-            let latency = point.latency.as_secs_f64();
-            let utilisation = now.rate / point.capacity;
-            match self.target.metric {
-                // By Lundberg's bound, the backlog grows by `room` with a chance of under e^-caution.
-                Metric::Latency => {
-                    let room = (limit - latency) * point.capacity - now.queue;
-                    room > 0.0 && utilisation * (caution / room).exp_m1() <= caution / room
-                }
-                metric => self.share_of_latency.is_some_and(|share| {
-                    let wait = if metric == Metric::TimeToFirstToken { now.queue / point.capacity } else { 0.0 };
-                    utilisation < 0.9 && share * latency * TOKEN_TAIL * thrift.exp() + wait <= limit
-                }),
-            }
+            // By Lundberg's bound, the backlog grows by `room` with a chance of under e^-caution.
+            let room = (limit - point.latency.as_secs_f64()) * point.capacity - now.queue;
+            room > 0.0 && now.rate / point.capacity * (caution / room).exp_m1() <= caution / room
         }
     }
 }

@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
-use super::{GpuReading, Supported, belief::Belief, blend, reading::Interval};
-use crate::clocks::profile::{OperatingPoint, Profile};
+use super::profile::{BatchProfile, OperatingPoint};
+use crate::clocks::{
+    GpuReading, Prior, Supported, blend, correction::Correction, profile::Profile, reading::Interval,
+    supported::voltage,
+};
 
 const GUESSED_CLOCKS: usize = 11;
 const FEWEST_ANSWERS: f64 = 500.0;
@@ -12,15 +15,6 @@ const BATCH: (f64, f64) = (16.0, 2.0);
 const LONGEST_BATCH_SECONDS: f64 = 60.0;
 /// A throttled clock is taken to be the highest that can be reached for this long.
 const THROTTLE_MEMORY: Duration = Duration::from_secs(60);
-
-/// A prior is what is known of a replica before it has been observed.
-#[derive(Clone, Copy, Debug)]
-pub enum Prior<'a> {
-    None,
-    Given(&'a Profile),
-    /// An earlier governor learned this profile.
-    Learned(&'a Profile),
-}
 
 #[derive(Clone, Debug)]
 pub(super) struct Model {
@@ -37,20 +31,20 @@ pub(super) struct Model {
 #[derive(Clone, Debug)]
 struct Estimate {
     guess: Vec<OperatingPoint>,
-    latency: Belief,
+    latency: Correction,
     /// The first curve corrects the idle watts, and the second the joules above those for each request.
-    energy: Belief,
-    /// The crowd is `None` if a given profile states the capacity.
-    crowd: Option<Crowd>,
+    energy: Correction,
+    /// The concurrency is `None` if a given profile states the capacity.
+    concurrency: Option<Concurrency>,
     answers: f64,
 }
 
-/// A crowd tracks the mean requests in service and in the queue, and how many the server can serve at once.
+/// This tracks the mean requests in service and in the queue, and how many the server can serve at once.
 #[derive(Clone, Copy, Debug, Default)]
-struct Crowd {
+struct Concurrency {
     serving: f64,
     waiting: f64,
-    concurrency: f64,
+    at_once: f64,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -66,9 +60,9 @@ struct Batch {
 impl Model {
     pub fn new(supported: &Supported, prior: Prior) -> Self {
         let (profile, is_learned) = match prior {
-            Prior::None => (None, false),
-            Prior::Given(profile) => (Some(profile), false),
-            Prior::Learned(profile) => (Some(profile), true),
+            Prior::Given(Profile::Batch(profile)) => (Some(profile), false),
+            Prior::Learned(Profile::Batch(profile)) => (Some(profile), true),
+            _ => (None, false),
         };
         let snap =
             |point: &OperatingPoint| OperatingPoint { clock_mhz: supported.at_least(point.clock_mhz.into()), ..*point };
@@ -84,9 +78,9 @@ impl Model {
         let points = guess.clone();
         // A learned capacity is only what the load so far has shown, so that goes on being learned.
         let at_once = guess.last().map(|top| top.capacity * top.latency.as_secs_f64());
-        let crowd = at_once.filter(|_| is_learned).map(|concurrency| Crowd { concurrency, ..Crowd::default() });
+        let concurrency = at_once.filter(|_| is_learned).map(|at_once| Concurrency { at_once, ..Concurrency::default() });
         guess.iter_mut().filter(|_| is_learned).for_each(|point| point.set_capacity(1.0 / point.latency.as_secs_f64()));
-        let estimate = (!guess.is_empty()).then(|| Estimate::new(guess, crowd));
+        let estimate = (!guess.is_empty()).then(|| Estimate::new(guess, concurrency));
         Self { clocks, estimate, batch, last_joules: None, ceiling: None, points }
     }
 
@@ -101,8 +95,8 @@ impl Model {
     }
 
     /// Returns the profile without throttling, which is temporary, or `None` until it rests on enough traffic.
-    pub fn learned(&self) -> Option<Profile> {
-        self.estimate.as_ref().filter(|it| it.answers >= FEWEST_ANSWERS).map(|it| Profile { points: it.points() })
+    pub fn learned(&self) -> Option<BatchProfile> {
+        self.estimate.as_ref().filter(|it| it.answers >= FEWEST_ANSWERS).map(|it| BatchProfile { points: it.points() })
     }
 
     pub fn skip_gap(&mut self) {
@@ -152,14 +146,14 @@ fn hold_down(points: &mut [OperatingPoint], ceiling: u32) {
     }
 }
 
-impl Crowd {
+impl Concurrency {
     /// Updates the estimate of concurrency. The server is taken to be at least half full, and as much fuller as its
     /// queue shows by M/D/1. Only a queue shows that it can do less than it has been seen to.
     fn observe(&mut self, serving: f64, waiting: f64) {
         (self.serving, self.waiting) = (blend(self.serving, serving, 0.1), blend(self.waiting, waiting, 0.1));
         let fullness = 2.0 * self.waiting / (self.serving + 2.0 * self.waiting);
-        self.concurrency =
-            if fullness > 0.5 { self.serving / fullness } else { self.concurrency.max(2.0 * self.serving) }.max(1.0);
+        self.at_once =
+            if fullness > 0.5 { self.serving / fullness } else { self.at_once.max(2.0 * self.serving) }.max(1.0);
     }
 }
 
@@ -182,21 +176,21 @@ impl Batch {
 }
 
 impl Estimate {
-    fn new(guess: Vec<OperatingPoint>, crowd: Option<Crowd>) -> Self {
+    fn new(guess: Vec<OperatingPoint>, concurrency: Option<Concurrency>) -> Self {
         let top = guess.last().map_or(1, |point| point.clock_mhz);
         let clocks: Vec<_> = guess.iter().map(|point| f64::from(point.clock_mhz) / f64::from(top)).collect();
-        Self { latency: Belief::new(1, &clocks), energy: Belief::new(2, &clocks), guess, crowd, answers: 0.0 }
+        Self { latency: Correction::new(1, &clocks), energy: Correction::new(2, &clocks), guess, concurrency, answers: 0.0 }
     }
 
     /// Guesses a curve from the first batch. Time is guessed to grow as fast as the clock falls, which is the worst
-    /// case. Energy follows the square of a voltage that is flat up to two thirds of the top clock.
+    /// case. Energy follows the square of the voltage.
     fn first(clocks: &[u32], batch: &Batch) -> Option<Self> {
         let (answers, seconds) = batch.totals();
         let cycles: f64 = batch.answers.iter().zip(clocks).map(|(answers, mhz)| answers / f64::from(*mhz)).sum();
         let watts = if batch.joules > 0.0 { batch.joules / seconds } else { 100.0 };
         let point = |&clock_mhz: &u32| {
             let share = f64::from(clock_mhz) / f64::from(clocks[clocks.len() - 1]);
-            let voltage = 0.8 + 0.6 * (share - 2.0 / 3.0).max(0.0);
+            let voltage = voltage(share);
             let latency = Duration::try_from_secs_f64(batch.service_seconds / cycles / f64::from(clock_mhz)).ok()?;
             let idle_watts = watts / 2.0 * voltage.powi(2) * (0.9 + 0.1 * share);
             let joules = watts / 2.0 * seconds / answers * voltage.powi(2);
@@ -204,12 +198,12 @@ impl Estimate {
             Some(OperatingPoint { clock_mhz, capacity, latency, idle_watts, watts: idle_watts + joules * capacity })
         };
         let guess: Vec<_> = clocks.iter().map(point).collect::<Option<_>>()?;
-        let crowd = Crowd {
+        let concurrency = Concurrency {
             serving: batch.service_seconds / seconds,
             waiting: batch.queue_seconds / seconds,
-            concurrency: 1.0,
+            at_once: 1.0,
         };
-        (answers >= 4.0 && guess.iter().all(OperatingPoint::is_sane)).then(|| Self::new(guess, Some(crowd)))
+        (answers >= 4.0 && guess.iter().all(OperatingPoint::is_sane)).then(|| Self::new(guess, Some(concurrency)))
     }
 
     fn learn(&mut self, batch: &Batch) {
@@ -223,7 +217,7 @@ impl Estimate {
         self.latency.observe(&time, batch.service_seconds, 0.3 / answers.max(1.0).sqrt());
         self.energy.observe(&energy.concat(), batch.joules, 0.3 / answers.max(4.0) + 0.1 / seconds);
         self.answers += answers;
-        self.crowd.iter_mut().for_each(|it| it.observe(batch.service_seconds / seconds, batch.queue_seconds / seconds));
+        self.concurrency.iter_mut().for_each(|it| it.observe(batch.service_seconds / seconds, batch.queue_seconds / seconds));
     }
 
     fn points(&self) -> Vec<OperatingPoint> {
@@ -232,7 +226,7 @@ impl Estimate {
             let idle_watts = guess.idle_watts * self.energy.factor(index);
             let joules = guess.joules() * self.energy.factor(self.guess.len() + index);
             let latency = guess.latency.mul_f64(slowness);
-            let capacity = guess.capacity / slowness * self.crowd.map_or(1.0, |crowd| crowd.concurrency);
+            let capacity = guess.capacity / slowness * self.concurrency.map_or(1.0, |it| it.at_once);
             OperatingPoint { latency, capacity, idle_watts, watts: idle_watts + joules * capacity, ..*guess }
         };
         self.guess.iter().enumerate().map(corrected).collect()

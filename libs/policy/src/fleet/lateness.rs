@@ -1,0 +1,181 @@
+//! What a service does when its routers see a target missed. Its clocks are released first. If it is still late then,
+//! its replicas can do less than their profile says, and it gets another.
+
+use std::time::Duration;
+
+/// Lateness is averaged over this time.
+const MEMORY: Duration = Duration::from_secs(60);
+/// A target is missed once its late tokens exceed the allowance by this many for each request that is in flight at a
+/// replica, since one slow step or one burst makes them all late at once.
+const EXCESS: f64 = 8.0;
+/// Clocks are released, and a new replica takes its share, within this time.
+const SETTLING: Duration = Duration::from_secs(30);
+/// Clocks stay released until the service has been on time for this long. Each relapse doubles that, so many times.
+const HOLD: (Duration, u32) = (Duration::from_secs(30), 5);
+/// A relapse counts, and a load that was too much is avoided, for this long.
+const LESSON: Duration = Duration::from_mins(30);
+/// With no more requests than this in flight at each replica, none is late for waiting, so another would not help.
+const CROWDED: f64 = 1.5;
+
+/// A sample is what a service's routers report of its GPU replicas, summed.
+#[derive(Clone, Debug, Default)]
+pub struct Sample {
+    pub rate: f64,
+    pub in_flight: f64,
+    /// This many replicas get traffic.
+    pub replicas: usize,
+    pub targets: Vec<Timed>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Timed {
+    pub per_second: f64,
+    pub late_per_second: f64,
+    pub allowed_share: f64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Lateness {
+    last: Option<Duration>,
+    /// Each target has its recent late tokens beyond the allowance.
+    excesses: Vec<f64>,
+    episode: Option<Episode>,
+    /// The last episode ended at this time, and this many came soon after another.
+    relapses: Option<(Duration, u32)>,
+    overload: Option<Overload>,
+}
+
+/// The clocks are released during an episode.
+#[derive(Clone, Debug)]
+struct Episode {
+    last_late: Duration,
+    /// The samples since this time are summed, each weighted by its seconds.
+    since: Duration,
+    requests: f64,
+    in_flight: f64,
+    /// Each target has what was timed, and what was late.
+    totals: Vec<(f64, f64)>,
+    /// The first window is left out, since it began at the lower clocks.
+    is_settled: bool,
+}
+
+/// This share of what a target timed was late at the top clock, with this rate at each replica.
+#[derive(Clone, Copy, Debug)]
+struct Overload {
+    at: Duration,
+    rate: f64,
+    rate_of_each: f64,
+    late_share: f64,
+}
+
+impl Episode {
+    fn new(now: Duration, is_settled: bool) -> Self {
+        Self { last_late: now, since: now, requests: 0.0, in_flight: 0.0, totals: Vec::new(), is_settled }
+    }
+}
+
+impl Lateness {
+    pub fn observe(&mut self, now: Duration, sample: &Sample) {
+        let elapsed = self.last.replace(now).map_or(Duration::ZERO, |last| now.saturating_sub(last).min(SETTLING));
+        let seconds = elapsed.as_secs_f64();
+        let kept = 1.0 - elapsed.div_duration_f64(MEMORY);
+        let limit = EXCESS * (sample.in_flight / sample.replicas.max(1) as f64).max(1.0);
+        self.excesses.resize(sample.targets.len(), 0.0);
+        let mut is_late = false;
+        for (excess, timed) in self.excesses.iter_mut().zip(&sample.targets) {
+            let beyond = timed.late_per_second - timed.per_second * timed.allowed_share;
+            *excess = *excess * kept + beyond * seconds;
+            is_late |= *excess > limit && beyond > 0.0;
+        }
+        self.relapses.take_if(|(at, _)| now.saturating_sub(*at) > LESSON && self.episode.is_none());
+        self.overload.take_if(|overload| now.saturating_sub(overload.at) > LESSON);
+        if is_late {
+            self.episode.get_or_insert_with(|| Episode::new(now, false)).last_late = now;
+        }
+        let relapses = self.relapses.map_or(0, |(_, count)| count);
+        if self.episode.take_if(|it| now.saturating_sub(it.last_late) > HOLD.0 * (1 << relapses)).is_some() {
+            self.relapses = Some((now, (relapses + 1).min(HOLD.1)));
+        }
+        self.judge_load(now, sample, seconds);
+    }
+
+    fn judge_load(&mut self, now: Duration, sample: &Sample, seconds: f64) {
+        let Some(episode) = &mut self.episode else { return };
+        episode.requests += sample.rate * seconds;
+        episode.in_flight += sample.in_flight * seconds;
+        episode.totals.resize(sample.targets.len(), (0.0, 0.0));
+        for ((timed, late), sampled) in episode.totals.iter_mut().zip(&sample.targets) {
+            *timed += sampled.per_second * seconds;
+            *late += sampled.late_per_second * seconds;
+        }
+        let window = now.saturating_sub(episode.since);
+        if window < SETTLING {
+            return;
+        }
+        let ended = std::mem::replace(episode, Episode { last_late: episode.last_late, ..Episode::new(now, true) });
+        let replicas = sample.replicas.max(1) as f64;
+        let missed = ended.totals.iter().zip(&sample.targets).filter(|((timed, late), it)| *late > timed * it.allowed_share + 2.0);
+        let late_share = missed.map(|((timed, late), _)| late / timed).fold(0.0, f64::max);
+        let rate = ended.requests / window.as_secs_f64();
+        let is_crowded = ended.in_flight / window.as_secs_f64() > CROWDED * replicas;
+        // A target that no replica can keep would otherwise add them without end.
+        let may_help = self.overload.is_none_or(|it| late_share > 0.5 || late_share < 0.7 * it.late_share || rate > 1.2 * it.rate);
+        if ended.is_settled && late_share > 0.0 && is_crowded && may_help && sample.replicas >= self.fewest_replicas(rate) {
+            self.overload = Some(Overload { at: now, rate, rate_of_each: rate / replicas, late_share });
+        }
+    }
+
+    /// Returns true while the service's clocks must be left alone.
+    pub fn is_late(&self) -> bool {
+        self.episode.is_some()
+    }
+
+    /// Returns the fewest replicas that give each of them less than what was seen to be too much.
+    pub fn fewest_replicas(&self, rate: f64) -> usize {
+        self.overload.map_or(0, |it| (rate / (0.95 * it.rate_of_each)).ceil() as usize)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Runs a service at 10 requests a second, with as many replicas as it is told to have. `late_share` takes the
+    /// second and the replicas. Returns whether it is late at each second, and its replicas.
+    fn run(seconds: u64, in_flight: f64, late_share: impl Fn(u64, usize) -> f64) -> Vec<(bool, usize)> {
+        let mut lateness = Lateness::default();
+        let mut replicas = 1;
+        let second = |second| {
+            let timed = Timed { per_second: 10.0, late_per_second: 10.0 * late_share(second, replicas), allowed_share: 0.01 };
+            lateness.observe(Duration::from_secs(second), &Sample { rate: 10.0, in_flight, replicas, targets: vec![timed] });
+            replicas = lateness.fewest_replicas(10.0).max(1);
+            (lateness.is_late(), replicas)
+        };
+        (0..seconds).map(second).collect()
+    }
+
+    #[test]
+    fn what_the_percentile_allows_changes_nothing() {
+        assert!(run(900, 1.0, |second, _| if second % 60 == 0 { 0.5 } else { 0.0 }).iter().all(|it| *it == (false, 1)));
+    }
+
+    #[test]
+    fn lateness_that_the_top_clock_cures_adds_no_replica_and_a_relapse_is_held_for_longer() {
+        let states = run(600, 2.0, |second, _| f64::from((100..110).contains(&(second % 200))));
+        let late_for = |from: usize| states[from..from + 200].iter().filter(|(is_late, _)| *is_late).count();
+        assert_eq!([late_for(0), late_for(200)], [39, 69]);
+        assert!(states.iter().all(|(_, replicas)| *replicas == 1));
+    }
+
+    #[test]
+    fn lateness_at_the_top_clock_adds_replicas_until_it_ends() {
+        let states = run(900, 20.0, |_, replicas| [1.0, 0.9, 0.2, 0.0][replicas.min(4) - 1]);
+        assert_eq!([states[30], states[899]], [(true, 1), (false, 4)]);
+    }
+
+    #[test]
+    fn a_target_that_replicas_cannot_help_adds_one_at_most() {
+        assert_eq!(run(900, 4.0, |_, _| 0.2)[899], (true, 2));
+        assert_eq!(run(900, 1.0, |_, _| 1.0)[899], (true, 1));
+    }
+}
