@@ -53,7 +53,7 @@ pub struct OnlineInferenceSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 253))]
     pub profile: Option<String>,
-    /// How the CPU replicas follow the load.
+    /// How replicas follow the load, and how they leave.
     #[serde(default)]
     pub scaling: Scaling,
     /// When cores or GPUs are short, higher priorities are served first.
@@ -84,12 +84,14 @@ pub struct Scaling {
     pub down_after: Span,
     /// How long a router holds a request while there is no replica, as when the service wakes from zero.
     pub hold_for: Span,
+    /// How long a replica or a router that is to go may take to finish the requests that it has.
+    pub drain_for: Span,
 }
 
 impl Default for Scaling {
     fn default() -> Self {
         let minutes = |count| Span(std::time::Duration::from_mins(count));
-        Self { down_after: minutes(5), hold_for: minutes(2) }
+        Self { down_after: minutes(5), hold_for: minutes(2), drain_for: minutes(10) }
     }
 }
 

@@ -102,6 +102,7 @@ impl Pool {
             gpu_requests_per_second: state.on_gpus.per_second(now),
             core_seconds: state.core_seconds,
             pods: in_use.map(|(_, replica)| replica.backend.pod.clone()).collect(),
+            ..RouterLoad::default()
         }
     }
 

@@ -60,6 +60,7 @@ const EDITS: [(&str, &str, &[Edit]); 7] = [
             ("cpu.template", TEMPLATE, Shows),
             ("scaling.downAfter", "2s", Waits),
             ("scaling.holdFor", "9s", Shows),
+            ("scaling.drainFor", "9s", Shows),
             ("priority", "5", Shows),
             ("mode", "Observe", Shows),
             ("pod.labels", "{team: a}", Shows),
