@@ -8,7 +8,7 @@ use gleaner_policy::{
         profile::{Metric, Profile, Target},
     },
     fleet::{
-        balance::{self, Outcome, Ticket},
+        balance::{self, Outcome, Request, Targets, Ticket},
         scaling::{ActiveReplicas, Rate},
     },
 };
@@ -97,9 +97,11 @@ impl<'a> Replay<'a> {
                     .iter()
                     .enumerate()
                     .map(|(index, it)| (index, &it.seen, (index + 1).saturating_sub(active) as u32));
-                let chosen = balance::choose(time(now), targets[0].latency, offered).expect("there is a replica");
+                let request = Request::default();
+                let chosen =
+                    balance::choose(time(now), &Targets::of(&targets), &request, offered).expect("there is a replica");
                 let Replica { gpu, seen, .. } = &mut replicas[chosen];
-                gpu.accept(seen.begin(time(now)));
+                gpu.accept(seen.begin(time(now), &request));
                 rate.count(time(now));
                 continue;
             }

@@ -30,7 +30,7 @@ mod tests {
     use std::{collections::VecDeque, time::Duration};
 
     use super::*;
-    use crate::fleet::balance::{self, Outcome, Replica, Ticket};
+    use crate::fleet::balance::{self, Outcome, Replica, Request, Targets, Ticket};
 
     /// Sends random arrivals through the router's own choice, to replicas that each serve one request at a time.
     fn routed(groups: &[Group], rate: f64) -> Vec<f64> {
@@ -38,6 +38,7 @@ mod tests {
         let mut queues = vec![VecDeque::<(Duration, Ticket)>::new(); groups.len()];
         let mut counts = vec![0.0; groups.len()];
         let mut now = Duration::ZERO;
+        let targets = Targets { latency: Some(Duration::from_millis(200)), ..Targets::default() };
         let mut seed = 1_u64;
         for _ in 0..20_000 {
             seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
@@ -48,10 +49,10 @@ mod tests {
                 }
             }
             let replicas = seen.iter().zip(groups).enumerate().map(|(index, (it, group))| (index, it, group.tier));
-            let index = balance::choose(now, Duration::from_millis(200), replicas).unwrap();
+            let index = balance::choose(now, &targets, &Request::default(), replicas).unwrap();
             let start = queues[index].back().map_or(now, |(end, _)| *end);
             let end = start + Duration::from_secs_f64(1.0 / groups[index].capacity);
-            queues[index].push_back((end, seen[index].begin(now)));
+            queues[index].push_back((end, seen[index].begin(now, &Request::default())));
             counts[index] += 1.0;
         }
         counts.into_iter().map(|count| count / now.as_secs_f64()).collect()
