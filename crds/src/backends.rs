@@ -1,11 +1,12 @@
-//! The list of replicas that the operator hands to a service's routers, in a ConfigMap.
+//! The list of replicas that the operator hands to a service's routers, in a ConfigMap. Routers ignore fields that
+//! they do not know, so adding one needs no new version.
 
-use std::{net::SocketAddr, time::Duration};
+use std::net::SocketAddr;
 
 use k8s_openapi::api::core::v1::PodSpec;
 use serde::{Deserialize, Serialize};
 
-use crate::{Scaling, Span};
+use crate::{Objective, Scaling, Span};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -14,6 +15,13 @@ pub struct Backends {
     pub backends: Vec<Backend>,
     /// This is the tightest of the service's latency targets.
     pub target: Option<Span>,
+    /// This is the service's `spec.slo`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub objectives: Vec<Objective>,
+    /// These pods have lost their cores, whether they are still listed or not. Only a request that is stuck at one of
+    /// them is also sent to another replica.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub displaced: Vec<String>,
     /// A request may wait this long for a replica to appear.
     pub hold_for: Span,
 }
@@ -21,16 +29,18 @@ pub struct Backends {
 impl Backends {
     pub const KEY: &str = "backends.json";
     pub const VERSION: u32 = 1;
-
-    /// Returns the time by which a router judges that a replica has stalled.
-    pub fn stall_timeout(&self) -> Duration {
-        self.target.map_or(Duration::from_secs(60), |target| target.0)
-    }
 }
 
 impl Default for Backends {
     fn default() -> Self {
-        Self { version: Self::VERSION, backends: Vec::new(), target: None, hold_for: Scaling::default().hold_for }
+        Self {
+            version: Self::VERSION,
+            backends: Vec::new(),
+            target: None,
+            objectives: Vec::new(),
+            displaced: Vec::new(),
+            hold_for: Scaling::default().hold_for,
+        }
     }
 }
 

@@ -32,6 +32,8 @@ pub const ONLINE_INFERENCE_LABEL: &str = "gleaner.dev/online-inference";
 pub const OFFLINE_INFERENCE_LABEL: &str = "gleaner.dev/offline-inference";
 /// On the pods of an `OnlineInference`, this label is `surplus`, `reserved`, `gpu` or `router`.
 pub const ROLE_LABEL: &str = "gleaner.dev/role";
+/// A replica carries this label while it is meant to get traffic, so that a user's own gateway can select it.
+pub const ACTIVE_LABEL: (&str, &str) = ("gleaner.dev/active", "true");
 pub const REVISION_LABEL: &str = "gleaner.dev/revision";
 
 /// The value `"false"` keeps a pod from lending, whatever selects it.

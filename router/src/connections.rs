@@ -13,12 +13,14 @@ use hyper_util::{
     rt::{TokioExecutor, TokioTimer},
 };
 
-use crate::upload::Replay;
+use crate::{memory, upload::Replay};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A lost node sends no reset, so a connection is closed after this long without a TCP acknowledgement.
 const PEER_TIMEOUT: Duration = Duration::from_secs(10);
-const MOST_IDLE: usize = 512;
+const MOST_IDLE: usize = 256;
+/// Uvicorn, which vLLM runs on, closes an idle connection after 5 s, and a request sent just then would be dropped.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub struct Connections {
     http: Upstream,
@@ -66,8 +68,14 @@ impl Upstream {
         connector.set_keepalive(Some(PEER_TIMEOUT / 2));
         connector.set_keepalive_interval(Some(Duration::from_secs(1)));
         connector.set_tcp_user_timeout(Some(PEER_TIMEOUT));
+        connector.set_recv_buffer_size(Some(memory::SOCKET_BUFFER_BYTES as usize));
         let client = Client::builder(TokioExecutor::new())
             .http2_only(is_http2)
+            .http1_max_buf_size(memory::BUFFER_BYTES)
+            .http2_max_send_buf_size(memory::BUFFER_BYTES)
+            .http2_initial_stream_window_size(memory::STREAM_WINDOW_BYTES)
+            .http2_initial_connection_window_size(memory::CONNECTION_WINDOW_BYTES)
+            .pool_idle_timeout(IDLE_TIMEOUT)
             .pool_timer(TokioTimer::new())
             .pool_max_idle_per_host(MOST_IDLE)
             .build(connector);

@@ -1,31 +1,36 @@
 //! `gleaner-router`: the load balancer of one online service.
 
+mod activity;
+mod attempt;
 mod connections;
+mod grpc;
+mod headers;
+mod inspect;
 mod list;
+mod listener;
+mod load;
+mod memory;
 mod metrics;
 mod pool;
 mod proxy;
 mod refusal;
 mod reply;
+mod request;
+mod sequences;
 #[cfg(test)]
 mod tests;
+mod tokens;
 mod upload;
 
-use std::{convert::Infallible, net::SocketAddr, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use axum::{Json, Router, routing::get};
 use clap::Parser;
 use gleaner_telemetry::{Component, reports::RouterLoad};
-use hyper::service::service_fn;
-use hyper_util::{
-    rt::{TokioExecutor, TokioIo},
-    server::conn::auto,
-};
 use kube::{Api, Client};
-use tokio::{net::TcpListener, sync::watch};
 
-use self::{pool::Pool, proxy::Proxy};
+use self::{listener::Limits, pool::Pool};
 
 #[derive(Parser)]
 #[command(name = "gleaner-router", version, about = "Spreads one service's requests over its replicas")]
@@ -60,8 +65,7 @@ async fn run(options: Options) -> anyhow::Result<()> {
     let for_load = pool.clone();
     let load = Router::new().route(RouterLoad::PATH, get(async move || Json(for_load.load())));
     component.serve_routes_and(load, options.metrics_listen).await?;
-    let listener =
-        TcpListener::bind(options.listen).await.with_context(|| format!("cannot listen on {}", options.listen))?;
+    let listener = listener::bind(options.listen).with_context(|| format!("cannot listen on {}", options.listen))?;
     if let Some(path) = &options.backends_file {
         pool.set(list::read(path).with_context(|| format!("cannot read {}", path.display()))?);
         component.set_ready(true);
@@ -74,51 +78,8 @@ async fn run(options: Options) -> anyhow::Result<()> {
         component.shutdown.cancelled().await;
         tokio::time::sleep(options.linger).await;
     };
-    serve(listener, Proxy::new(pool), stopping).await;
+    listener::serve(listener, pool, Limits::default(), stopping).await;
     Ok(())
-}
-
-/// Serves connections until `stopping` completes, and then finishes the requests in flight before it returns.
-async fn serve(listener: TcpListener, proxy: Proxy, stopping: impl Future) {
-    let proxy = Arc::new(proxy);
-    let connections = watch::Sender::new(());
-    let mut server = auto::Builder::new(TokioExecutor::new());
-    server.http2().max_concurrent_streams(1024);
-    let accept = async {
-        loop {
-            let stream = match listener.accept().await {
-                Ok((stream, _)) => stream,
-                Err(error) => {
-                    tracing::warn!(%error, "cannot accept a connection");
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                    continue;
-                }
-            };
-            _ = stream.set_nodelay(true);
-            let proxy = proxy.clone();
-            let service = service_fn(move |request| {
-                let proxy = proxy.clone();
-                async move { Ok::<_, Infallible>(proxy.handle(request).await) }
-            });
-            let connection = server.serve_connection(TokioIo::new(stream), service).into_owned();
-            let mut closing = connections.subscribe();
-            tokio::spawn(async move {
-                tokio::pin!(connection);
-                tokio::select! {
-                    _ = &mut connection => return,
-                    _ = closing.changed() => connection.as_mut().graceful_shutdown(),
-                }
-                _ = connection.await;
-            });
-        }
-    };
-    tokio::select! {
-        () = accept => {}
-        _ = stopping => {}
-    }
-    drop(listener);
-    connections.send_replace(());
-    connections.closed().await;
 }
 
 /// Locks a mutex and ignores poisoning, since no critical section here can leave its data half changed.

@@ -2,9 +2,9 @@
 
 use hyper::{Response, StatusCode, body::Bytes, header};
 
+use crate::grpc;
+
 pub const MAX_BODY_BYTES: usize = 32 << 20;
-pub const GRPC_STATUS: &str = "grpc-status";
-pub const GRPC_UNAVAILABLE: &str = "14";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
@@ -18,6 +18,8 @@ pub enum Refusal {
     NoReplica,
     #[error("the replica closed the connection without answering, and the request cannot be sent again")]
     NoAnswer,
+    #[error("the replica that holds this sequence cannot be reached, so start the sequence again")]
+    SequenceLost,
 }
 
 impl Refusal {
@@ -25,7 +27,7 @@ impl Refusal {
         match self {
             Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Self::Truncated => StatusCode::BAD_REQUEST,
-            Self::NoAnswer => StatusCode::BAD_GATEWAY,
+            Self::NoAnswer | Self::SequenceLost => StatusCode::BAD_GATEWAY,
             Self::Full | Self::NoReplica => StatusCode::SERVICE_UNAVAILABLE,
         }
     }
@@ -36,7 +38,7 @@ impl Refusal {
             response = response.header(header::RETRY_AFTER, "1");
         }
         let response = if is_grpc {
-            let response = response.header(GRPC_STATUS, GRPC_UNAVAILABLE).header("grpc-message", self.to_string());
+            let response = response.header(grpc::STATUS, grpc::UNAVAILABLE).header("grpc-message", self.to_string());
             response.header(header::CONTENT_TYPE, "application/grpc").body(None)
         } else {
             let body = serde_json::json!({"error": self.to_string()}).to_string();

@@ -9,16 +9,14 @@ use std::{
 
 use http_body_util::BodyExt;
 use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
+    grpc::{self, Call},
     lock,
+    memory::{Blocks, Memory},
     refusal::{MAX_BODY_BYTES, Refusal},
 };
 
-pub const BUFFER_BYTES: usize = 128 << 20;
-/// Each request is charged this much buffer space besides its body, which bounds the number of requests.
-const OVERHEAD_BYTES: usize = 32 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Upload(Arc<Mutex<BodyBuffer>>);
@@ -26,10 +24,10 @@ pub struct Upload(Arc<Mutex<BodyBuffer>>);
 struct BodyBuffer {
     /// The source is `None` once it has all been read.
     source: Option<Incoming>,
-    /// The frames are `None` once the body cannot be sent again.
-    frames: Option<Vec<Bytes>>,
-    bytes: usize,
-    room: OwnedSemaphorePermit,
+    /// Nothing is kept once the body cannot be sent again.
+    kept: Option<Blocks>,
+    /// A gRPC call is told of all that is read from the source.
+    call: Option<Arc<Call>>,
     /// Only the latest reader, which has this number, may take from the source.
     reader: u32,
     /// The client broke off its upload, which is no fault of a replica.
@@ -46,36 +44,63 @@ pub struct Replay {
 
 impl Upload {
     /// Keeps a body as it streams through, since a gRPC client may wait for a response before it sends the rest.
-    pub fn streamed(source: Incoming, buffer: &Arc<Semaphore>) -> Result<Self, Refusal> {
-        Ok(Self(Arc::new(BodyBuffer::new(Some(source), buffer)?.into())))
+    pub fn streamed(source: Incoming, call: Arc<Call>, memory: &Memory) -> Self {
+        Self::new(Some(source), Blocks::new(memory), Some(call))
     }
 
-    pub async fn whole(mut source: Incoming, buffer: &Arc<Semaphore>) -> Result<Self, Refusal> {
+    /// Does the same, but first waits for the start of the first message, which it also returns.
+    pub async fn peeked(mut source: Incoming, call: Arc<Call>, memory: &Memory) -> Result<(Self, Bytes), Refusal> {
+        let mut kept = Blocks::new(memory);
+        while call.messages() == 0
+            && kept.len() < grpc::PEEK_BYTES
+            && let Some(data) = next_data(&mut source).await?
+        {
+            call.receive(&data);
+            kept.push(&data)?;
+        }
+        let start = kept.joined();
+        Ok((Self::new(Some(source).filter(|it| !it.is_end_stream()), kept, Some(call)), start))
+    }
+
+    pub async fn whole(mut source: Incoming, memory: &Memory) -> Result<Self, Refusal> {
         if source.size_hint().lower() > MAX_BODY_BYTES as u64 {
             return Err(Refusal::TooLarge);
         }
-        let mut buffered = BodyBuffer::new(None, buffer)?;
         let read = async {
-            while !source.is_end_stream()
-                && let Some(frame) = source.frame().await
-            {
-                frame.map_err(|_| Refusal::Truncated)?.data_ref().map_or(Ok(()), |data| buffered.keep(data))?;
+            let mut kept = Blocks::new(memory);
+            while let Some(data) = next_data(&mut source).await? {
+                if kept.len() == 0 && source.is_end_stream() {
+                    return Ok(kept.only(data));
+                }
+                kept.push(&data)?;
             }
-            Ok(())
+            Ok(kept)
         };
-        tokio::time::timeout(BODY_TIMEOUT, read).await.unwrap_or(Err(Refusal::Truncated))?;
-        Ok(Self(Arc::new(buffered.into())))
+        match tokio::time::timeout(BODY_TIMEOUT, read).await.unwrap_or(Err(Refusal::Truncated)) {
+            Ok(kept) => Ok(Self::new(None, kept, None)),
+            Err(Refusal::Full) => Err(refuse_as_full(source).await),
+            Err(refusal) => Err(refusal),
+        }
+    }
+
+    fn new(source: Option<Incoming>, kept: Blocks, call: Option<Arc<Call>>) -> Self {
+        Self(Arc::new(BodyBuffer { source, kept: Some(kept), call, reader: 0, is_broken: false }.into()))
+    }
+
+    /// Returns what is kept of the body, in one piece.
+    pub fn joined(&self) -> Bytes {
+        lock(&self.0).kept.as_mut().map(Blocks::joined).unwrap_or_default()
     }
 
     pub fn replay(&self) -> Option<Replay> {
         let mut buffered = lock(&self.0);
-        let kept = buffered.frames.clone()?.into_iter();
+        let kept = buffered.kept.as_mut()?.pieces().to_vec().into_iter();
         buffered.reader += 1;
         Some(Replay { buffered: self.0.clone(), reader: buffered.reader, kept, is_whole: buffered.source.is_none() })
     }
 
     pub fn is_kept(&self) -> bool {
-        lock(&self.0).frames.is_some()
+        lock(&self.0).kept.is_some()
     }
 
     /// Returns true if the whole body has arrived. Only then can it be sent to two replicas at once.
@@ -88,35 +113,32 @@ impl Upload {
     }
 }
 
-/// Frees the kept frames. A response has begun by now, so a stream that goes on need not be kept.
+/// Frees what was kept. A response has begun by now, so a stream that goes on need not be kept.
 impl Drop for Upload {
     fn drop(&mut self) {
-        lock(&self.0).forget();
+        lock(&self.0).kept = None;
     }
 }
 
+/// Discards the rest of a body. A client that is still sending would otherwise get a reset in place of the refusal.
+pub async fn refuse_as_full(mut source: Incoming) -> Refusal {
+    let discard = async { while let Ok(Some(_)) = next_data(&mut source).await {} };
+    _ = tokio::time::timeout(BODY_TIMEOUT, discard).await;
+    Refusal::Full
+}
+
+async fn next_data(source: &mut Incoming) -> Result<Option<Bytes>, Refusal> {
+    if source.is_end_stream() {
+        return Ok(None);
+    }
+    let frame = source.frame().await.transpose().map_err(|_| Refusal::Truncated)?;
+    Ok(frame.and_then(|frame| frame.into_data().ok()))
+}
+
 impl BodyBuffer {
-    fn new(source: Option<Incoming>, buffer: &Arc<Semaphore>) -> Result<Self, Refusal> {
-        let room = buffer.clone().try_acquire_many_owned(OVERHEAD_BYTES as u32).map_err(|_| Refusal::Full)?;
-        Ok(Self { source, frames: Some(Vec::new()), bytes: 0, room, reader: 0, is_broken: false })
-    }
-
-    fn keep(&mut self, data: &Bytes) -> Result<(), Refusal> {
-        let Some(frames) = &mut self.frames else { return Ok(()) };
-        self.bytes += data.len();
-        if self.bytes > MAX_BODY_BYTES {
-            return Err(Refusal::TooLarge);
-        }
-        // A frame of one byte costs more than that to keep.
-        let cost = data.len().max(64) as u32;
-        self.room.merge(self.room.semaphore().clone().try_acquire_many_owned(cost).map_err(|_| Refusal::Full)?);
-        frames.push(data.clone());
-        Ok(())
-    }
-
-    fn forget(&mut self) {
-        self.frames = None;
-        drop(self.room.split(self.room.num_permits() - OVERHEAD_BYTES));
+    fn receive(&mut self, data: &[u8]) {
+        self.call.iter().for_each(|call| call.receive(data));
+        self.kept.take_if(|kept| kept.push(data).is_err());
     }
 }
 
@@ -140,9 +162,9 @@ impl Body for Replay {
             buffered.source = None;
         }
         match &frame {
-            Some(Ok(frame)) if frame.data_ref().is_some_and(|data| buffered.keep(data).is_err()) => buffered.forget(),
+            Some(Ok(frame)) => frame.data_ref().into_iter().for_each(|data| buffered.receive(data)),
             Some(Err(_)) => buffered.is_broken = true,
-            _ => {}
+            None => {}
         }
         Poll::Ready(frame.map(|frame| frame.map_err(|_| Refusal::Truncated)))
     }

@@ -1,7 +1,17 @@
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+//! The router, on loopback, in front of replicas that the tests script.
+
+mod forwarding;
+mod generation;
+mod limits;
+mod sequences;
+
+use std::{
+    convert::Infallible,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use axum::{body::Body, extract::Request, http::StatusCode, response::Response};
-use futures::{SinkExt, StreamExt, channel::mpsc};
+use futures::{FutureExt, SinkExt, StreamExt, channel::mpsc};
 use gleaner_crds::{Backend, Backends, Span};
 use gleaner_policy::fleet::balance::RetryBudget;
 use http_body_util::{BodyExt, StreamBody};
@@ -9,8 +19,13 @@ use hyper::{
     HeaderMap,
     body::{Bytes, Frame, Incoming},
 };
-use hyper_util::client::legacy::Client;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+    time::sleep,
+};
 
 use super::*;
 
@@ -78,18 +93,92 @@ fn list(replicas: &[SocketAddr]) -> Backends {
     }
 }
 
+fn on_gpus(replicas: &[SocketAddr]) -> Backends {
+    let mut list = list(replicas);
+    list.backends.iter_mut().for_each(|backend| (backend.cores, backend.tier) = (None, 1));
+    list
+}
+
+/// Starts replicas that answer with their own numbers.
+async fn numbered_replicas(count: usize) -> Vec<SocketAddr> {
+    let start = |number: usize| replica(Router::new().fallback(async move || number.to_string()));
+    futures::future::join_all((0..count).map(start)).await
+}
+
+/// A script stands for a replica whose every answer the test writes.
+struct Script {
+    address: SocketAddr,
+    requests: mpsc::UnboundedReceiver<(Request, futures::channel::oneshot::Sender<Response>)>,
+}
+
+type Frames = mpsc::UnboundedSender<Result<Bytes, std::io::Error>>;
+
+impl Script {
+    async fn start() -> Self {
+        let (sender, requests) = mpsc::unbounded();
+        let routes = Router::new().fallback(async move |request: Request| {
+            let (answer, answered) = futures::channel::oneshot::channel::<Response>();
+            sender.unbounded_send((request, answer)).unwrap();
+            answered.await.unwrap_or_default()
+        });
+        Self { address: replica(routes).await, requests }
+    }
+
+    /// Begins the answer to the next request, and returns the way to write its body.
+    async fn stream(&mut self, kind: &str) -> Frames {
+        let (request, answer) = self.requests.next().await.unwrap();
+        tokio::spawn(request.into_body().collect());
+        let (frames, body) = mpsc::unbounded();
+        answer.send(Response::builder().header("content-type", kind).body(Body::from_stream(body)).unwrap()).unwrap();
+        frames
+    }
+}
+
 async fn router(list: Backends) -> (SocketAddr, Arc<Pool>) {
-    let pool = Arc::new(Pool::new(&Component::default()));
-    let (listener, address) = listen().await;
+    router_of(&Component::default(), Limits::default(), list, std::future::pending()).0
+}
+
+fn router_of(
+    component: &Component,
+    limits: Limits,
+    list: Backends,
+    stopping: impl Future<Output = ()> + Send + 'static,
+) -> ((SocketAddr, Arc<Pool>), tokio::task::JoinHandle<()>) {
+    let pool = Arc::new(Pool::new(component));
+    let listener = listener::bind("127.0.0.1:0".parse().unwrap()).unwrap();
     pool.set(list);
-    tokio::spawn(serve(listener, Proxy::new(pool.clone()), std::future::pending::<()>()));
-    (address, pool)
+    ((listener.local_addr().unwrap(), pool.clone()), tokio::spawn(listener::serve(listener, pool, limits, stopping)))
 }
 
 async fn send(router: SocketAddr, is_http2: bool, kind: &str, body: Body) -> hyper::Response<Incoming> {
-    let request = hyper::Request::post(format!("http://{router}/v1/x?a=1")).header("content-type", kind);
+    send_to(router, "/v1/x?a=1", is_http2, kind, body).await
+}
+
+async fn send_to(router: SocketAddr, path: &str, is_http2: bool, kind: &str, body: Body) -> hyper::Response<Incoming> {
+    let request = hyper::Request::post(format!("http://{router}{path}")).header("content-type", kind);
     let client = Client::builder(TokioExecutor::new()).http2_only(is_http2).build_http();
     client.request(request.body(body).unwrap()).await.unwrap()
+}
+
+async fn post_json(router: SocketAddr, path: &str, body: Value) -> hyper::Response<Incoming> {
+    send_to(router, path, false, "application/json", body.to_string().into()).await
+}
+
+async fn get_text(address: SocketAddr, path: &str) -> (u16, String) {
+    let client = Client::builder(TokioExecutor::new()).build_http::<Body>();
+    text(client.get(format!("http://{address}{path}").parse().unwrap()).await.unwrap()).await
+}
+
+async fn metric(component: &Component, series: &str) -> f64 {
+    let page = get_text(replica(component.routes()).await, "/metrics").await.1;
+    let prefix = format!("gleaner_router_{series} ");
+    page.lines().find_map(|line| line.strip_prefix(&prefix)).map_or(0.0, |value| value.parse().unwrap())
+}
+
+async fn until(is_so: impl Fn() -> bool) {
+    while !is_so() {
+        sleep(Duration::from_millis(1)).await;
+    }
 }
 
 async fn text(response: hyper::Response<Incoming>) -> (u16, String) {
@@ -106,104 +195,4 @@ fn echoed() -> (u16, String) {
 
 async fn next_data(body: &mut Incoming) -> Bytes {
     body.frame().await.unwrap().unwrap().into_data().unwrap()
-}
-
-#[tokio::test]
-async fn http2_reaches_a_replica_as_http1() {
-    let (address, _) = router(list(&[echo_replica().await])).await;
-    assert_eq!(text(send(address, true, "text/plain", "hello".into()).await).await, echoed());
-}
-
-#[tokio::test]
-async fn a_grpc_stream_goes_both_ways_to_its_own_port_even_after_a_replica_drops_it() {
-    let mut list = list(&[dying_replica().await.0, listen().await.1]);
-    list.backends[1].grpc_port = Some(grpc_replica().await.port());
-    let (address, _) = router(list).await;
-    let (mut messages, outgoing) = mpsc::channel::<Result<Bytes, Infallible>>(1);
-    messages.send(Ok("hello".into())).await.unwrap();
-    let mut answers = send(address, true, "application/grpc+proto", Body::from_stream(outgoing)).await.into_body();
-    assert_eq!(next_data(&mut answers).await, "hello");
-    messages.send(Ok("again".into())).await.unwrap();
-    assert_eq!(next_data(&mut answers).await, "again");
-    drop(messages);
-    assert_eq!(answers.collect().await.unwrap().trailers().unwrap()["grpc-status"], "0");
-}
-
-#[tokio::test]
-async fn an_answer_is_streamed_and_its_replica_is_in_use_until_it_ends() {
-    let (mut events, stream) = mpsc::channel::<Result<Bytes, Infallible>>(1);
-    let stream = Arc::new(std::sync::Mutex::new(Some(stream)));
-    let routes = Router::new().fallback(async move || Body::from_stream(lock(&stream).take().unwrap()));
-    let (address, pool) = router(list(&[replica(routes).await])).await;
-    let mut answer = send(address, false, "text/plain", Body::empty()).await.into_body();
-    events.send(Ok("first".into())).await.unwrap();
-    assert_eq!(next_data(&mut answer).await, "first");
-    pool.set(list(&[]));
-    assert_eq!((pool.load().pods, pool.load().core_seconds), (vec!["pod-0".into()], None));
-    drop(events);
-    answer.collect().await.unwrap();
-    assert!(pool.load().pods.is_empty() && pool.load().core_seconds.is_some());
-}
-
-#[tokio::test]
-async fn a_request_goes_on_past_replicas_that_are_gone_dying_or_overloaded() {
-    let overloaded = replica(Router::new().fallback(async || StatusCode::SERVICE_UNAVAILABLE)).await;
-    let replicas = [listen().await.1, dying_replica().await.0, overloaded, echo_replica().await];
-    assert_eq!(post(router(list(&replicas)).await.0).await, echoed());
-    assert_eq!(post(router(list(&[overloaded])).await.0).await, (503, String::new()));
-}
-
-#[tokio::test]
-async fn a_request_at_a_frozen_replica_is_answered_by_one_that_appears_later() {
-    let (frozen, frozen_address) = listen().await;
-    let target = Some(Span(Duration::from_millis(20)));
-    let (address, pool) = router(Backends { target, ..list(&[frozen_address]) }).await;
-    let stuck = tokio::spawn(post(address));
-    let _connection = frozen.accept().await.unwrap();
-    pool.set(Backends { target, ..list(&[echo_replica().await]) });
-    assert_eq!(stuck.await.unwrap(), echoed());
-}
-
-#[tokio::test]
-async fn retries_are_bounded_for_each_request_and_by_the_budget() {
-    let (dying, attempts_made) = dying_replica().await;
-    let (address, _) = router(list(&[dying])).await;
-    assert_eq!((post(address).await.0, attempts_made.load(Relaxed)), (502, 3));
-    for _ in 1..300 {
-        assert_eq!(post(address).await.0, 502);
-    }
-    assert!(attempts_made.load(Relaxed) <= 300 + 60 + RetryBudget::RESERVE as usize);
-}
-
-#[tokio::test]
-async fn a_request_is_held_and_reported_until_a_replica_appears() {
-    let (address, pool) = router(list(&[])).await;
-    assert_eq!(pool.load().requests_per_second, 0.0);
-    let held = tokio::spawn(post(address));
-    while pool.load().requests_per_second == 0.0 {
-        tokio::task::yield_now().await;
-    }
-    pool.set(list(&[echo_replica().await]));
-    assert_eq!(held.await.unwrap(), echoed());
-}
-
-#[tokio::test]
-async fn the_hold_ends_in_each_protocols_own_words() {
-    let closed = listen().await.1;
-    for replicas in [vec![], vec![closed]] {
-        let (address, _) = router(Backends { hold_for: Span(Duration::from_millis(10)), ..list(&replicas) }).await;
-        assert_eq!(post(address).await, (503, r#"{"error":"no replica is available"}"#.into()));
-        assert_eq!(send(address, true, "application/grpc", "hello".into()).await.headers()["grpc-status"], "14");
-    }
-}
-
-#[tokio::test]
-async fn an_oversized_request_is_refused_before_its_body_is_sent() {
-    let (address, _) = router(list(&[echo_replica().await])).await;
-    let mut stream = tokio::net::TcpStream::connect(address).await.unwrap();
-    let head = format!("POST / HTTP/1.1\r\nHost: x\r\nContent-Length: {}\r\n\r\n", refusal::MAX_BODY_BYTES + 1);
-    stream.write_all(head.as_bytes()).await.unwrap();
-    let mut status_line = [0; 12];
-    stream.read_exact(&mut status_line).await.unwrap();
-    assert_eq!(&status_line, b"HTTP/1.1 413");
 }
