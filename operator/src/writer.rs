@@ -172,6 +172,16 @@ impl Writer {
         Ok(())
     }
 
+    /// Sets one of the pod's labels, or removes it if `value` is `None`.
+    pub async fn label(&self, pod: &Pod, key: &str, value: Option<&str>) -> Result {
+        let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid(), "labels": {key: value}}}));
+        let write = async {
+            let params = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
+            unless_gone(self.api(pod).patch(&pod.name_any(), &params, &patch).await.map(|it| self.note(it)))
+        };
+        self.with_backoff(format!("label {}", pod.uid().unwrap_or_default()), write).await
+    }
+
     pub async fn delete<K: Namespaced>(&self, object: &K) -> Result {
         tracing::info!("deleting {}", describe(object));
         let params =

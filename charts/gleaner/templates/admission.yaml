@@ -25,7 +25,7 @@ metadata:
 spec:
   matchConstraints:
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [DELETE]}
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE, DELETE]}
       - {apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [UPDATE, DELETE]}
   matchConditions:
     - {name: operator, expression: "request.userInfo.username == '{{ $account }}:gleaner-operator'"}

@@ -47,10 +47,10 @@ rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, patch]
-  # Finding trainers and borrowers, and running replicas.
+  # Finding trainers and borrowers, running replicas, and labelling the active ones.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [get, list, watch, create, delete]
+    verbs: [get, list, watch, create, patch, delete]
   # Removing a borrower that has no cores or was rejected, and draining a node.
   - apiGroups: [""]
     resources: [pods/eviction]

@@ -33,6 +33,7 @@ fn wait_for_active(namespace: Namespace, count: u32) -> Result<()> {
     eventually(&format!("{count} of two replicas get traffic"), || {
         let status = namespace.get("onlineinference ranker")?["status"].take();
         ensure!(status["readyReplicas"] == 2 && status["activeGpuReplicas"] == count, "{status}");
+        ensure!(namespace.pods("gleaner.dev/active=true")?.len() == count as usize);
         Ok(())
     })
 }

@@ -203,6 +203,10 @@ fn the_operator_is_confined_too(neighbour: Namespace) -> Result<()> {
         neighbour.kubectl(&format!("{OPERATOR} delete pod llama --dry-run=server")),
         "only the pods and Jobs that it made",
     );
+    is_refused(
+        neighbour.kubectl(&format!("{OPERATOR} label pod llama gleaner.dev/active=true --dry-run=server")),
+        "only the pods and Jobs that it made",
+    );
     // The operator may not get a node, as `kubectl label` would, but it may list them.
     let relabel = format!("{OPERATOR} label nodes --selector kubernetes.io/hostname={NODE} a=b --dry-run=server");
     is_refused(kubectl(&relabel), "not change its labels or taints");

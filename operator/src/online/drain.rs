@@ -8,9 +8,6 @@ use kube::ResourceExt;
 use super::Context;
 use crate::cluster::pods;
 
-/// This limit ends the wait for an endless stream, or for a router that cannot be polled.
-const LONGEST_DRAIN: Duration = Duration::from_secs(60);
-
 /// The map gives the time at which each replica's drain began, by the replica's name.
 #[derive(Default)]
 pub(super) struct Drains(HashMap<String, Duration>);
@@ -24,7 +21,9 @@ impl Drains {
                 Some(load) => load.pods.contains(&pod.name_any()),
                 None => pods::is_ready(router),
             };
-            let has_time = context.now().saturating_sub(self.0[&pod.name_any()]) < LONGEST_DRAIN;
+            // The limit ends the wait for an endless stream, or for a router that cannot be polled.
+            let limit = context.service.spec.scaling.drain_for.0;
+            let has_time = context.now().saturating_sub(self.0[&pod.name_any()]) < limit;
             has_time && pods::is_ready(pod) && context.routers().any(uses)
         };
         leaving.iter().copied().filter(|pod| !is_in_use(pod)).collect()

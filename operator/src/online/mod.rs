@@ -1,5 +1,6 @@
 //! `OnlineInference`: replica pods on planned nodes, behind routers.
 
+mod active;
 mod assignment;
 mod backoff;
 mod clocks;
@@ -152,6 +153,7 @@ async fn reconcile_one(
             break;
         }
     }
+    active::reconcile(writer, context, &backends).await;
     for pod in drains.drained(context, &delete) {
         writer.delete(pod).await?;
     }

@@ -27,6 +27,8 @@ use crate::{
 };
 
 const LIST_FOLDER: &str = "/etc/gleaner";
+/// A router goes on accepting requests for this many seconds after SIGTERM, which is the default of its `--linger`.
+const LINGER_SECONDS: i64 = 5;
 
 /// These children of a service change only when the service, or its namespace's limits, are edited.
 pub(super) struct FrontDoor {
@@ -98,6 +100,8 @@ pub(super) fn backends(context: &Context, leaving: &[&Pod], tier: impl Fn(&Pod) 
         version: Backends::VERSION,
         backends: serving.filter_map(backend).collect(),
         target: spec.tightest_latency(),
+        objectives: spec.slo.clone(),
+        displaced: context.replicas().filter(|pod| context.is_displaced(pod)).map(ResourceExt::name_any).collect(),
         hold_for: spec.scaling.hold_for,
     }
 }
@@ -138,6 +142,9 @@ fn deployment(context: &Context, metadata: &ObjectMeta, rules: &Rules) -> Deploy
     template.apply_placement(&context.service.spec.pod);
     template.metadata.labels.get_or_insert_default().extend(context.labels(ROLE));
     template.spec.service_account_name = Some(name(context));
+    // A router exits as soon as its requests have ended, so only a long one makes it use this time.
+    let drain_seconds = context.service.spec.scaling.drain_for.0.as_secs_f64().ceil() as i64;
+    template.spec.termination_grace_period_seconds = Some(LINGER_SECONDS + drain_seconds);
     template.spec.topology_spread_constraints = Some(vec![TopologySpreadConstraint {
         label_selector: Some(selector.clone()),
         max_skew: 1,

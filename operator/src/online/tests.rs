@@ -219,7 +219,29 @@ fn a_replica_is_deleted_once_every_router_has_let_go_or_time_is_up() {
     };
     let drains = &mut Drains::default();
     assert_eq!([drained(drains, 0, Some(&["old"])), drained(drains, 0, None)], [0, 0]);
-    assert_eq!([drained(drains, 0, Some(&["new"])), drained(drains, 1, Some(&["old"]))], [1, 1]);
+    assert_eq!([drained(drains, 0, Some(&["new"])), drained(drains, 9, Some(&["old"]))], [1, 0]);
+    assert_eq!(drained(drains, 10, Some(&["old"])), 1);
+}
+
+#[test]
+fn only_replicas_that_are_meant_to_get_traffic_are_labelled_active() {
+    let labelled = |name| ready(name, "gpu").replace("labels: {", "labels: {gleaner.dev/active: 'true', ");
+    let documents = [service(ON_GPUS), labelled("a"), labelled("b"), labelled("c"), ready("d", "gpu")];
+    let changes = |tiers: &[(&str, u32)]| {
+        let backend =
+            |(pod, tier): &(&str, u32)| serde_json::json!({"pod": pod, "address": "10.0.0.1:1", "tier": tier});
+        let list = serde_json::json!({"backends": Vec::from_iter(tiers.iter().map(backend))});
+        on_gpus(&documents.each_ref().map(String::as_str), None, |context| {
+            let changes = active::changes(context, &serde_json::from_value(list).unwrap());
+            changes
+                .iter()
+                .map(|(pod, gains)| format!("{}{}", if *gains { '+' } else { '-' }, pod.name_any()))
+                .collect::<String>()
+        })
+    };
+    assert_eq!(changes(&[("a", 1), ("b", 2), ("d", 1)]), "+d-b-c");
+    assert_eq!(changes(&[("a", 0), ("b", 1), ("c", 1), ("d", u32::MAX)]), "");
+    assert_eq!(changes(&[("a", u32::MAX)]), "-b-c");
 }
 
 const GPU_NODE: &str = "{kind: Node, metadata: {name: n, labels: {nvidia.com/gpu.product: A100}}}";
