@@ -1,112 +1,6 @@
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
-use axum::{body::Body, extract::Request, http::StatusCode, response::Response};
-use futures::{SinkExt, StreamExt, channel::mpsc};
-use gleaner_crds::{Backend, Backends, Span};
-use gleaner_policy::fleet::balance::RetryBudget;
-use http_body_util::{BodyExt, StreamBody};
-use hyper::{
-    HeaderMap,
-    body::{Bytes, Frame, Incoming},
-};
-use hyper_util::client::legacy::Client;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+//! Requests pass through whole, and go on past replicas that fail them.
 
 use super::*;
-
-const LONG: Duration = Duration::from_secs(600);
-
-async fn listen() -> (TcpListener, SocketAddr) {
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let address = listener.local_addr().unwrap();
-    (listener, address)
-}
-
-async fn replica(routes: Router) -> SocketAddr {
-    let (listener, address) = listen().await;
-    tokio::spawn(axum::serve(listener, routes).into_future());
-    address
-}
-
-async fn echo_replica() -> SocketAddr {
-    replica(Router::new().fallback(async |request: Request| {
-        let (head, body) = request.into_parts();
-        let body = body.collect().await.unwrap().to_bytes();
-        (StatusCode::CREATED, format!("{:?} {} {}", head.version, head.uri, String::from_utf8_lossy(&body)))
-    }))
-    .await
-}
-
-/// Starts a replica that sends each frame back as it comes, and then a trailer.
-async fn grpc_replica() -> SocketAddr {
-    replica(Router::new().fallback(async |request: Request| {
-        assert_eq!(request.headers()["te"], "trailers");
-        let trailer = Frame::trailers(HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]));
-        let frames = request.into_body().into_data_stream().map(|data| data.map(Frame::data));
-        Response::new(Body::new(StreamBody::new(frames.chain(futures::stream::iter([Ok(trailer)])))))
-    }))
-    .await
-}
-
-/// Starts a replica that reads until it has "hello" and then closes the connection. It counts the connections.
-async fn dying_replica() -> (SocketAddr, Arc<AtomicUsize>) {
-    let (listener, address) = listen().await;
-    let count = Arc::new(AtomicUsize::new(0));
-    let counter = count.clone();
-    tokio::spawn(async move {
-        while let Ok((mut stream, _)) = listener.accept().await {
-            let mut seen = Vec::new();
-            while !seen.windows(5).any(|it| it == b"hello") && stream.read_buf(&mut seen).await.unwrap() > 0 {}
-            counter.fetch_add(1, Relaxed);
-        }
-    });
-    (address, count)
-}
-
-fn list(replicas: &[SocketAddr]) -> Backends {
-    let backend = |(index, address): (usize, &SocketAddr)| Backend {
-        pod: format!("pod-{index}"),
-        address: *address,
-        grpc_port: None,
-        tier: 0,
-        cores: Some(1),
-    };
-    Backends {
-        backends: replicas.iter().enumerate().map(backend).collect(),
-        hold_for: Span(LONG),
-        ..Backends::default()
-    }
-}
-
-async fn router(list: Backends) -> (SocketAddr, Arc<Pool>) {
-    let pool = Arc::new(Pool::new(&Component::default()));
-    let (listener, address) = listen().await;
-    pool.set(list);
-    tokio::spawn(serve(listener, Proxy::new(pool.clone()), std::future::pending::<()>()));
-    (address, pool)
-}
-
-async fn send(router: SocketAddr, is_http2: bool, kind: &str, body: Body) -> hyper::Response<Incoming> {
-    let request = hyper::Request::post(format!("http://{router}/v1/x?a=1")).header("content-type", kind);
-    let client = Client::builder(TokioExecutor::new()).http2_only(is_http2).build_http();
-    client.request(request.body(body).unwrap()).await.unwrap()
-}
-
-async fn text(response: hyper::Response<Incoming>) -> (u16, String) {
-    (response.status().as_u16(), String::from_utf8(response.collect().await.unwrap().to_bytes().into()).unwrap())
-}
-
-async fn post(router: SocketAddr) -> (u16, String) {
-    text(send(router, false, "text/plain", "hello".into()).await).await
-}
-
-fn echoed() -> (u16, String) {
-    (201, "HTTP/1.1 /v1/x?a=1 hello".into())
-}
-
-async fn next_data(body: &mut Incoming) -> Bytes {
-    body.frame().await.unwrap().unwrap().into_data().unwrap()
-}
 
 #[tokio::test]
 async fn http2_reaches_a_replica_as_http1() {
@@ -154,13 +48,15 @@ async fn a_request_goes_on_past_replicas_that_are_gone_dying_or_overloaded() {
 }
 
 #[tokio::test]
-async fn a_request_at_a_frozen_replica_is_answered_by_one_that_appears_later() {
+async fn a_request_at_a_replica_that_lost_its_cores_is_answered_by_one_that_appears_later() {
     let (frozen, frozen_address) = listen().await;
     let target = Some(Span(Duration::from_millis(20)));
     let (address, pool) = router(Backends { target, ..list(&[frozen_address]) }).await;
     let stuck = tokio::spawn(post(address));
     let _connection = frozen.accept().await.unwrap();
-    pool.set(Backends { target, ..list(&[echo_replica().await]) });
+    let mut list = Backends { target, displaced: vec!["pod-0".into()], ..list(&[echo_replica().await]) };
+    list.backends[0].pod = "successor".into();
+    pool.set(list);
     assert_eq!(stuck.await.unwrap(), echoed());
 }
 
@@ -200,10 +96,69 @@ async fn the_hold_ends_in_each_protocols_own_words() {
 #[tokio::test]
 async fn an_oversized_request_is_refused_before_its_body_is_sent() {
     let (address, _) = router(list(&[echo_replica().await])).await;
-    let mut stream = tokio::net::TcpStream::connect(address).await.unwrap();
+    let mut stream = TcpStream::connect(address).await.unwrap();
     let head = format!("POST / HTTP/1.1\r\nHost: x\r\nContent-Length: {}\r\n\r\n", refusal::MAX_BODY_BYTES + 1);
     stream.write_all(head.as_bytes()).await.unwrap();
     let mut status_line = [0; 12];
     stream.read_exact(&mut status_line).await.unwrap();
     assert_eq!(&status_line, b"HTTP/1.1 413");
+}
+
+#[tokio::test]
+async fn a_long_request_at_a_healthy_replica_is_run_once_even_while_that_drains() {
+    for (is_grpc, list) in [(false, list as fn(&[SocketAddr]) -> Backends), (false, on_gpus), (true, list)] {
+        let mut slow = Script::start().await;
+        let mut other = Script::start().await;
+        let list = Backends { target: Some(Span(Duration::from_millis(10))), ..list(&[slow.address, other.address]) };
+        let (address, pool) = router(list.clone()).await;
+        let kind = if is_grpc { "application/grpc" } else { "text/plain" };
+        let request = tokio::spawn(send(address, is_grpc, kind, "hello".into()));
+        let (_, answer) = slow.requests.next().await.unwrap();
+        sleep(Duration::from_millis(100)).await;
+        pool.set(Backends { backends: list.backends[1..].into(), ..list });
+        sleep(Duration::from_millis(100)).await;
+        answer.send(Response::new("done".into())).unwrap();
+        assert_eq!(text(request.await.unwrap()).await.1, "done");
+        assert!(other.requests.next().now_or_never().is_none());
+    }
+}
+
+#[tokio::test]
+async fn a_request_goes_on_past_a_replica_that_answers_429() {
+    let overloaded = replica(Router::new().fallback(async || StatusCode::TOO_MANY_REQUESTS)).await;
+    assert_eq!(post(router(list(&[overloaded, echo_replica().await])).await.0).await, echoed());
+}
+
+#[tokio::test]
+async fn a_request_is_counted_once_however_often_its_gpu_refuses_to_connect() {
+    let list = Backends { hold_for: Span(Duration::from_millis(300)), ..on_gpus(&[listen().await.1]) };
+    let (address, pool) = router(list).await;
+    assert_eq!(post(address).await.0, 503);
+    let load = pool.load();
+    assert!(load.gpu_requests_per_second > 0.0 && load.gpu_requests_per_second <= 1.0 / 5.0, "{load:?}");
+    assert_eq!((load.requests_per_second, load.gpu_in_flight), (0.0, 0.0));
+}
+
+#[tokio::test]
+async fn health_checks_and_metadata_are_not_load_and_only_metadata_wakes_a_service() {
+    let (address, pool) = router(list(&[])).await;
+    assert_eq!(get_text(address, "/v2/health/ready").await.0, 503);
+    assert_eq!(pool.load().requests_per_second, 0.0);
+    let held = tokio::spawn(get_text(address, "/v1/models"));
+    until(|| pool.load().requests_per_second > 0.0).await;
+    pool.set(list(&[listen().await.1, echo_replica().await]));
+    assert_eq!([held.await.unwrap().0, get_text(address, "/health").await.0], [201; 2]);
+    assert_eq!((pool.load().requests_per_second, pool.load().core_seconds), (0.0, None));
+}
+
+#[tokio::test]
+async fn an_answer_that_is_cut_short_counts_as_a_late_502() {
+    let component = Component::default();
+    let mut script = Script::start().await;
+    let ((address, _), _) = router_of(&component, Limits::default(), list(&[script.address]), std::future::pending());
+    let (answer, frames) = tokio::join!(send(address, false, "text/plain", Body::empty()), script.stream("text/plain"));
+    frames.unbounded_send(Err(std::io::ErrorKind::Other.into())).unwrap();
+    assert!(answer.collect().await.is_err());
+    assert_eq!(metric(&component, r#"request_duration_seconds_count{code="502"}"#).await, 1.0);
+    assert_eq!(metric(&component, "late_requests_total").await, 1.0);
 }
