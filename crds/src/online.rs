@@ -2,7 +2,7 @@ use k8s_openapi::{
     api::core::v1::PodTemplateSpec,
     apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::Condition},
 };
-use kube::{CustomResource, KubeSchema};
+use kube::{CustomResource, KubeSchema, core::Rule};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -33,11 +33,22 @@ use crate::{GpuServing, Mode, Model, PodOptions, Span};
     validation = Rule::new("!has(self.cpu) || has(self.cpu.template) || has(self.model)")
         .message("is required by cpu, unless cpu.template runs your own server").field_path(".model"),
     validation = Rule::new("!(has(self.cpu) && has(self.gpu) && has(self.gpu.selector))")
-        .message("cannot be combined with gpu.selector, which only governs clocks").field_path(".cpu")
+        .message("cannot be combined with gpu.selector, which only governs clocks").field_path(".cpu"),
+    validation = model_rule("!has(self.gpu.selector)", "cannot be given to the pods that gpu.selector adopts; remove it"),
+    validation = model_rule("!has(self.model.file)", "has a file, which only gleaner-server reads; remove it"),
+    validation = model_rule(
+        "!(self.gpu.server in ['Triton', 'TritonVLLM']) || self.model.uri.matches('^(s3|pvc|file)://')",
+        "must be a model repository at s3://, pvc:// or file:/// for Triton"),
+    validation = model_rule(
+        "self.gpu.server != 'VLLM' || self.model.uri.matches('^(hf://[^/]+/[^/@]+(@.+)?$|(s3|pvc|file)://)')",
+        "must be hf://owner/name, or at s3://, pvc:// or file:/// for vLLM"),
+    validation = model_rule(
+        "!(self.gpu.server in ['SGLang', 'TextEmbeddingsInference']) || self.model.uri.matches('^(hf://[^/]+/[^/@]+(@.+)?$|(pvc|file)://)')",
+        "must be hf://owner/name, or at pvc:// or file:/// for this server")
 )]
 #[serde(rename_all = "camelCase")]
 pub struct OnlineInferenceSpec {
-    /// The model that gleaner-server runs on CPU replicas.
+    /// The model that gleaner-server runs on CPU replicas. Where that does not run, the model and its Secret are given to the templates.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model: Option<Model>,
     /// The targets to meet, all at once.
@@ -67,7 +78,26 @@ pub struct OnlineInferenceSpec {
     pub pod: PodOptions,
 }
 
+/// Returns a rule for a model that goes to a GPU server. An object that was stored before the rule existed can still be
+/// edited, as long as its model goes to the same server.
+fn model_rule(requirement: &str, message: &str) -> Rule {
+    let applies = |it: &str| format!("has({it}.model) && has({it}.gpu) && (!has({it}.cpu) || has({it}.cpu.template))");
+    let old = "oldSelf.value()";
+    let is_unchanged = format!(
+        "oldSelf.hasValue() && {} && {old}.model == self.model && {old}.gpu.server == self.gpu.server \
+         && has({old}.gpu.selector) == has(self.gpu.selector)",
+        applies(old)
+    );
+    let rule = format!("!({}) || {requirement} || ({is_unchanged})", applies("self"));
+    Rule::new(rule).optional_old_self(true).message(message).field_path(".model")
+}
+
 impl OnlineInferenceSpec {
+    /// Returns the model, unless it is the ONNX model of gleaner-server.
+    pub fn model_for_templates(&self) -> Option<&Model> {
+        self.model.as_ref().filter(|_| self.cpu.as_ref().is_none_or(|cpu| cpu.template.is_some()))
+    }
+
     pub fn latencies(&self) -> impl Iterator<Item = &Objective> {
         self.slo.iter().filter(|objective| objective.metric == SloMetric::Latency)
     }

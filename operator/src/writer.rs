@@ -173,9 +173,14 @@ impl Writer {
     }
 
     pub async fn delete<K: Namespaced>(&self, object: &K) -> Result {
+        self.delete_within(object, None).await
+    }
+
+    /// Deletes the object. `grace_seconds` takes the place of a pod's own termination grace.
+    pub async fn delete_within<K: Namespaced>(&self, object: &K, grace_seconds: Option<u32>) -> Result {
         tracing::info!("deleting {}", describe(object));
-        let params =
-            DeleteParams::background().preconditions(Preconditions { uid: object.uid(), resource_version: None });
+        let params = DeleteParams { grace_period_seconds: grace_seconds, ..DeleteParams::background() }
+            .preconditions(Preconditions { uid: object.uid(), resource_version: None });
         unless_gone(
             self.api(object).delete(&object.name_any(), &params).await.map(|it| it.map_left(|it| self.note(it))),
         )

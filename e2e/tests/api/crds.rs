@@ -1,7 +1,11 @@
 //! The CRDs, against the real API server.
 
-use anyhow::Result;
-use gleaner_e2e::cluster::{self, Namespace, kubectl};
+use anyhow::{Result, ensure};
+use gleaner_e2e::{
+    cluster::{self, Namespace, kubectl},
+    eventually,
+    process::run,
+};
 use serde_json::json;
 
 const DEFAULT: Namespace = Namespace("default");
@@ -14,11 +18,50 @@ fn apply(kind: &str, name: &str, spec: &str) -> Result<String> {
         .apply(&format!("apiVersion: gleaner.dev/v1alpha1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec: {{{spec}}}"))
 }
 
+fn on_gpus(server: &str, model: &str) -> String {
+    format!("model: {{{model}}}, slo: [{{target: 1s}}], gpu: {{server: {server}, template: {{}}}}")
+}
+
 #[test]
 fn the_crds_apply_default_explain_and_refuse() -> Result<()> {
     crate::with_crds(|| {
-        defaults_are_filled_in().and_then(|()| kubectl_knows_them()).map(|()| bad_manifests_are_refused())
+        defaults_are_filled_in()?;
+        kubectl_knows_them()?;
+        models_that_gpu_servers_can_load_are_accepted()?;
+        bad_manifests_are_refused();
+        a_model_stored_before_its_rule_does_not_block_edits()
     })
+}
+
+fn models_that_gpu_servers_can_load_are_accepted() -> Result<()> {
+    let specs = [
+        on_gpus("Triton", "uri: 's3://a/b'"),
+        on_gpus("Triton", "uri: 'hf://a/b', file: a.onnx") + ", cpu: {}",
+        on_gpus("Custom, metrics: {port: 1, requests: a, queue: b, latencySum: c}", "uri: 'https://a/b'"),
+        on_gpus("TextEmbeddingsInference", "uri: 'pvc://a/b'"),
+        on_gpus("VLLM", "uri: 'hf://a/b@refs/pr/1'"),
+    ];
+    specs.iter().try_for_each(|spec| apply("OnlineInference", "gpus", spec).map(drop))
+}
+
+fn a_model_stored_before_its_rule_does_not_block_edits() -> Result<()> {
+    let crd = "crd onlineinferences.gleaner.dev";
+    let path = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/x-kubernetes-validations";
+    let rules = cluster::get(crd)?.pointer(path).cloned();
+    let set_rules = |rules| {
+        let patch = json!([{"op": "add", "path": path, "value": rules}]).to_string();
+        run("kubectl", &["patch", "crd", "onlineinferences.gleaner.dev", "--type=json", "--patch", &patch], "")
+    };
+    let spec = on_gpus("Triton", "uri: 'hf://a/b'");
+    set_rules(json!([]))?;
+    eventually("the rules are gone", || apply("OnlineInference", "stored", &spec))?;
+    set_rules(json!(rules))?;
+    eventually("the rules are back", || {
+        DEFAULT.kubectl("delete gon new --ignore-not-found")?;
+        ensure!(apply("OnlineInference", "new", &spec).is_err());
+        Ok(())
+    })?;
+    apply("OnlineInference", "stored", &format!("{spec}, priority: 1")).map(drop)
 }
 
 fn defaults_are_filled_in() -> Result<()> {
@@ -77,6 +120,13 @@ fn bad_manifests_are_refused() {
         ),
         ("OnlineInference", "bad", format!("{SERVES}, cpu: {{memory: 512m}}"), "spec.cpu.memory"),
         ("OnlineInference", "bad", format!("{SERVES}, gpu: {{server: Custom, {SELECTOR}}}"), "spec.gpu.metrics"),
+        ("OnlineInference", "bad", format!("{SERVES}, gpu: {{server: VLLM, {SELECTOR}}}"), "gpu.selector adopts"),
+        ("OnlineInference", "bad", on_gpus("Triton", "uri: 'hf://a/b'"), "must be a model repository"),
+        ("OnlineInference", "bad", on_gpus("VLLM", "uri: 'https://a/b'"), "for vLLM"),
+        ("OnlineInference", "bad", on_gpus("VLLM", "uri: 'hf://a/b/onnx'"), "for vLLM"),
+        ("OnlineInference", "bad", on_gpus("VLLM", "uri: 'hf://a/b', file: a.onnx"), "only gleaner-server"),
+        ("OnlineInference", "bad", on_gpus("SGLang", "uri: 's3://a/b'"), "for this server"),
+        ("OnlineInference", "gpus", on_gpus("Triton", "uri: 'hf://a/b'"), "must be a model repository"),
         ("OfflineInference", "bad", BATCH.replace("s3://out", "s3://in"), "spec.output.uri"),
         ("OfflineInference", "x", BATCH.replace("s3://in", "s3://other"), "spec.input"),
         (

@@ -15,7 +15,7 @@ fn check_all(namespace: Namespace, repository: &Path) -> Result<()> {
     namespace.apply(
         "{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: gleaner-borrower}, value: -1}",
     )?;
-    namespace.kubectl("apply --dry-run=server --filename examples/")?;
+    namespace.kubectl("apply --dry-run=server --recursive --filename examples/")?;
     let mut manifests = 0;
     for entry in repository.read_dir()?.chain(repository.join("docs").read_dir()?) {
         let path = entry?.path();

@@ -16,6 +16,8 @@ use kube::ResourceExt;
 pub const PLANNED_NODE_ANNOTATION: &str = "gleaner.dev/planned-node";
 /// Memory caps are clamped to this many bytes, so that their sums cannot overflow.
 const LARGEST_CAP: u64 = 1 << 50;
+/// A container may be restarted fewer times than this before it counts as crash-looping.
+const CRASH_LOOP_RESTARTS: i32 = 3;
 
 pub(super) fn trim(pod: &mut Pod) {
     let Some(spec) = &mut pod.spec else { return };
@@ -106,6 +108,32 @@ pub fn trouble(pod: &Pod) -> Option<String> {
     };
     let why = crash(pod).map(last_words).or_else(|| container_statuses(pod).find_map(of_container))?;
     Some(format!("{}: {why}", pod.name_any()))
+}
+
+/// Returns true if the pod is not ready, and one of its containers keeps failing. Restarts in the distant past do not
+/// count.
+pub fn is_crash_looping(pod: &Pod) -> bool {
+    let Some(since) = not_ready_since(pod) else { return false };
+    container_statuses(pod).filter(|it| !it.ready && it.restart_count >= CRASH_LOOP_RESTARTS).any(|it| {
+        // The kubelet forgets its backoff after a long run, and a large model can load for longer before it fails.
+        let last_run = it.last_state.as_ref().and_then(|state| state.terminated.as_ref()?.started_at.as_ref());
+        let has_succeeded = it.state.as_ref().and_then(|it| it.terminated.as_ref()).is_some_and(|it| it.exit_code == 0);
+        !has_succeeded && (waiting_reason(it) == Some("CrashLoopBackOff") || last_run.is_some_and(|run| run > since))
+    })
+}
+
+/// Returns since when the pod has not been ready, if the kubelet cannot pull the image of a container or create it.
+pub fn unable_to_run_since(pod: &Pod) -> Option<&Time> {
+    let is_error = |reason: &str| reason.contains("Image") || reason.starts_with("CreateContainer");
+    not_ready_since(pod).filter(|_| container_statuses(pod).filter_map(waiting_reason).any(is_error))
+}
+
+fn not_ready_since(pod: &Pod) -> Option<&Time> {
+    condition(pod, "Ready").filter(|ready| ready.status != "True")?.last_transition_time.as_ref()
+}
+
+fn waiting_reason(status: &ContainerStatus) -> Option<&str> {
+    status.state.as_ref()?.waiting.as_ref()?.reason.as_deref()
 }
 
 /// Returns the clock sweep that the pod's annotation asks for, or `None` if there is none or it is out of bounds.

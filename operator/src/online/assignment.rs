@@ -14,6 +14,8 @@ pub(super) struct Assignment {
     pub gpus: Vec<(Rc<BTreeSet<String>>, u32)>,
     /// Replicas are to leave these nodes.
     pub emptying: HashSet<String>,
+    /// A replica could not start on these nodes, or on others of their type, so they get no new one for now.
+    pub avoided: BTreeSet<String>,
     /// The service is short of GPUs, so one pod should stay pending for any node, which makes an autoscaler add one.
     pub needs_scale_up: bool,
     /// The number of lent cores is `None` until it is known whether they are of any use.

@@ -5,6 +5,7 @@ mod backoff;
 mod clocks;
 mod drain;
 mod energy;
+mod gpu_template;
 mod learned;
 mod placement;
 mod pools;
@@ -18,7 +19,7 @@ mod tests;
 
 use std::{cell::RefCell, cmp::Reverse, collections::HashMap, rc::Rc, sync::Arc, time::Duration};
 
-use gleaner_crds::{GpuServer, GpuServing, Mode, OnlineInference, names};
+use gleaner_crds::{GpuServer, Mode, OnlineInference, names};
 use gleaner_policy::fleet::{scaling::ActiveReplicas, sizing::Sizer};
 use gleaner_telemetry::{
     presets::{self, Preset},
@@ -28,6 +29,7 @@ use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::LabelSe
 use kube::{Resource, ResourceExt};
 use tokio::sync::Mutex;
 
+pub use self::gpu_template::metrics_port;
 use self::{
     assignment::Assignment, drain::Drains, energy::Planner, placement::Placer, pools::Actions, replica::Revisions,
 };
@@ -38,6 +40,9 @@ use crate::{
     workload::Defaults,
     writer::{self, Writer},
 };
+
+/// A GPU replica whose image or Secret cannot be had is given up after this long.
+const STUCK_FOR: Duration = Duration::from_mins(5);
 
 #[derive(Default)]
 pub struct Memory {
@@ -153,7 +158,8 @@ async fn reconcile_one(
         }
     }
     for pod in drains.drained(context, &delete) {
-        writer.delete(pod).await?;
+        let gpu = service.spec.gpu.as_ref().filter(|_| Role::of(pod) == Some(Role::Gpu));
+        writer.delete_within(pod, gpu.map(gpu_template::grace_once_drained)).await?;
     }
     writer.write_status(service, resized.as_ref().or(service.status.as_ref()), &status(shortfall)).await?;
     if let Some(assignment) = assignment {
@@ -198,10 +204,6 @@ pub fn preset(server: GpuServer) -> Option<Preset> {
         GpuServer::TextEmbeddingsInference => Some(presets::TEXT_EMBEDDINGS_INFERENCE),
         GpuServer::Custom => None,
     }
-}
-
-pub fn metrics_port(gpu: &GpuServing) -> Option<i32> {
-    gpu.metrics.as_ref().and_then(|metrics| metrics.port).or(preset(gpu.server).map(|it| it.metrics_port.into()))
 }
 
 impl<'a> Context<'a> {
@@ -269,6 +271,12 @@ impl<'a> Context<'a> {
     /// CPUs.
     fn can_serve(&self, pod: &Pod) -> bool {
         pods::is_ready(pod) && self.snapshot.grant(pod).is_none_or(|grant| !grant.cpus.is_empty())
+    }
+
+    /// Returns true for a GPU replica that crash-loops or is stuck. It is replaced, since another GPU may suit it.
+    fn cannot_start(&self, pod: &Pod) -> bool {
+        let is_stuck = || pods::unable_to_run_since(pod).is_some_and(|since| self.snapshot.age(since) >= STUCK_FOR);
+        Role::of(pod) == Some(Role::Gpu) && !pods::is_terminating(pod) && (pods::is_crash_looping(pod) || is_stuck())
     }
 
     fn failure(&self, role: Role, pod: Option<&Pod>, message: String) -> Failure {

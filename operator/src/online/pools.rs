@@ -1,6 +1,6 @@
 //! Which of a service's pods to create and delete.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use gleaner_crds::{Fallback, Mode, names, quantity_value};
 use gleaner_policy::fleet::rollout::{self, Health, Replica, Room};
@@ -81,6 +81,8 @@ struct Group<'a, 'b> {
     allowed: usize,
     /// The predicate tells which nodes the replicas may be on. Without one, the scheduler alone places them.
     is_open: Option<&'b dyn Fn(&str) -> bool>,
+    /// These nodes keep the replicas that they have, and get no new one.
+    avoided: Option<&'b BTreeSet<String>>,
 }
 
 struct Pools<'a, 'b> {
@@ -99,7 +101,7 @@ impl<'a> Pools<'a, '_> {
         let mut members = self.members(role);
         // A longer name has a higher slot.
         members.sort_by_key(|pod| pod.name_any().len());
-        Group { role, members, wanted, allowed: usize::MAX, is_open: Some(&|_| true) }
+        Group { role, members, wanted, allowed: usize::MAX, is_open: Some(&|_| true), avoided: None }
     }
 
     fn fill_gpus(&mut self, assignment: Option<&Assignment>) {
@@ -116,6 +118,7 @@ impl<'a> Pools<'a, '_> {
             let is_open = |node: &str| nodes.contains(node) && assignment.is_some_and(|it| !it.emptying.contains(node));
             self.fill(Group {
                 members: members.collect(),
+                avoided: assignment.map(|it| &it.avoided),
                 is_open: Some(&is_open),
                 ..self.group(Role::Gpu, *count as usize)
             });
@@ -128,7 +131,7 @@ impl<'a> Pools<'a, '_> {
     }
 
     /// Adds the actions that bring the group to its wanted size. Returns true if a rollout is waiting for room.
-    fn fill(&mut self, Group { role, members, wanted, allowed, is_open }: Group<'a, '_>) -> bool {
+    fn fill(&mut self, Group { role, members, wanted, allowed, is_open, avoided }: Group<'a, '_>) -> bool {
         let context = self.context;
         if members.is_empty() && wanted == 0 {
             return false;
@@ -144,6 +147,8 @@ impl<'a> Pools<'a, '_> {
             Replica { slot: revision.slot_of(pod).map(|_| place), health }
         };
         let states: Vec<_> = members.iter().enumerate().map(state).collect();
+        let takes_new = |node: &str| is_open.is_some_and(|it| it(node)) && avoided.is_none_or(|it| !it.contains(node));
+        let is_open = is_open.map(|_| &takes_new as &dyn Fn(&str) -> bool);
         let outdated: Vec<_> = members.iter().filter(|pod| revision.slot_of(pod).is_none()).collect();
         let group = rollout::Group {
             replicas: &states,
@@ -234,6 +239,10 @@ fn why_lost(context: &Context, pod: &Pod) -> Option<String> {
         return Some(
             pod.status.as_ref().and_then(|status| status.message.clone()).unwrap_or_else(|| "it stopped".into()),
         );
+    }
+    if context.cannot_start(pod) {
+        let trouble = pods::trouble(pod).and_then(|it| Some(it.split_once(": ")?.1.to_owned()));
+        return Some(trouble.unwrap_or_else(|| "it cannot start".into()));
     }
     if context.snapshot.node_down_for(pod).is_some_and(|time| time >= NODE_DOWN_FOR) {
         return Some("its node is not ready".into());

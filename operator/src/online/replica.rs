@@ -2,16 +2,16 @@
 
 use std::cell::OnceCell;
 
-use gleaner_crds::{CpuServing, DEFAULT_PORT, GpuServing, names, quantity_value};
+use gleaner_crds::{CpuServing, DEFAULT_PORT, names, quantity_value};
 use k8s_openapi::{
-    api::core::v1::{ContainerPort, HTTPGetAction, Pod, Probe, TCPSocketAction},
+    api::core::v1::{HTTPGetAction, Pod, Probe, TCPSocketAction},
     apimachinery::pkg::util::intstr::IntOrString,
 };
 use kube::ResourceExt;
 
-use super::Context;
+use super::{Context, gpu_template};
 use crate::{
-    cluster::{PowerRecord, Role, pods},
+    cluster::{PowerRecord, Role},
     workload::{
         Template, port, quota,
         resources::{ResourceRequest, fit},
@@ -47,18 +47,14 @@ impl Revision {
         let spec = &context.service.spec;
         let mut template = match role {
             Role::Surplus | Role::Reserved => cpu_template(context, spec.cpu.as_ref()?)?,
-            Role::Gpu => gpu_template(spec.gpu.as_ref()?)?,
+            Role::Gpu => gpu_template::build(context.defaults, spec)?,
         };
         // With no probe, a pod is ready, and gets requests, before it listens.
-        let port = IntOrString::Int(gleaner_crds::request_port(&template.spec).unwrap_or(DEFAULT_PORT));
-        let listening = Probe {
-            tcp_socket: Some(TCPSocketAction { port, host: None }),
-            period_seconds: Some(2),
-            ..Probe::default()
-        };
+        let listening = tcp_probe(gleaner_crds::request_port(&template.spec).unwrap_or(DEFAULT_PORT));
         template.main().readiness_probe.get_or_insert(listening);
         template.main().termination_message_policy.get_or_insert_with(|| "FallbackToLogsOnError".into());
-        template.apply_options(&spec.pod);
+        // A Service named vllm would set VLLM_PORT to a URI, and vLLM would not start.
+        template.spec.enable_service_links.get_or_insert(false);
         if let Some(cpu) = spec.cpu.as_ref().filter(|_| role == Role::Surplus) {
             template.borrow(context.defaults, names::SURPLUS_CORES, cpu.cores_per_replica.min, &cpu.memory);
             template.annotate(names::MAX_CORES_ANNOTATION, cpu.cores_per_replica.max);
@@ -110,44 +106,28 @@ impl Revision {
 }
 
 fn cpu_template(context: &Context, cpu: &CpuServing) -> Option<Template> {
-    if let Some(template) = &cpu.template {
-        return Some(template.into());
-    }
     let spec = &context.service.spec;
+    if let Some(mut template) = cpu.template.as_ref().map(Template::from) {
+        template.apply_options(&spec.pod);
+        spec.model.iter().for_each(|model| _ = template.provide_model(context.defaults, model));
+        return Some(template);
+    }
     let mut template = server::template(context.defaults, "serve", spec.model.as_ref()?);
     template.flag("name", context.service.name_any());
     template.flag("listen", format!("0.0.0.0:{DEFAULT_PORT}"));
     spec.tightest_latency().iter().for_each(|target| template.flag("latency", target));
     template.main().ports = Some(vec![port("http", DEFAULT_PORT)]);
     template.main().readiness_probe = Some(http_probe("/readyz", "http"));
+    template.apply_options(&spec.pod);
     Some(template)
 }
 
-fn gpu_template(gpu: &GpuServing) -> Option<Template> {
-    let mut template = Template::from(gpu.template.as_ref()?);
-    if pods::requested_by(&template.spec, names::NVIDIA_GPU) == 0.0 {
-        template.request(names::NVIDIA_GPU, 1);
+pub(super) fn tcp_probe(port: i32) -> Probe {
+    Probe {
+        tcp_socket: Some(TCPSocketAction { port: IntOrString::Int(port), host: None }),
+        period_seconds: Some(2),
+        ..Probe::default()
     }
-    if let Some(preset) = super::preset(gpu.server).filter(|_| gleaner_crds::request_port(&template.spec).is_none()) {
-        let grpc = preset.grpc_port.map(|number| port("grpc", number.into()));
-        template.main().ports = Some([port("http", preset.request_port.into())].into_iter().chain(grpc).collect());
-    }
-    if let Some(number) = super::metrics_port(gpu).filter(|number| !pods::declares_port(&template.spec, *number)) {
-        // The metrics port must never be the first, since requests would go to it.
-        template
-            .main()
-            .ports
-            .iter_mut()
-            .for_each(|ports| ports.push(ContainerPort { container_port: number, ..ContainerPort::default() }));
-    }
-    let main = template.main();
-    let words = || main.command.iter().chain(&main.args).flatten();
-    let runs_triton = words().next().is_some_and(|program| program.rsplit('/').next() == Some("tritonserver"));
-    if runs_triton && words().all(|word| !word.contains("summary_latencies")) {
-        // Without percentiles, the agent can only infer lateness from means.
-        main.args.get_or_insert_default().extend(["--metrics-config", "summary_latencies=true"].map(Into::into));
-    }
-    Some(template)
 }
 
 pub(super) fn http_probe(path: &str, port: &str) -> Probe {

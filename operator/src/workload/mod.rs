@@ -1,6 +1,8 @@
 //! The pieces from which the operator builds pods.
 
+mod command;
 pub mod jobs;
+pub mod model;
 pub mod quota;
 pub mod resources;
 pub mod server;

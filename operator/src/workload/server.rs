@@ -5,9 +5,9 @@ use k8s_openapi::api::core::v1::{
     EmptyDirVolumeSource, EnvFromSource, PersistentVolumeClaimVolumeSource, SecretEnvSource, Volume, VolumeMount,
 };
 
-use super::{Defaults, Template, literal, variable};
+use super::{Defaults, Template, variable};
 
-const CACHE: &str = "/var/cache/gleaner";
+pub(super) const CACHE: &str = "/var/cache/gleaner";
 /// The image runs with this group ID.
 const GROUP: i64 = 65532;
 
@@ -22,10 +22,7 @@ pub enum Purpose {
 pub fn template(defaults: &Defaults, command: &str, model: &Model) -> Template {
     let mut template = Template::of_program(defaults, "server", "gleaner-server");
     template.main().args = Some(vec![command.into()]);
-    template.mount(
-        CACHE,
-        Volume { name: "gleaner-cache".into(), empty_dir: Some(EmptyDirVolumeSource::default()), ..Volume::default() },
-    );
+    template.default_empty_dir(CACHE, "gleaner-cache", EmptyDirVolumeSource::default());
     template.default_variables(&[variable("GLEANER_MODEL_CACHE", CACHE)]);
     if let Some(mirror) = &defaults.hugging_face_endpoint {
         template.default_variables(&[variable("HF_ENDPOINT", mirror)]);
@@ -49,12 +46,6 @@ pub fn template(defaults: &Defaults, command: &str, model: &Model) -> Template {
 }
 
 impl Template {
-    /// Adds a flag to the main container. It is joined by `=`, so that a value that starts with a dash is still a
-    /// value.
-    pub fn flag(&mut self, name: &str, value: impl ToString) {
-        self.main().args.get_or_insert_default().push(format!("--{name}={}", literal(&value.to_string())));
-    }
-
     /// Gives the pod what it needs to reach a URI, and returns the URI as the pod sees it. Each
     /// purpose's variables have a prefix of their own, so that their credentials can differ.
     pub fn reach(&mut self, purpose: Purpose, uri: &str, access: &Access) -> String {
@@ -73,10 +64,15 @@ impl Template {
                 config_map_ref: None,
             });
         }
+        self.locate(uri, purpose == Purpose::Output)
+    }
+
+    /// Mounts the URI's claim if it has one, and returns the URI as the pod sees it.
+    pub(super) fn locate(&mut self, uri: &str, writable: bool) -> String {
         match uri.strip_prefix("pvc://") {
             Some(rest) => {
                 let (claim, path) = rest.split_once('/').unwrap_or((rest, ""));
-                format!("{}/{path}", self.mount_claim(claim, purpose == Purpose::Output))
+                format!("{}/{path}", self.mount_claim(claim, writable))
             }
             None => uri.strip_prefix("file://").unwrap_or(uri).into(),
         }
@@ -107,6 +103,13 @@ impl Template {
             security.fs_group_change_policy.get_or_insert_with(|| "OnRootMismatch".into());
         }
         folder
+    }
+
+    /// Mounts an empty folder, unless the main container has a volume there already.
+    pub fn default_empty_dir(&mut self, folder: &str, name: &str, source: EmptyDirVolumeSource) {
+        if self.main().volume_mounts.iter().flatten().all(|mount| mount.mount_path.trim_end_matches('/') != folder) {
+            self.mount(folder, Volume { name: name.into(), empty_dir: Some(source), ..Volume::default() });
+        }
     }
 
     pub fn mount(&mut self, folder: &str, volume: Volume) {

@@ -10,7 +10,7 @@ use k8s_openapi::{
 };
 use serde::Serialize;
 
-use super::Defaults;
+use super::{Defaults, variable};
 use crate::{cluster::pods, workload::resources::Resources};
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -100,6 +100,14 @@ impl Template {
             let own = container.env.take().unwrap_or_default();
             let missing = variables(container).into_iter().filter(|it| own.iter().all(|set| set.name != it.name));
             container.env = Some(missing.chain(own.iter().cloned()).collect());
+        }
+    }
+
+    /// Sets a variable of the main container, unless it sets it itself. It goes first, so that the others can use it.
+    pub fn default_main_variable(&mut self, name: &str, value: impl ToString) {
+        let variables = self.main().env.get_or_insert_default();
+        if variables.iter().all(|set| set.name != name) {
+            variables.insert(0, variable(name, value));
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod demand;
 mod explain;
+mod failed_starts;
 mod offers;
 mod sites;
 mod solver;
@@ -9,7 +10,7 @@ mod solver;
 mod tests;
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     time::Duration,
 };
 
@@ -24,7 +25,7 @@ use gleaner_policy::{
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-use self::{demand::Demand, sites::Site, solver::Solver};
+use self::{demand::Demand, failed_starts::FailedStarts, sites::Site, solver::Solver};
 use super::{Context, Role, assignment::Assignment, replica::Revision};
 use crate::cluster::{Snapshot, controller, pods};
 
@@ -66,6 +67,7 @@ struct Past {
     cores_missing_since: Option<Duration>,
     /// Until this time, the plan counts only on the cores that are ready.
     cores_doubted_until: Duration,
+    failed_starts: FailedStarts,
 }
 
 impl Past {
@@ -109,7 +111,8 @@ impl Planner {
         let is_leaving = |pod: &Pod| pods::intended_node(pod).is_some_and(|node| emptying.contains(node));
 
         let settings = &snapshot.config.energy;
-        let offered: Vec<_> = services.iter().map(|planned| offers::service(planned, &sites, is_leaving)).collect();
+        let (offered, avoided): (Vec<_>, Vec<_>) =
+            services.iter().map(|planned| offers::service(planned, &sites, is_leaving)).unzip();
         // Cores that no service could use would only have the plan solved again whenever they change.
         let usable =
             offered.iter().flat_map(|it| &it.offers).filter(|offer| offer.is_core).map(|offer| offer.most).sum();
@@ -121,22 +124,26 @@ impl Planner {
         };
         let plan = self.solver.plan(now, &fleet).await;
         let counts = next_counts(&fleet, &plan);
-        self.follow_sites(snapshot, &fleet, &sites, [&plan, &counts], &emptying);
+        self.follow_sites(snapshot, &fleet, &sites, [&plan, &counts], &emptying, &avoided);
 
-        let assignments = services.iter().zip(&fleet.services).zip(plan.iter().zip(&counts)).map(
-            |((planned, service), (plan, counts))| {
+        let assignments = services.iter().zip(&fleet.services).zip(plan.iter().zip(&counts)).zip(avoided).map(
+            |(((planned, service), (plan, counts)), avoided)| {
                 let groups = || service.offers.iter().zip(counts);
                 let (_, past) = self.services.entry(planned.context.service.uid()).or_default();
                 past.remember(snapshot, &sites, service, counts);
                 let is_held = planned.rate.is_none_or(|rate| rate != service.rate);
-                let condition = explain::condition(&fleet, service, plan, &sites, is_held);
+                let mut condition = explain::condition(&fleet, service, plan, &sites, is_held);
+                condition.message += &past.failed_starts.explain(now);
                 let is_unplanned = is_held || planned.core_seconds.is_none();
                 let assignment = Assignment {
                     gpus: groups()
                         .filter_map(|(offer, count)| Some((sites.get(offer.pool)?.node_names.clone(), *count)))
                         .collect(),
                     emptying: emptying.clone(),
-                    needs_scale_up: condition.holds == Some(false) && service.replicas(plan) < service.most,
+                    avoided,
+                    needs_scale_up: condition.holds == Some(false)
+                        && service.replicas(plan) < service.most
+                        && !past.failed_starts.suspects_template(now),
                     cores: (!is_unplanned).then_some(past.cores),
                     rate: planned.rate,
                     condition,
@@ -153,7 +160,8 @@ impl Planner {
         let planned = contexts.iter().filter_map(|context| {
             let gpu = context.service.spec.gpu.as_ref()?;
             let revision = context.revision(Role::Gpu)?;
-            let (mut demand, past) = before.remove(&context.service.uid()).unwrap_or_default();
+            let (mut demand, mut past) = before.remove(&context.service.uid()).unwrap_or_default();
+            past.failed_starts.observe(context, revision);
             let rate = demand.rate(context);
             let core_seconds = demand.core_seconds;
             self.services.insert(context.service.uid(), (demand, past.clone()));
@@ -180,6 +188,7 @@ impl Planner {
         sites: &[Site],
         [plan, next]: [&Counts; 2],
         emptying: &HashSet<String>,
+        avoided: &[BTreeSet<String>],
     ) {
         self.nodes_to_wake.clear();
         for (pool, site) in sites.iter().enumerate() {
@@ -192,7 +201,17 @@ impl Planner {
             let replicas = here.iter().flat_map(|(offer, (_, next))| {
                 std::iter::repeat_n(offer.devices, next.saturating_sub(offer.running) as usize)
             });
-            self.nodes_to_wake.extend(site.to_wake(&replicas.collect::<Vec<_>>()));
+            let is_starting_here = |(service, counts): (&Service, &Vec<u32>)| {
+                service.offers.iter().zip(counts).any(|(offer, count)| offer.pool == pool && *count > offer.running)
+            };
+            let starting = fleet
+                .services
+                .iter()
+                .zip(next)
+                .zip(avoided)
+                .filter(|(it, avoided)| !avoided.is_empty() && is_starting_here(*it));
+            let closed: BTreeSet<_> = starting.flat_map(|(_, avoided)| avoided).map(String::as_str).collect();
+            self.nodes_to_wake.extend(site.to_wake(&replicas.collect::<Vec<_>>(), &closed));
             let is_at_rest = here.iter().all(|(it, (planned, _))| {
                 it.ready == **planned && it.running == it.ready && (it.running == 0 || it.most > it.running)
             });

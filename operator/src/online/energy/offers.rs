@@ -1,5 +1,7 @@
 //! One service, as the planner sees it.
 
+use std::collections::BTreeSet;
+
 use gleaner_crds::{Mode, names};
 use gleaner_policy::fleet::{
     energy::{Curve, Offer, Service},
@@ -9,12 +11,17 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::{Planned, sites::Site};
 use crate::{
-    cluster::pods,
+    cluster::{nodes, pods},
     online::{Role, pools, sizing},
 };
 
-/// Describes a service for the planner. `emptying` returns true for a pod whose node is being emptied.
-pub(super) fn service(planned: &Planned, sites: &[Site], emptying: impl Fn(&Pod) -> bool) -> Service {
+/// Describes a service for the planner, and names the nodes that are to get none of its new replicas. `emptying` returns
+/// true for a pod whose node is being emptied.
+pub(super) fn service(
+    planned: &Planned,
+    sites: &[Site],
+    emptying: impl Fn(&Pod) -> bool,
+) -> (Service, BTreeSet<String>) {
     let Planned { context, revision, gpu, .. } = planned;
     let devices = pods::requested_by(&revision.template.spec, names::NVIDIA_GPU) as u32;
     let targets = gleaner_crds::targets(&context.service.spec.slo);
@@ -39,7 +46,13 @@ pub(super) fn service(planned: &Planned, sites: &[Site], emptying: impl Fn(&Pod)
     let replicas = context
         .replicas()
         .filter(|pod| Role::of(pod) == Some(Role::Gpu) && !pods::is_terminating(pod) && !pods::has_finished(pod));
-    let replicas: Vec<_> = replicas.collect();
+    let replicas: Vec<_> = replicas.filter(|pod| !context.cannot_start(pod)).collect();
+    let is_suitable = |pool: usize| {
+        let misses_target = is_known && profiles[pool].is_some() && curves[pool].is_none();
+        sites[pool].fits.contains(&planned.fit) && !misses_target
+    };
+    let suitable = (0..sites.len()).filter(|pool| is_suitable(*pool)).flat_map(|pool| &sites[pool].members);
+    let avoided = planned.past.failed_starts.avoided(context.now(), suitable.map(|member| member.node));
     let offer = |(pool, site): (usize, &Site)| {
         let is_here = |pod: &&&Pod| pods::intended_node(pod).is_some_and(|node| site.node_names.contains(node));
         let here: Vec<_> = replicas.iter().filter(is_here).collect();
@@ -47,9 +60,10 @@ pub(super) fn service(planned: &Planned, sites: &[Site], emptying: impl Fn(&Pod)
         let staying = here.iter().filter(|pod| revision.slot_of(pod).is_some() && !emptying(pod)).count();
         let given = planned.past.replicas.get(&site.name()).filter(|_| staying < here.len());
         let running = (staying.max(here.len() - staying) as u32).max(given.copied().unwrap_or(0));
-        let misses_target = is_known && profiles[pool].is_some() && curves[pool].is_none();
-        let room = site.members.iter().map(|member| member.usable_gpus / devices.max(1)).sum();
-        let most = if site.fits.contains(&planned.fit) && !misses_target { room } else { running };
+        let open = site.members.iter().filter(|member| !avoided.contains(nodes::name(member.node)));
+        let room = open.map(|member| member.usable_gpus / devices.max(1)).sum::<u32>();
+        let on_avoided = here.iter().filter(|pod| pods::intended_node(pod).is_some_and(|node| avoided.contains(node)));
+        let most = if is_suitable(pool) { room + on_avoided.count() as u32 } else { running };
         let ready = running.min(here.iter().filter(|pod| pods::is_ready(pod)).count() as u32);
         let curve = curves[pool].clone().unwrap_or_else(|| guess(&curves));
         (most > 0 || running > 0).then_some(Offer { pool, devices, curve, is_core: false, running, ready, most })
@@ -65,7 +79,7 @@ pub(super) fn service(planned: &Planned, sites: &[Site], emptying: impl Fn(&Pod)
         offers.iter_mut().for_each(|offer| offer.most = offer.running);
     }
     offers.extend(rate.and_then(|rate| on_cores(planned, rate, sites.len())));
-    Service { rate: rate.unwrap_or(0.0), priority: context.priority(), fewest, most, offers }
+    (Service { rate: rate.unwrap_or(0.0), priority: context.priority(), fewest, most, offers }, avoided)
 }
 
 /// Returns a curve for a GPU type that has not been measured. It is worse than any measured one, so that the type is

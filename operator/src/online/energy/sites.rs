@@ -23,6 +23,8 @@ use crate::{
     writer::digest,
 };
 
+pub(super) const NO_PRODUCT: &str = "GPUs with no product label";
+
 pub(super) struct Site<'a> {
     pub product: &'a str,
     /// The set has the `fit` digest of each planned service whose replicas may start here.
@@ -62,7 +64,7 @@ pub(super) fn sites<'a>(snapshot: &'a Snapshot, services: &[Planned]) -> Vec<Sit
         let fits: Vec<_> = admitted.map(|service| &service.fit).collect();
         let is_on_anyway =
             usable_gpus != gpus || others.iter().any(|pod| drain_class(snapshot, pod) == DrainClass::Work);
-        let key = (nodes::gpu_product(node).unwrap_or("GPUs with no product label"), gpus, fits);
+        let key = (nodes::gpu_product(node).unwrap_or(NO_PRODUCT), gpus, fits);
         groups.entry(key).or_default().push(Member { node, record, usable_gpus, replicas, is_on_anyway });
     }
     groups
@@ -117,8 +119,9 @@ impl Site<'_> {
     }
 
     /// Returns the sleeping nodes that must wake to make room for new replicas. `replicas` has the GPU count of each.
-    pub fn to_wake(&self, replicas: &[u32]) -> Vec<String> {
-        let mut members: Vec<_> = self.members.iter().collect();
+    /// They may not start on the `closed` nodes.
+    pub fn to_wake(&self, replicas: &[u32], closed: &BTreeSet<&str>) -> Vec<String> {
+        let mut members: Vec<_> = self.members.iter().filter(|it| !closed.contains(nodes::name(it.node))).collect();
         members.sort_by_key(|member| readiness(member.record.phase));
         let rooms: Vec<_> =
             members.iter().map(|member| member.usable_gpus - member.replicas.iter().sum::<u32>()).collect();

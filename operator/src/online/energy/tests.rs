@@ -7,6 +7,9 @@ use crate::{
     workload::Defaults,
 };
 
+const CRASH_LOOP: &str =
+    "containerStatuses: [{name: c, restartCount: 3, state: {waiting: {reason: CrashLoopBackOff}}}]";
+
 fn node(name: &str, product: &str, gpus: u32, metadata: &str) -> String {
     format!(
         "{{kind: Node, status: {{allocatable: {{nvidia.com/gpu: {gpus}}}}},
@@ -38,47 +41,53 @@ struct Outcome {
 
 /// Returns the outcome after a minute at this rate. `replicas` names the nodes of the replicas that are ready already.
 async fn outcome(documents: &[&str], replicas: &[&str], rate: Option<f64>) -> Outcome {
-    let defaults = Defaults::example();
+    let mut planner = Planner::default();
+    let mut outcome = Outcome::default();
+    for seconds in [30, 60, 90] {
+        outcome = pass(&mut planner, documents, replicas, rate, Duration::from_secs(seconds)).await;
+    }
+    outcome
+}
+
+/// Returns the outcome of one pass. A replica whose node is followed by `!` crash-loops.
+async fn pass(
+    planner: &mut Planner,
+    documents: &[&str],
+    replicas: &[&str],
+    rate: Option<f64>,
+    at: Duration,
+) -> Outcome {
+    let defaults = &Defaults::example();
     let mut documents = [documents, &[&ready("r", "router")]].concat().join("\n---\n");
     let loads =
         Answers::new(rate.map(|rate| ("r", RouterLoad { gpu_requests_per_second: rate, ..Default::default() })));
     for (slot, node) in replicas.iter().enumerate() {
-        let snapshot = Snapshot::from_yaml(&documents);
-        let context = Context {
-            snapshot: &snapshot,
-            defaults: &defaults,
-            service: &snapshot.all.services[0],
-            revisions: &Default::default(),
-            loads: None,
-        };
+        let snapshot = &Snapshot::from_yaml(&documents);
+        let service = &snapshot.all.services[0];
+        let context = Context { snapshot, defaults, service, revisions: &Default::default(), loads: None };
         let name = context.revision(Role::Gpu).unwrap().pod(&context, slot, None, 1).name_any();
-        let pod = ready(&name, "gpu").replace("nodeName: n", &format!("nodeName: {node}"));
+        let mut pod = ready(&name, "gpu").replace("nodeName: n", &format!("nodeName: {}", node.trim_end_matches('!')));
+        if node.ends_with('!') {
+            pod = pod.replace("'True'", "'False'").replacen("status: {", &format!("status: {{{CRASH_LOOP}, "), 1);
+        }
         documents += &format!("\n---\n{}", pod.replace("gleaner.dev/surplus-cores", "nvidia.com/gpu"));
     }
     let mut snapshot = Snapshot::from_yaml(&documents);
-    let mut planner = Planner::default();
-    let mut outcome = Outcome::default();
-    for _ in 0..3 {
-        snapshot.advance(Duration::from_secs(30));
-        let context = Context {
-            snapshot: &snapshot,
-            defaults: &defaults,
-            service: &snapshot.all.services[0],
-            revisions: &Default::default(),
-            loads: Some(&loads),
-        };
-        let assignment = planner.assign(&snapshot, &[context]).await.remove(&Some("s".into())).unwrap();
-        let actions = pools::actions(&context, 0, Some(&assignment), &mut Placer::default(), &mut vec![]);
-        let node = |pod: &Pod| pods::intended_node(pod).unwrap_or("anywhere").to_owned();
-        outcome = Outcome {
-            created_on: actions.create.iter().map(|(_, pod)| node(pod)).collect(),
-            deleted_on: actions.delete.into_iter().map(node).collect(),
-            woken: planner.nodes_to_wake.iter().cloned().collect(),
-            message: assignment.condition.message,
-        };
+    snapshot.advance(at);
+    let service = &snapshot.all.services[0];
+    let context =
+        Context { snapshot: &snapshot, defaults, service, revisions: &Default::default(), loads: Some(&loads) };
+    let assignment = planner.assign(&snapshot, &[context]).await.remove(&Some("s".into())).unwrap();
+    let actions = pools::actions(&context, 0, Some(&assignment), &mut Placer::default(), &mut vec![]);
+    let node = |pod: &Pod| pods::intended_node(pod).unwrap_or("anywhere").to_owned();
+    let mut created_on: Vec<_> = actions.create.iter().map(|(_, pod)| node(pod)).collect();
+    created_on.sort();
+    Outcome {
+        created_on,
+        deleted_on: actions.delete.into_iter().map(node).collect(),
+        woken: planner.nodes_to_wake.iter().cloned().collect(),
+        message: assignment.condition.message,
     }
-    outcome.created_on.sort();
-    outcome
 }
 
 #[tokio::test]
@@ -146,4 +155,71 @@ async fn a_sleeping_node_is_woken_and_one_that_failed_is_passed_over() {
         outcome(&[&service(""), &sleeping("a", "Failed"), &sleeping("b", "Off"), &sleeping("c", "Off")], &[], None)
             .await;
     assert_eq!((waking.created_on, waking.woken), (vec![], vec!["b".into()]));
+}
+
+/// Returns the nodes on which each pass creates (+) and deletes (-) replicas. A pass has its minute and its replicas.
+async fn history(fleet: &[String], rate: f64, passes: &[(u64, &[&str])]) -> (Vec<String>, String) {
+    let fleet: Vec<_> = fleet.iter().map(String::as_str).collect();
+    let (mut planner, mut changes, mut message) = (Planner::default(), Vec::new(), String::new());
+    for (minute, replicas) in passes {
+        let outcome = pass(&mut planner, &fleet, replicas, Some(rate), Duration::from_mins(*minute)).await;
+        let created = outcome.created_on.iter().map(|node| format!("+{node}"));
+        changes.push(created.chain(outcome.deleted_on.iter().map(|node| format!("-{node}"))).collect());
+        message = outcome.message;
+    }
+    (changes, message)
+}
+
+#[tokio::test]
+async fn a_type_on_which_replicas_crash_is_left_for_another_and_tried_ever_more_rarely() {
+    let fleet = [service(""), node("h", "hungry", 2, ""), node("l", "lean", 2, ""), node("l2", "lean", 2, "")];
+    let passes: [(u64, &[&str]); 8] = [
+        (1, &["l!"]),
+        (2, &[]),
+        (10, &["h"]),
+        (12, &["h"]),
+        (14, &["h", "l!"]),
+        (33, &["h"]),
+        (35, &["h"]),
+        (36, &["h", "l!"]),
+    ];
+    let (changes, message) = history(&fleet, 100.0, &passes).await;
+    assert_eq!(changes, ["+h-l", "+h", "", "+l", "-l", "", "+l", "-l"]);
+    assert!(message.starts_with("1 on hungry") && message.ends_with("could not start on lean"), "{message}");
+}
+
+#[tokio::test]
+async fn only_the_node_is_avoided_if_its_type_works_elsewhere() {
+    let fleet =
+        [service("minReplicas: 3"), node("a", "lean", 2, ""), node("b", "lean", 2, ""), node("c", "lean", 2, "")];
+    let (changes, message) = history(&fleet, 1.0, &[(1, &["a", "a!", "c"]), (2, &["a", "c"])]).await;
+    assert_eq!(changes[1], "+c");
+    assert!(message.ends_with("could not start on a"), "{message}");
+}
+
+#[tokio::test]
+async fn a_template_that_fails_everywhere_keeps_trying_and_summons_no_node() {
+    let fleet = [service("minReplicas: 2"), node("h", "hungry", 1, ""), node("l", "lean", 1, "")];
+    let (changes, _) = history(&fleet, 1.0, &[(1, &["l!"]), (2, &["h!"]), (3, &[]), (4, &["l!"]), (5, &[])]).await;
+    assert_eq!([&changes[2], &changes[4]], ["+l", "+h"]);
+}
+
+#[test]
+fn a_replica_cannot_start_if_it_keeps_failing_now() {
+    let cannot_start = |status: &str| {
+        let pod = ready("p", "gpu").replace("'True'", "'False'");
+        let pod = pod.replacen("status: {", &format!("status: {{containerStatuses: [{{name: c, {status}}}], "), 1);
+        let mut snapshot = Snapshot::from_yaml(&[service(""), pod].join("\n---\n"));
+        snapshot.advance(Duration::from_mins(30));
+        let (service, defaults) = (&snapshot.all.services[0], &Defaults::example());
+        let context = Context { snapshot: &snapshot, defaults, service, revisions: &Default::default(), loads: None };
+        context.replicas().any(|pod| context.cannot_start(pod))
+    };
+    let ran_from =
+        |minute| format!("lastState: {{terminated: {{exitCode: 1, startedAt: '2030-01-01T00:{minute}:00Z'}}}}");
+    assert!(cannot_start(&format!("restartCount: 3, {}", ran_from("11"))));
+    assert!(!cannot_start(&format!("restartCount: 2, {}", ran_from("11"))));
+    assert!(!cannot_start(&format!("restartCount: 9, {}", ran_from("09"))));
+    assert!(cannot_start("state: {waiting: {reason: ImagePullBackOff}}"));
+    assert!(!cannot_start("state: {waiting: {reason: ContainerCreating}}"));
 }
