@@ -20,7 +20,7 @@ unoptimised = $(foreach it,operator agent router server,--config profile.release
 on_data = $(CARGO_TARGET_DIR)/release/bench-$(1) \
 	--data $(or $(DATA),$(error set DATA to the folder of measurements)) --output target/bench/$(1).json $(BENCH_FLAGS)
 
-.PHONY: help demo check test test-all lint test-unit test-server test-api test-faults test-lab test-ranks test-old-kernel test-torchrun test-platform test-resilience test-gpus chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-energy lab-up lab-down image dist crds tools stage benchmarks
+.PHONY: help demo check test test-all lint test-unit test-server test-api test-faults test-lab test-ranks test-old-kernel test-torchrun test-platform test-resilience test-gpus chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-llm bench-energy lab-up lab-down image dist crds tools stage benchmarks
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand --tabs 18
@@ -102,6 +102,9 @@ bench-router: stage benchmarks ## The router against nginx; writes target/bench/
 
 bench-clocks: benchmarks ## The clock governor against the measurements in DATA; writes target/bench/clocks.json
 	$(call on_data,clocks)
+
+bench-llm: benchmarks ## The governor, the balancer and the standbys on the LLM measurements in DATA; writes target/bench/llm.json
+	$(call on_data,llm)
 
 bench-energy: benchmarks ## The energy planner on the scenario in DATA; writes target/bench/energy.json
 	$(call on_data,energy)

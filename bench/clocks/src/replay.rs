@@ -129,11 +129,8 @@ impl<'a> Replay<'a> {
 
     /// Returns the profile by which active replicas are counted. With no clock scaling, it has only the stock clock.
     fn planned_profile(&self, policy: &Clocks) -> Profile {
-        let mut profile = self.card.true_profile();
-        if let (Clocks::StockOrParked, Profile::Batch(batch)) = (policy, &mut profile) {
-            batch.points.drain(..batch.points.len() - 1);
-        }
-        profile
+        let profile = self.card.true_profile();
+        if matches!(policy, Clocks::StockOrParked) { profile.at_the_top_clock() } else { profile }
     }
 
     fn replica(&self, policy: &Clocks, targets: &[Target]) -> Replica<'a> {

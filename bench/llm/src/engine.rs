@@ -121,11 +121,7 @@ impl<'a> Engine<'a> {
         self.step.is_none()
     }
 
-    pub fn decoding(&self) -> impl Iterator<Item = usize> {
-        self.running.iter().map(|Reverse((_, request))| *request)
-    }
-
-    pub fn run_until(&mut self, end: f64, report: &mut impl FnMut(&Self, Event)) {
+    pub fn run_until(&mut self, end: f64, report: &mut impl FnMut(Event)) {
         while self.now < end {
             let cost = self.step.as_ref().map(|step| (step.left, self.table.step(step.tokens, step.context)));
             let step_end = cost.map_or(f64::INFINITY, |(left, (seconds, _))| self.now + left * seconds);
@@ -180,14 +176,14 @@ impl<'a> Engine<'a> {
         self.step = Some(step);
     }
 
-    fn finish(&mut self, step: Step, report: &mut impl FnMut(&Self, Event)) {
+    fn finish(&mut self, step: Step, report: &mut impl FnMut(Event)) {
         let at = self.now;
         let count = self.running.len();
         self.steps += 1;
         self.context += count as u64;
         if count > 0 {
             record(&mut self.tokens.gaps, at - step.began, count as f64);
-            report(self, Event::Gaps { at, count, seconds: at - step.began });
+            report(Event::Gaps { at, count, seconds: at - step.began });
         }
         for number in step.prefilled {
             let request = self.requests[number];
@@ -195,7 +191,7 @@ impl<'a> Engine<'a> {
             self.tokens.prompt_tokens = self.tokens.prompt_tokens.map(|total| total + f64::from(request.prompt));
             self.context += u64::from(request.prompt) + 1;
             self.running.push(Reverse((self.steps + u64::from(request.output) - 1, number)));
-            report(self, Event::FirstToken { at, request: number, seconds: at - request.at });
+            report(Event::FirstToken { at, request: number, seconds: at - request.at });
         }
         while let Some(&Reverse((_, number))) = self.running.peek().filter(|Reverse((last, _))| *last <= self.steps) {
             self.running.pop();
@@ -205,7 +201,7 @@ impl<'a> Engine<'a> {
             record(&mut self.tokens.answers, at - request.at, 1.0);
             self.published.requests += 1.0;
             self.published.latency_seconds += at - request.at;
-            report(self, Event::Answer { at, request: number, seconds: at - request.at });
+            report(Event::Answer { at, request: number, seconds: at - request.at });
         }
         // The gauges move only when a step ends. A prompt that has begun counts as running.
         let begun = self.waiting.front().map_or(0, |(_, done)| *done);

@@ -3,6 +3,7 @@
 mod card;
 mod data;
 mod engine;
+mod fleet;
 mod one_gpu;
 mod replay;
 mod traces;
@@ -83,6 +84,10 @@ fn run(options: &Options) -> Result<()> {
     }
     if is_wanted(Part::Capacity) {
         bench.capacity(conversation, &mut figures);
+    }
+    if is_wanted(Part::Fleet) {
+        let targets = &targets((2500, 100));
+        fleet::measure(replay::Replay { card, trace: conversation, targets, budget: options.budget }, &mut figures);
     }
     figures.finish(&TARGETS, &options.output)
 }

@@ -50,6 +50,13 @@ impl Score {
         }
     }
 
+    pub fn add(&mut self, other: &Self) {
+        self.joules += other.joules;
+        for ((_, timed, late), more) in self.counts.iter_mut().zip(other.totals()) {
+            (*timed, *late) = (*timed + more.0, *late + more.1);
+        }
+    }
+
     /// Returns each target's running totals of what was timed, and of what was late.
     pub fn totals(&self) -> impl Iterator<Item = (f64, f64)> {
         self.counts.iter().map(|(_, timed, late)| (*timed, *late))
@@ -120,7 +127,7 @@ impl Replay<'_> {
         while next_reading < self.trace.end || arrivals.peek().is_some() || !engine.is_idle() {
             let arrival = arrivals.next_if(|number| requests[*number].at < next_reading);
             let now = arrival.map_or(next_reading, |number| requests[number].at);
-            engine.run_until(now, &mut |_, event| score.record(event));
+            engine.run_until(now, &mut |event| score.record(event));
             if let Some(number) = arrival {
                 engine.accept(number);
             } else {
@@ -128,7 +135,7 @@ impl Replay<'_> {
                 next_reading += period;
             }
         }
-        engine.run_until(self.trace.end, &mut |_, _| ());
+        engine.run_until(self.trace.end, &mut |_| ());
         Score { joules: engine.joules, switches_per_second: engine.switches as f64 / next_reading, ..score }
     }
 

@@ -1,6 +1,6 @@
 //! The sample request, sent to one pod through the API server.
 
-use std::{fs::File, io::Read, path::Path, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use gleaner_policy::clocks::sweep::{Pass, Sweep};
@@ -9,9 +9,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Client, ResourceExt};
 
-use super::{Options, unix_time};
+use super::{Options, samples::Samples, unix_time};
 
-const MOST_BODY_BYTES: u64 = 16 << 20;
 const TIMEOUT: Duration = Duration::from_secs(120);
 const LOOK_PERIOD: Duration = Duration::from_millis(50);
 
@@ -19,29 +18,21 @@ pub struct Sender {
     client: Client,
     uri: String,
     content_type: String,
-    body: Vec<u8>,
-}
-
-pub fn read_body(path: &Path) -> Result<Vec<u8>> {
-    let mut body = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MOST_BODY_BYTES + 1).read_to_end(&mut body));
-    read.with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(body.len() as u64 <= MOST_BODY_BYTES, "{} has more than 16 MiB", path.display());
-    Ok(body)
+    samples: Samples,
 }
 
 impl Sender {
-    pub fn new(client: Client, pod: &Pod, options: &Options, body: Vec<u8>) -> Self {
+    pub fn new(client: Client, pod: &Pod, options: &Options, samples: Samples) -> Self {
         let port = pod.spec.as_ref().and_then(gleaner_crds::request_port).unwrap_or(gleaner_crds::DEFAULT_PORT);
         let namespace = client.default_namespace();
         let path = options.path.trim_start_matches('/');
         let uri = format!("/api/v1/namespaces/{namespace}/pods/{}:{port}/proxy/{path}", pod.name_any());
-        Self { client, uri, content_type: options.content_type.clone(), body }
+        Self { client, uri, content_type: options.content_type.clone(), samples }
     }
 
     pub async fn send(&self) -> Result<()> {
         let request =
-            Request::post(&self.uri).header(CONTENT_TYPE, &self.content_type).body(self.body.clone().into())?;
+            Request::post(&self.uri).header(CONTENT_TYPE, &self.content_type).body(self.samples.next().into())?;
         let exchange = async {
             let (head, body) = self.client.send(request).await?.into_parts();
             let answer = body.collect_bytes().await?;

@@ -1,6 +1,7 @@
 //! `gleaner profile`: asks a replica's agent for a clock sweep, and supplies the load.
 
 mod load;
+mod samples;
 
 use std::{
     path::PathBuf,
@@ -10,6 +11,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use gleaner_crds::{ClockSweep, GpuProfile, Mode, ModelProfile, NodePlan, OnlineInference, Span, names};
+use gleaner_policy::clocks::profile::{OperatingPoint, Profile, Steps};
 use gleaner_telemetry::Component;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
@@ -17,7 +19,7 @@ use kube::{
     api::{ListParams, Patch, PatchParams, PostParams},
 };
 
-use self::load::Sender;
+use self::{load::Sender, samples::Samples};
 use crate::connection::Connection;
 
 /// A sweep starts after this delay, so that the plan can reach the agent and the routers can drain the replica.
@@ -28,7 +30,7 @@ const RESULT_WITHIN_SECONDS: u32 = 60;
 pub struct Options {
     /// An OnlineInference that has a ready GPU replica
     service: String,
-    /// A file with the body of a typical request
+    /// A file with the body of a typical request, or with several as JSON Lines
     #[arg(long)]
     request: PathBuf,
     /// Where to POST it, such as /v2/models/NAME/infer or /v1/completions
@@ -64,14 +66,14 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
         asked.to_policy().map(|sweep| (asked, sweep)).context(bounds)
     };
     sweep_from(Duration::ZERO)?;
-    let body = load::read_body(&options.request)?;
+    let samples = Samples::read(&options.request)?;
     let client = connection.client().await?;
     let service = Api::<OnlineInference>::default_namespaced(client.clone()).get(&options.service).await?;
     let (node, pod) = replica(&client, &service, options).await?;
     let labels = Api::<Node>::all(client.clone()).get(&node).await?.metadata.labels.unwrap_or_default();
     let product = labels.get(names::NVIDIA_GPU_PRODUCT);
     let product = product.with_context(|| format!("the node {node} has no label {}", names::NVIDIA_GPU_PRODUCT))?;
-    let sender = Sender::new(client.clone(), &pod, options, body);
+    let sender = Sender::new(client.clone(), &pod, options, samples);
     sender.send().await.context("the replica did not answer the sample request")?;
 
     let component = Component::start()?;
@@ -154,15 +156,22 @@ async fn store(client: &Client, name: &str, measured: GpuProfile) -> kube::Resul
 }
 
 fn print_table(profile: &GpuProfile) {
-    println!("  MHz  requests/s     latency   watts  idle watts  joules/request");
-    for point in profile.to_policy().points {
-        let mhz = point.clock_mhz;
-        let latency = point.latency;
-        let joules = point.watts / point.capacity;
-        println!(
-            "{mhz:>5} {:>11.1} {latency:>11.1?} {:>7.1} {:>11.1} {joules:>15.3}",
-            point.capacity, point.watts, point.idle_watts
-        );
+    match profile.to_policy() {
+        Profile::Batch(batch) => {
+            println!("  MHz  requests/s     latency   watts  idle watts  joules/request");
+            for OperatingPoint { clock_mhz, capacity, latency, watts, idle_watts } in batch.points {
+                let joules = watts / capacity;
+                println!("{clock_mhz:>5} {capacity:>11.1} {latency:>11.1?} {watts:>7.1} {idle_watts:>11.1} {joules:>15.3}");
+            }
+        }
+        Profile::Llm(llm) => {
+            println!("  MHz  decode ms  per sequence  full step ms  prompt tokens/s   watts  idle watts");
+            for Steps { clock_mhz, decode, per_sequence, longest, per_prompt_token, watts, idle_watts } in llm.clocks {
+                let [decode, each, full] = [decode, per_sequence, longest].map(|seconds| seconds * 1e3);
+                let speed = per_prompt_token.recip();
+                println!("{clock_mhz:>5} {decode:>10.1} {each:>13.3} {full:>13.1} {speed:>16.0} {watts:>7.1} {idle_watts:>11.1}");
+            }
+        }
     }
 }
 

@@ -1,7 +1,6 @@
 //! What every component shares: logs, metrics, health, shutdown, and reading others' metrics.
 
 mod component;
-pub mod presets;
 pub mod reports;
 pub mod scrape;
 

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use gleaner_crds::PlannedGpuServer;
+use gleaner_crds::{PlannedGpuServer, presets::TRITON};
 use gleaner_node::gpus::Fault;
 use gleaner_telemetry::{
-    presets::TRITON,
     scrape::{Error, Page, Scraper},
 };
 use serde_json::Value;

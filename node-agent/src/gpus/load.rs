@@ -2,17 +2,14 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use gleaner_crds::{MetricsMapping, PlannedGpuServer};
+use gleaner_crds::{MetricsMapping, PlannedGpuServer, presets::{self, spellings}};
 use gleaner_node::gpus::Fault;
 use gleaner_policy::clocks::{
     Histogram, Lateness, Reading, Timing, Tokens,
     profile::{Metric, Target},
     tail,
 };
-use gleaner_telemetry::{
-    presets::{self, spellings},
-    scrape::{Page, Scraper},
-};
+use gleaner_telemetry::scrape::{Page, Scraper};
 
 pub fn address(server: &PlannedGpuServer, port: Option<i32>) -> Result<SocketAddr, Fault> {
     let port = port.and_then(|port| port.try_into().ok()).ok_or_else(|| unset("port"))?;
@@ -151,7 +148,7 @@ mod tests {
     use std::time::Duration;
 
     use gleaner_crds::{Mode, PodRef};
-    use gleaner_telemetry::presets::{Preset, SGLANG, TEXT_EMBEDDINGS_INFERENCE, TRITON, TRITON_VLLM, VLLM};
+    use gleaner_crds::presets::{Preset, SGLANG, TEXT_EMBEDDINGS_INFERENCE, TRITON, TRITON_VLLM, VLLM};
 
     use super::*;
 

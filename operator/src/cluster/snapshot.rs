@@ -6,6 +6,7 @@ use gleaner_crds::{
     BorrowerRule, GleanerConfig, GleanerConfigSpec, GpuProfile, GpusStatus, GrantStatus, Mode, ModelProfile, NodePlan,
     OfflineInference, OnlineInference, TrainingJob, selects,
 };
+use gleaner_policy::clocks::profile::{self, Profile};
 use k8s_openapi::{
     api::{
         autoscaling::v2::HorizontalPodAutoscaler,
@@ -202,9 +203,11 @@ impl Snapshot {
         rules.find(|rule| self.is_namespace_selected(rule.namespace_selector.as_ref(), namespace)).cloned()
     }
 
-    /// Returns the profile of the service's model on this node's GPUs. A given profile is preferred to a learned one.
-    pub fn gpu_profile(&self, service: &OnlineInference, node: &Node) -> Option<&GpuProfile> {
-        self.given_profile(service, node).or_else(|| self.learned_profile(service, node))
+    /// Returns the profile to plan by, for the service's model on this node's GPUs.
+    pub fn gpu_profile(&self, service: &OnlineInference, node: &Node) -> Option<Profile> {
+        let [given, learned] =
+            [self.given_profile(service, node), self.learned_profile(service, node)].map(|it| it.map(GpuProfile::to_policy));
+        profile::to_plan_by(given, learned, &gleaner_crds::targets(&service.spec.slo))
     }
 
     pub fn given_profile(&self, service: &OnlineInference, node: &Node) -> Option<&GpuProfile> {

@@ -21,5 +21,9 @@ pub(super) struct Assignment {
     /// The number of lent cores is `None` until it is known whether they are of any use.
     pub cores: Option<u32>,
     pub rate: Option<f64>,
+    /// The routers see a target missed.
+    pub is_late: bool,
+    /// Fewer replicas than this have been late at the top clock, whatever their profile says.
+    pub fewest_active: usize,
     pub condition: ConditionUpdate,
 }

@@ -1,6 +1,6 @@
 //! What a service's status says of its GPUs' clocks.
 
-use gleaner_crds::{ConditionUpdate, Mode, names};
+use gleaner_crds::{ConditionUpdate, Mode, OnlineInference, names};
 use k8s_openapi::api::{
     autoscaling::v2::{HorizontalPodAutoscaler, MetricSpec},
     core::v1::Pod,
@@ -10,6 +10,7 @@ use kube::ResourceExt;
 use super::Context;
 use crate::cluster::{beside, pods};
 
+const LATE: &str = "Late";
 /// DCGM, Triton and the clouds use these words in the names of their metrics for GPU utilisation.
 const UTILISATION_NAMES: [&str; 5] = ["gpu_util", "gr_engine_active", "sm_active", "duty_cycle", "gpu_usage"];
 
@@ -48,6 +49,16 @@ pub(super) fn governed(context: &Context, on_gpus: &[&Pod]) -> ConditionUpdate {
     };
     let updates = on_gpus.iter().filter(|pod| pods::is_ready(pod)).map(of_pod);
     updates.min_by_key(|condition| condition.holds).unwrap_or_else(|| not("NoReplica", "no GPU replica is ready"))
+}
+
+pub(super) fn late() -> ConditionUpdate {
+    let message = "the routers see a target missed, so the clocks are left alone; if that is not enough, a replica is added";
+    ConditionUpdate::new(LATE, true, "TargetMissed", message)
+}
+
+/// Returns true while the service's status has the condition by which its agents are told to release its clocks.
+pub fn is_late(service: &OnlineInference) -> bool {
+    service.status.iter().flat_map(|status| &status.conditions).any(|condition| condition.type_ == LATE)
 }
 
 pub(super) fn autoscaler_conflict(context: &Context, on_gpus: &[&Pod]) -> Option<ConditionUpdate> {

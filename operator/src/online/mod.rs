@@ -20,17 +20,14 @@ mod tests;
 
 use std::{cell::RefCell, cmp::Reverse, collections::HashMap, rc::Rc, sync::Arc, time::Duration};
 
-use gleaner_crds::{GpuServer, Mode, OnlineInference, names};
+use gleaner_crds::{Mode, OnlineInference, names};
 use gleaner_policy::fleet::{scaling::ActiveReplicas, sizing::Sizer};
-use gleaner_telemetry::{
-    presets::{self, Preset},
-    reports::RouterLoad,
-};
+use gleaner_telemetry::reports::RouterLoad;
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::LabelSelector};
 use kube::{Resource, ResourceExt};
 use tokio::sync::Mutex;
 
-pub use self::gpu_template::metrics_port;
+pub use self::{clocks::is_late, gpu_template::metrics_port};
 use self::{
     assignment::Assignment, drain::Drains, energy::Planner, placement::Placer, pools::Actions, replica::Revisions,
 };
@@ -137,9 +134,8 @@ async fn reconcile_one(
     let size = sizing::size(sizer, context, assignment);
     let Actions { create, delete, mut shortfall } =
         pools::actions(context, size.replicas as usize, assignment, &mut placer.borrow_mut(), failures);
-    let standbys = standbys::choose(context, &delete, active);
-    let status =
-        |shortfall| status::status(context, size, &standbys, assignment.map(|it| it.condition.clone()), shortfall);
+    let standbys = standbys::choose(context, &delete, assignment.map_or(0, |it| it.fewest_active), active);
+    let status = |shortfall| status::status(context, size, &standbys, assignment, shortfall);
     // The size is written first, since the next leader starts from it and would remove any replica beyond it.
     let resized = (sizing::stored(service) != Some(size)).then(|| status(shortfall.clone()));
     if let Some(resized) = &resized {
@@ -195,17 +191,6 @@ pub fn gpu_pods<'a>(snapshot: &'a Snapshot, service: &'a OnlineInference) -> imp
         None => snapshot.pods_of(service).filter(|pod| Role::of(pod) == Some(Role::Gpu)).collect(),
     };
     pods.into_iter().filter(|pod| pods::is_placed(pod))
-}
-
-pub fn preset(server: GpuServer) -> Option<Preset> {
-    match server {
-        GpuServer::Triton => Some(presets::TRITON),
-        GpuServer::Vllm => Some(presets::VLLM),
-        GpuServer::TritonVllm => Some(presets::TRITON_VLLM),
-        GpuServer::Sglang => Some(presets::SGLANG),
-        GpuServer::TextEmbeddingsInference => Some(presets::TEXT_EMBEDDINGS_INFERENCE),
-        GpuServer::Custom => None,
-    }
 }
 
 impl<'a> Context<'a> {

@@ -5,7 +5,7 @@ use gleaner_policy::fleet::sizing::Size;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-use super::{Context, clocks, gpu_pods, pools::Shortfall};
+use super::{Context, assignment::Assignment, clocks, gpu_pods, pools::Shortfall};
 use crate::cluster::{nodes, pods};
 
 const FIRST_REPORT_WITHIN: Duration = Duration::from_secs(15);
@@ -14,7 +14,7 @@ pub(super) fn status(
     context: &Context,
     size: Size,
     standbys: &[&Pod],
-    planned: Option<ConditionUpdate>,
+    assignment: Option<&Assignment>,
     shortfall: Option<Shortfall>,
 ) -> OnlineInferenceStatus {
     let Context { snapshot, service, .. } = *context;
@@ -27,7 +27,8 @@ pub(super) fn status(
         service.spec.cpu.is_some() && size.replicas == 0 && context.fewest_gpu_replicas() == 0 && on_gpus.is_empty();
     let mut updates = vec![readiness(context, &replicas, ready, is_asleep, shortfall)];
     updates.extend(service.spec.gpu.as_ref().map(|_| clocks::governed(context, &on_gpus)));
-    updates.extend(planned);
+    updates.extend(assignment.map(|it| it.condition.clone()));
+    updates.extend(assignment.filter(|it| it.is_late).map(|_| clocks::late()));
     updates.extend(clocks::autoscaler_conflict(context, &on_gpus));
     updates.extend(held(context));
     let ready_on_gpus = on_gpus.iter().filter(|pod| pods::is_ready(pod)).count();

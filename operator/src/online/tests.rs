@@ -270,7 +270,7 @@ fn gpu_replicas_stand_by_only_on_evidence() {
     let documents = [&service(ON_GPUS), &ready("a", "gpu"), &ready("b", "gpu"), &ready("c", "gpu"), profile.as_str()];
     let standbys = |documents: &[&str], rate| {
         let names = |pods: Vec<&Pod>| pods.iter().map(|pod| pod.name_any()).collect::<String>();
-        on_gpus(documents, rate, |context| names(standbys::choose(context, &[], &mut Default::default())))
+        on_gpus(documents, rate, |context| names(standbys::choose(context, &[], 0, &mut Default::default())))
     };
     assert_eq!(
         [Some(10.0), Some(250.0), Some(900.0), None].map(|rate| standbys(&documents, rate)),

@@ -1,6 +1,6 @@
 use std::collections::{HashMap, HashSet};
 
-use gleaner_crds::{GpuServing, MetricsMapping, Mode, OnlineInference, PlannedGpuServer, Span};
+use gleaner_crds::{GpuServer, GpuServing, MetricsMapping, Mode, OnlineInference, PlannedGpuServer, presets::TRITON};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
@@ -45,6 +45,8 @@ fn planned(snapshot: &Snapshot, service: &OnlineInference, pod: &Pod) -> Option<
         address: pods::address(pod, metrics.port?)?.into(),
         mode,
         metrics,
+        triton_port: triton_port(gpu, pod),
+        is_late: online::is_late(service),
         needs_percentiles: gpu.selector.is_some(),
         slo: service.spec.slo.clone(),
         profile: profile.cloned(),
@@ -55,24 +57,16 @@ fn planned(snapshot: &Snapshot, service: &OnlineInference, pod: &Pod) -> Option<
 }
 
 fn metrics_mapping(gpu: &GpuServing) -> MetricsMapping {
-    let own = gpu.metrics.clone().unwrap_or_default();
-    let Some(preset) = online::preset(gpu.server) else { return own };
-    let tokens = preset.tokens;
-    MetricsMapping {
-        port: online::metrics_port(gpu),
-        path: own.path,
-        labels: own.labels,
-        requests: own.requests.or(Some(preset.requests.into())),
-        queue: own.queue.or(Some(preset.queue.into())),
-        latency_sum: own.latency_sum.or(Some(preset.latency_sum.into())),
-        latency: own.latency.or(Some(preset.latency.into())),
-        time_to_first_token: own.time_to_first_token.or(tokens.map(|it| it.time_to_first_token.into())),
-        inter_token_latency: own.inter_token_latency.or(tokens.map(|it| it.inter_token_latency.into())),
-        prompt_tokens: own.prompt_tokens.or(tokens.map(|it| it.prompt_tokens.into())),
-        cached_tokens: own.cached_tokens.or(tokens.and_then(|it| it.cached_tokens.map(Into::into))),
-        output_tokens: own.output_tokens.or(tokens.map(|it| it.output_tokens.into())),
-        running: own.running.or(tokens.and_then(|it| it.running.map(Into::into))),
-        cache_usage: own.cache_usage.or(tokens.and_then(|it| it.cache_usage.map(Into::into))),
-        latency_unit: own.latency_unit.or(Some(Span(preset.latency_unit))),
+    let own = MetricsMapping { port: online::metrics_port(gpu), ..gpu.metrics.clone().unwrap_or_default() };
+    match gpu.server.preset() {
+        Some(preset) => own.or_preset(&preset),
+        None => own,
     }
+}
+
+/// Returns the port of Triton's HTTP API. An adopted pod's first port may be another, so only its name is believed.
+fn triton_port(gpu: &GpuServing, pod: &Pod) -> Option<i32> {
+    let of_template = gpu.template.as_ref().and(pod.spec.as_ref()).and_then(gleaner_crds::request_port);
+    let port = of_template.or(pods::named_port(pod, "http").map(Into::into)).unwrap_or(TRITON.request_port.into());
+    (gpu.server == GpuServer::Triton && pods::owns_port(pod, port)).then_some(port)
 }

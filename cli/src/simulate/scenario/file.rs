@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use gleaner_crds::Objective;
 use serde::{Deserialize, Deserializer, de};
 
 pub const VERSION: u32 = 1;
@@ -10,7 +11,7 @@ pub const VERSION: u32 = 1;
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct File {
     pub version: Option<u32>,
-    pub curves: String,
+    pub curves: Option<String>,
     pub trace: String,
     #[serde(default)]
     pub score_from_seconds: Amount,
@@ -42,7 +43,9 @@ pub struct Host {
 pub struct Servers {
     pub gpu: String,
     pub count: u16,
+    #[serde(default)]
     pub capacity: BTreeMap<String, Positive>,
+    pub replicas: Option<std::num::NonZeroU8>,
 }
 
 #[derive(Deserialize)]
@@ -51,6 +54,9 @@ pub struct ServiceEntry {
     pub name: String,
     pub model: Option<String>,
     pub trace: Option<String>,
+    pub profile: Option<String>,
+    #[serde(default)]
+    pub slo: Vec<Objective>,
     pub peak_rate: Option<Amount>,
     #[serde(default)]
     pub priority: i32,

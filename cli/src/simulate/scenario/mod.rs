@@ -1,6 +1,7 @@
 //! A fleet, its services and their load. docs/simulate.md gives the format.
 
 mod file;
+mod profiled;
 
 use std::{collections::BTreeMap, fs, io::Read, path::Path};
 
@@ -114,9 +115,9 @@ impl Scenario {
             "{}: this release reads up to version {VERSION}",
             at(&["version"])
         );
-        let (curves_name, curves) = open(&file.curves).with_context(|| at(&["curves"]))?;
+        let curves = file.curves.as_ref().map(|path| open(path).with_context(|| at(&["curves"]))).transpose()?;
         let (trace_name, trace) = open(&file.trace).with_context(|| at(&["trace"]))?;
-        let curves = parse_curves(&curves_name, &curves)?;
+        let curves = curves.map(|(name, text)| parse_curves(&name, &text)).transpose()?.unwrap_or_default();
         let traces = traces::parse(&trace_name, &trace)?;
 
         let mut services: Vec<Service> = Vec::new();
@@ -127,8 +128,12 @@ impl Scenario {
                 "{here}: two services are named {}",
                 written.name
             );
-            services
-                .push(service(&file, written, &curves, &traces).with_context(|| format!("{here}: {}", written.name))?);
+            let placings = match &written.profile {
+                Some(path) => open(path).and_then(|(name, text)| profiled::placings(&file, written, &name, &text)),
+                None => placings(&file, written, &curves),
+            };
+            let service = placings.and_then(|placings| service(&file, written, placings, &traces));
+            services.push(service.with_context(|| format!("{here}: {}", written.name))?);
         }
         let is_used = |model: &String| file.services.iter().any(|it| it.model.as_ref().unwrap_or(&it.name) == model);
         let mut models = file
@@ -176,7 +181,7 @@ impl Scenario {
     }
 }
 
-fn service(file: &File, written: &file::ServiceEntry, curves: &Curves, traces: &Traces) -> Result<Service> {
+fn service(file: &File, written: &file::ServiceEntry, placings: Vec<Placing>, traces: &Traces) -> Result<Service> {
     let model = written.model.as_ref().unwrap_or(&written.name);
     let trace_name = written.trace.as_ref().unwrap_or(&written.name);
     let alike = || traces.iter().find(|(name, _)| name.eq_ignore_ascii_case(trace_name)).map(|(_, trace)| trace);
@@ -191,6 +196,19 @@ fn service(file: &File, written: &file::ServiceEntry, curves: &Curves, traces: &
     );
     let scale = written.peak_rate.filter(|_| highest > 0.0).map_or(1.0, |peak| peak.0 / highest);
 
+    Ok(Service {
+        name: written.name.clone(),
+        priority: written.priority,
+        trace: trace.iter().map(|(time, rate)| (*time, rate * scale)).collect(),
+        placings,
+        core_seconds: file.surplus.as_ref().and_then(|it| it.core_seconds.get(model)).map(|it| it.0),
+    })
+}
+
+fn placings(file: &File, written: &file::ServiceEntry, curves: &Curves) -> Result<Vec<Placing>> {
+    let source = file.curves.as_ref().context("it needs a profile, or the scenario needs curves")?;
+    ensure!(written.slo.is_empty(), "its slo needs a profile, since curves are measured for one target");
+    let model = written.model.as_ref().unwrap_or(&written.name);
     let placing = |(servers, kind): (usize, &file::Servers)| {
         let capacity = kind.capacity.get(model)?.0;
         let curve = |policies: &[&str]| {
@@ -198,7 +216,7 @@ fn service(file: &File, written: &file::ServiceEntry, curves: &Curves, traces: &
                 .iter()
                 .find_map(|policy| curves.get(&[policy, model.as_str(), &kind.gpu].map(str::to_lowercase)));
             let found = found
-                .with_context(|| format!("{} has no {} curve for {model} on {}", file.curves, policies[0], kind.gpu))?;
+                .with_context(|| format!("{} has no {} curve for {model} on {}", source, policies[0], kind.gpu))?;
             let end = found[found.len() - 1].0;
             ensure!(
                 end >= capacity * 0.95,
@@ -212,13 +230,7 @@ fn service(file: &File, written: &file::ServiceEntry, curves: &Curves, traces: &
     };
     let placings = file.servers.iter().enumerate().filter_map(placing).collect::<Result<Vec<_>>>()?;
     ensure!(!placings.is_empty(), "no server has a capacity for the model {model}");
-    Ok(Service {
-        name: written.name.clone(),
-        priority: written.priority,
-        trace: trace.iter().map(|(time, rate)| (*time, rate * scale)).collect(),
-        placings,
-        core_seconds: file.surplus.as_ref().and_then(|it| it.core_seconds.get(model)).map(|it| it.0),
-    })
+    Ok(placings)
 }
 
 fn parse_curves(name: &str, text: &str) -> Result<Curves> {

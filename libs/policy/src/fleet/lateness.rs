@@ -3,6 +3,8 @@
 
 use std::time::Duration;
 
+use crate::signal::peak::Peak;
+
 /// Lateness is averaged over this time.
 const MEMORY: Duration = Duration::from_secs(60);
 /// A target is missed once its late tokens exceed the allowance by this many for each request that is in flight at a
@@ -43,6 +45,9 @@ pub struct Lateness {
     /// The last episode ended at this time, and this many came soon after another.
     relapses: Option<(Duration, u32)>,
     overload: Option<Overload>,
+    /// The rate is averaged, and the replicas that it calls for fall slowly.
+    rate: f64,
+    fewest: Peak<usize>,
 }
 
 /// The clocks are released during an episode.
@@ -97,6 +102,9 @@ impl Lateness {
             self.relapses = Some((now, (relapses + 1).min(HOLD.1)));
         }
         self.judge_load(now, sample, seconds);
+        self.rate = self.rate * kept + sample.rate * (1.0 - kept);
+        let needed = self.overload.map_or(0, |it| (self.rate / (0.95 * it.rate_of_each)).ceil() as usize);
+        self.fewest.observe(now, needed, MEMORY * 5);
     }
 
     fn judge_load(&mut self, now: Duration, sample: &Sample, seconds: f64) {
@@ -120,7 +128,8 @@ impl Lateness {
         let is_crowded = ended.in_flight / window.as_secs_f64() > CROWDED * replicas;
         // A target that no replica can keep would otherwise add them without end.
         let may_help = self.overload.is_none_or(|it| late_share > 0.5 || late_share < 0.7 * it.late_share || rate > 1.2 * it.rate);
-        if ended.is_settled && late_share > 0.0 && is_crowded && may_help && sample.replicas >= self.fewest_replicas(rate) {
+        if ended.is_settled && late_share > 0.0 && is_crowded && may_help && sample.replicas >= self.fewest_replicas() {
+            self.rate = rate;
             self.overload = Some(Overload { at: now, rate, rate_of_each: rate / replicas, late_share });
         }
     }
@@ -131,8 +140,8 @@ impl Lateness {
     }
 
     /// Returns the fewest replicas that give each of them less than what was seen to be too much.
-    pub fn fewest_replicas(&self, rate: f64) -> usize {
-        self.overload.map_or(0, |it| (rate / (0.95 * it.rate_of_each)).ceil() as usize)
+    pub fn fewest_replicas(&self) -> usize {
+        self.fewest.highest()
     }
 }
 
@@ -148,7 +157,7 @@ mod tests {
         let second = |second| {
             let timed = Timed { per_second: 10.0, late_per_second: 10.0 * late_share(second, replicas), allowed_share: 0.01 };
             lateness.observe(Duration::from_secs(second), &Sample { rate: 10.0, in_flight, replicas, targets: vec![timed] });
-            replicas = lateness.fewest_replicas(10.0).max(1);
+            replicas = lateness.fewest_replicas().max(1);
             (lateness.is_late(), replicas)
         };
         (0..seconds).map(second).collect()

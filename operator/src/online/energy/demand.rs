@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use gleaner_policy::fleet::energy::Forecast;
+use gleaner_policy::fleet::{
+    energy::Forecast,
+    lateness::{Lateness, Sample, Timed},
+};
+use gleaner_telemetry::reports::RouterLoad;
 
 use crate::online::{Context, sizing};
 
@@ -16,11 +20,12 @@ pub(super) struct Demand {
     planned_rate: f64,
     /// A request last cost a CPU replica this many core-seconds.
     pub core_seconds: Option<f64>,
+    pub lateness: Lateness,
 }
 
 impl Default for Demand {
     fn default() -> Self {
-        Self { forecast: Forecast::new(LEAD_STEPS as usize), step: None, planned_rate: 0.0, core_seconds: None }
+        Self { forecast: Forecast::new(LEAD_STEPS as usize), step: None, planned_rate: 0.0, core_seconds: None, lateness: Lateness::default() }
     }
 }
 
@@ -30,8 +35,9 @@ impl Demand {
     pub fn rate(&mut self, context: &Context) -> Option<f64> {
         let now = context.now();
         let settings = &context.snapshot.config.energy;
-        let rate: f64 =
-            context.router_loads()?.iter().map(|it| it.requests_per_second + it.gpu_requests_per_second).sum();
+        let loads = context.router_loads();
+        self.lateness.observe(now, &sample(context, loads.as_deref().unwrap_or_default()));
+        let rate: f64 = loads?.iter().map(|it| it.requests_per_second + it.gpu_requests_per_second).sum();
         self.core_seconds = sizing::load(context).and_then(|load| load.core_seconds).or(self.core_seconds);
 
         let (since, rates) = self.step.get_or_insert_with(|| (now, Vec::new()));
@@ -42,5 +48,23 @@ impl Demand {
                 (self.forecast.observe(now, mean, settings.hold.0), Some((now, Vec::new())));
         }
         self.forecast.has_history().then_some(self.planned_rate)
+    }
+}
+
+fn sample(context: &Context, loads: &[&RouterLoad]) -> Sample {
+    let service = context.service;
+    let timed = |(index, objective): (usize, &gleaner_crds::Objective)| {
+        let reports = || loads.iter().filter_map(|load| load.gpu_lateness.get(index));
+        Timed {
+            per_second: reports().map(|it| it.timed_per_second).sum(),
+            late_per_second: reports().map(|it| it.late_per_second).sum(),
+            allowed_share: 1.0 - objective.percentile / 100.0,
+        }
+    };
+    Sample {
+        rate: loads.iter().map(|it| it.gpu_requests_per_second).sum(),
+        in_flight: loads.iter().map(|it| it.gpu_in_flight).sum(),
+        replicas: service.status.as_ref().and_then(|it| it.active_gpu_replicas).unwrap_or(0).unsigned_abs() as usize,
+        targets: service.spec.slo.iter().enumerate().map(timed).collect(),
     }
 }

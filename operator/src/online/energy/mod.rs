@@ -54,6 +54,8 @@ struct Planned<'a> {
     fit: String,
     rate: Option<f64>,
     core_seconds: Option<f64>,
+    is_late: bool,
+    fewest_active: usize,
     past: Past,
 }
 
@@ -146,6 +148,8 @@ impl Planner {
                         && !past.failed_starts.suspects_template(now),
                     cores: (!is_unplanned).then_some(past.cores),
                     rate: planned.rate,
+                    is_late: planned.is_late,
+                    fewest_active: planned.fewest_active,
                     condition,
                 };
 
@@ -164,9 +168,11 @@ impl Planner {
             past.failed_starts.observe(context, revision);
             let rate = demand.rate(context);
             let core_seconds = demand.core_seconds;
+            let is_late = demand.lateness.is_late();
+            let fewest_active = demand.lateness.fewest_replicas();
             self.services.insert(context.service.uid(), (demand, past.clone()));
             let fit = sites::fit(gpu, &revision.template.spec);
-            Some(Planned { context: *context, gpu, revision, fit, rate, core_seconds, past })
+            Some(Planned { context: *context, gpu, revision, fit, rate, core_seconds, is_late, fewest_active, past })
         });
         planned.collect()
     }

@@ -26,16 +26,12 @@ pub(super) fn service(
     let devices = pods::requested_by(&revision.template.spec, names::NVIDIA_GPU) as u32;
     let targets = gleaner_crds::targets(&context.service.spec.slo);
     let snapshot = context.snapshot;
-    let profiles: Vec<_> = sites
-        .iter()
-        .map(|site| Some(snapshot.gpu_profile(context.service, site.members[0].node)?.to_policy()))
-        .collect();
+    let profiles: Vec<_> = sites.iter().map(|site| snapshot.gpu_profile(context.service, site.members[0].node)).collect();
     let curves: Vec<_> = profiles
         .iter()
         .map(|profile| {
             let profile = profile.as_ref()?;
-            let full = profile.points.iter().map(|point| point.capacity).fold(0.0, f64::max);
-            let capacity = profile.highest_rate(&targets)?.min(full * margins::UTILISATION);
+            let capacity = profile.planned_rate(&targets, margins::UTILISATION)?;
             Curve::new(capacity, |rate| f64::from(devices) * profile.watts(&targets, rate).unwrap_or(f64::NAN))
         })
         .collect();
@@ -74,7 +70,8 @@ pub(super) fn service(
     // With no rate, or no profile to compare it with, the replicas are held where they are.
     let is_in_doubt = planned.rate.is_some_and(|rate| rate > 0.0) && !is_known;
     let held = if rate.is_some() { 0 } else { running.max((is_in_doubt || !is_enforced).into()) };
-    let fewest = context.fewest_gpu_replicas().max(held).min(most);
+    let for_lateness = if is_enforced { planned.fewest_active as u32 } else { 0 };
+    let fewest = context.fewest_gpu_replicas().max(held).max(for_lateness).min(most);
     if rate.is_none() && running >= fewest {
         offers.iter_mut().for_each(|offer| offer.most = offer.running);
     }

@@ -1,4 +1,4 @@
-use gleaner_telemetry::reports::RouterLoad;
+use gleaner_telemetry::reports::{Lateness, RouterLoad};
 
 use super::*;
 use crate::{
@@ -222,4 +222,49 @@ fn a_replica_cannot_start_if_it_keeps_failing_now() {
     assert!(!cannot_start(&format!("restartCount: 9, {}", ran_from("09"))));
     assert!(cannot_start("state: {waiting: {reason: ImagePullBackOff}}"));
     assert!(!cannot_start("state: {waiting: {reason: ContainerCreating}}"));
+}
+
+#[tokio::test]
+async fn token_targets_are_planned_by_the_load_at_which_they_hold() {
+    // A prompt takes a tenth of a second.
+    let service = |first_token: &str| {
+        let steps = "{clockMHz: 1400, decode: 10ms, perSequence: 0.01ms, fullStep: 50ms, promptTokensPerSecond: 10000, watts: 300}";
+        format!(
+            "{{kind: ModelProfile, metadata: {{name: p, namespace: a}}, spec: {{gpus: [{{product: lean, idleWatts: 50,
+               tokens: {{prompts: [{{tokens: 1000}}], outputs: [{{tokens: 100}}], maxSequences: 256, steps: [{steps}]}}}}]}}}}\n---
+             {{kind: OnlineInference, metadata: {{name: s, namespace: a}}, spec: {{profile: p,
+               slo: [{{metric: TimeToFirstToken, target: {first_token}}}],
+               gpu: {{server: VLLM, template: {{spec: {{containers: [{{name: vllm}}]}}}}}}}}}}"
+        )
+    };
+    let replicas = async |first_token| {
+        outcome(&[&service(first_token), &node("n", "lean", 8, "")], &[], Some(9.0)).await.created_on.len()
+    };
+    let (loose, tight) = (replicas("10s").await, replicas("330ms").await);
+    assert!(loose == 2 && tight >= 4, "{loose} and {tight}");
+}
+
+#[tokio::test]
+async fn a_service_that_stays_late_has_its_clocks_released_and_then_gets_a_replica() {
+    let service = service("").replace("spec: {slo", "status: {activeGpuReplicas: 1}, spec: {slo");
+    let mut snapshot = Snapshot::from_yaml(&[service, node("n", "lean", 8, ""), ready("r", "router")].join("\n---\n"));
+    let late = Lateness { timed_per_second: 10.0, late_per_second: 3.0 };
+    let load = RouterLoad { gpu_requests_per_second: 10.0, gpu_in_flight: 4.0, gpu_lateness: vec![late], ..Default::default() };
+    let loads = Answers::new([("r", load)]);
+    let mut planner = Planner::default();
+    let mut steps = Vec::new();
+    for _ in 0..10 {
+        snapshot.advance(Duration::from_secs(10));
+        let context = Context {
+            snapshot: &snapshot,
+            defaults: &Defaults::example(),
+            service: &snapshot.all.services[0],
+            revisions: &Default::default(),
+            loads: Some(&loads),
+        };
+        let assignment = planner.assign(&snapshot, &[context]).await.remove(&Some("s".into())).unwrap();
+        steps.push((assignment.is_late, assignment.gpus[0].1));
+    }
+    steps.dedup();
+    assert_eq!(steps, [(false, 1), (true, 1), (true, 2)]);
 }

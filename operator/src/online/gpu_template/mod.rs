@@ -10,7 +10,7 @@ use k8s_openapi::{
     apimachinery::pkg::util::intstr::IntOrString,
 };
 
-use super::{preset, replica::tcp_probe};
+use super::replica::tcp_probe;
 use crate::{
     cluster::pods,
     workload::{Defaults, Template, port},
@@ -53,7 +53,7 @@ pub(super) fn grace_once_drained(gpu: &GpuServing) -> u32 {
 /// Returns the port of the server's metrics. Where a preset has them on its request port, they move with it.
 pub fn metrics_port(gpu: &GpuServing) -> Option<i32> {
     gpu.metrics.as_ref().and_then(|metrics| metrics.port).or_else(|| {
-        let preset = preset(gpu.server)?;
+        let preset = gpu.server.preset()?;
         let moved = own_spec(gpu).and_then(gleaner_crds::request_port);
         Some(moved.filter(|_| preset.metrics_port == preset.request_port).unwrap_or(preset.metrics_port.into()))
     })
@@ -64,7 +64,7 @@ fn own_spec(gpu: &GpuServing) -> Option<&PodSpec> {
 }
 
 fn declare_ports(template: &mut Template, gpu: &GpuServing) {
-    if let Some(preset) = preset(gpu.server).filter(|_| gleaner_crds::request_port(&template.spec).is_none()) {
+    if let Some(preset) = gpu.server.preset().filter(|_| gleaner_crds::request_port(&template.spec).is_none()) {
         let grpc = preset.grpc_port.map(|number| port("grpc", number.into()));
         template.main().ports = Some([port("http", preset.request_port.into())].into_iter().chain(grpc).collect());
     }
@@ -80,7 +80,7 @@ fn add_probes(template: &mut Template, gpu: &GpuServing) {
     let main = template.main();
     let is_named_grpc =
         main.ports.iter().flatten().any(|it| it.container_port == number && it.name.as_deref() == Some("grpc"));
-    let over_http = preset(gpu.server).filter(|it| !is_named_grpc && it.grpc_port.map(i32::from) != Some(number));
+    let over_http = gpu.server.preset().filter(|it| !is_named_grpc && it.grpc_port.map(i32::from) != Some(number));
     let readiness = main.readiness_probe.get_or_insert_with(|| match over_http {
         Some(preset) => Probe {
             http_get: Some(HTTPGetAction {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::{GpuServer, MetricsMapping, Span};
+
 pub struct Preset {
     pub request_port: u16,
     pub grpc_port: Option<u16>,
@@ -116,6 +118,49 @@ pub const TEXT_EMBEDDINGS_INFERENCE: Preset = Preset {
     latency: "te_request_duration",
     tokens: None,
 };
+
+impl GpuServer {
+    pub fn preset(self) -> Option<Preset> {
+        match self {
+            Self::Triton => Some(TRITON),
+            Self::Vllm => Some(VLLM),
+            Self::TritonVllm => Some(TRITON_VLLM),
+            Self::Sglang => Some(SGLANG),
+            Self::TextEmbeddingsInference => Some(TEXT_EMBEDDINGS_INFERENCE),
+            Self::Custom => None,
+        }
+    }
+}
+
+impl MetricsMapping {
+    /// Takes each name that is not set from the preset.
+    pub fn or_preset(self, preset: &Preset) -> Self {
+        let tokens = preset.tokens;
+        Self {
+        requests: self.requests.or(Some(preset.requests.into())),
+        queue: self.queue.or(Some(preset.queue.into())),
+        latency_sum: self.latency_sum.or(Some(preset.latency_sum.into())),
+        latency: self.latency.or(Some(preset.latency.into())),
+        time_to_first_token: self.time_to_first_token.or(tokens.map(|it| it.time_to_first_token.into())),
+        inter_token_latency: self.inter_token_latency.or(tokens.map(|it| it.inter_token_latency.into())),
+        prompt_tokens: self.prompt_tokens.or(tokens.map(|it| it.prompt_tokens.into())),
+        cached_tokens: self.cached_tokens.or(tokens.and_then(|it| it.cached_tokens.map(Into::into))),
+        output_tokens: self.output_tokens.or(tokens.map(|it| it.output_tokens.into())),
+        running: self.running.or(tokens.and_then(|it| it.running.map(Into::into))),
+        cache_usage: self.cache_usage.or(tokens.and_then(|it| it.cache_usage.map(Into::into))),
+        latency_unit: self.latency_unit.or(Some(Span(preset.latency_unit))),
+            ..self
+        }
+    }
+
+    /// Returns the name of every metric that is read.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let of_requests = [&self.requests, &self.queue, &self.latency_sum, &self.latency];
+        let of_times = [&self.time_to_first_token, &self.inter_token_latency];
+        let of_tokens = [&self.prompt_tokens, &self.cached_tokens, &self.output_tokens, &self.running, &self.cache_usage];
+        of_requests.into_iter().chain(of_times).chain(of_tokens).flatten().map(String::as_str)
+    }
+}
 
 /// Returns a metric's name and those that other releases and exporters give it, the likeliest first.
 pub fn spellings(metric: &str) -> Vec<String> {
