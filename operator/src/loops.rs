@@ -43,7 +43,7 @@ struct Pace {
 
 impl Pace {
     const PLANS: Self = Self { debounce_ms: 50..=50, resync_ms: 2000..=5000 };
-    const SERVICES: Self = Self { debounce_ms: 50..=50, resync_ms: 2000..=2000 };
+    const SERVICES: Self = Self { debounce_ms: 50..=50, resync_ms: 2000..=3000 };
     /// In a large cluster that changes constantly, the slow loops must leave time for the others.
     const SLOW: Self = Self { debounce_ms: 250..=4000, resync_ms: 2000..=2000 };
 }

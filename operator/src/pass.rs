@@ -5,7 +5,9 @@
 
 use std::{rc::Rc, sync::Arc};
 
-use kube::{Client, Resource};
+use gleaner_crds::names;
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::{Api, Client, Resource};
 
 use crate::{
     cluster::{Cluster, Snapshot},
@@ -19,33 +21,33 @@ const CONCURRENT_OBJECTS: u32 = 16;
 pub struct Reconciler<'a> {
     cluster: &'a Cluster,
     writer: Rc<Writer>,
-    /// Each task is keyed by a description of what it does. Its output is true if it succeeded.
-    tasks: Tasks<String, bool>,
+    /// Each task is keyed by a description of what it does.
+    tasks: Tasks<String, ()>,
     failures: usize,
 }
 
 pub struct Pass<'a> {
     pub snapshot: Rc<Snapshot>,
     writer: &'a Rc<Writer>,
-    tasks: &'a mut Tasks<String, bool>,
+    tasks: &'a mut Tasks<String, ()>,
     failures: &'a mut usize,
 }
 
 impl<'a> Reconciler<'a> {
     pub fn new(client: &Client, cluster: &'a Cluster) -> Self {
         let writer = Rc::new(Writer::new(client.clone(), cluster));
-        Self { cluster, writer, tasks: Tasks::new(CONCURRENT_OBJECTS), failures: 0 }
+        let leases = Api::<Lease>::default_namespaced(client.clone());
+        let ping = move || {
+            let leases = leases.clone();
+            async move { _ = leases.get_opt(names::OPERATOR).await }
+        };
+        Self { cluster, writer, tasks: Tasks::new(CONCURRENT_OBJECTS).sharing(ping), failures: 0 }
     }
 
     /// Returns a snapshot that shows the writes of every task that has finished. An older one would have their work
     /// done again, or undone. An object whose task has not finished is left out of the next pass.
     pub async fn snapshot(&mut self) -> Snapshot {
-        for finished in self.tasks.take_finished() {
-            if finished.output.is_none() {
-                tracing::warn!("cannot {}: it timed out", finished.key);
-            }
-            self.failures += usize::from(finished.output != Some(true));
-        }
+        self.failures += self.tasks.take_finished().iter().filter(|finished| finished.output.is_none()).count();
         self.cluster.catch_up_with(self.writer.take_writes()).await;
         self.cluster.snapshot()
     }
@@ -95,7 +97,7 @@ impl Pass<'_> {
         let snapshot = self.snapshot.clone();
         let key = action.clone();
         let task = async move {
-            work(&writer, &snapshot).await.inspect_err(|error| tracing::warn!(%error, "cannot {action}")).is_ok()
+            work(&writer, &snapshot).await.inspect_err(|error| tracing::warn!(%error, "cannot {action}")).ok()
         };
         self.tasks.start(key, task).await;
     }

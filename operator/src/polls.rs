@@ -124,7 +124,7 @@ async fn poll<T: DeserializeOwned + 'static>(
             polls.settle().await;
         }
         for Finished { key, output, .. } in polls.take_finished() {
-            kept.extend(output.flatten().map(|answer| (key, (Instant::now(), Arc::new(answer)))));
+            kept.extend(output.map(|answer| (key, (Instant::now(), Arc::new(answer)))));
         }
         kept.retain(|uid, (at, _)| asked.contains_key(uid) && at.elapsed() < KEPT_FOR);
         publish(Arc::new(Answers(kept.clone())));

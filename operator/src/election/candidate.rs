@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-/// A sighting is one reading of the lease.
-pub struct Sighting<'a> {
+/// A observed is one reading of the lease.
+pub struct Observed<'a> {
     pub holder: Option<&'a str>,
     /// The version changes with every renewal.
     pub version: &'a str,
@@ -20,7 +20,7 @@ pub struct Candidate {
 impl Candidate {
     /// Returns true if the lease is free, is ours, or has been seen unchanged for its duration. `now` must be
     /// monotonic.
-    pub fn may_take(&mut self, identity: &str, lease: &Sighting, now: Duration) -> bool {
+    pub fn may_take(&mut self, identity: &str, lease: &Observed, now: Duration) -> bool {
         self.seen.take_if(|(version, _)| version != lease.version);
         let (_, since) = self.seen.get_or_insert_with(|| (lease.version.into(), now));
         lease.holder.is_none_or(|holder| holder.is_empty() || holder == identity) || now - *since >= lease.duration
@@ -40,7 +40,7 @@ mod tests {
     fn a_held_lease_is_taken_only_once_it_has_been_seen_unchanged_for_its_duration() {
         let mut candidate = Candidate::default();
         let mut may_take = |holder, version, second| {
-            let lease = Sighting { holder, version, duration: Duration::from_secs(15) };
+            let lease = Observed { holder, version, duration: Duration::from_secs(15) };
             candidate.may_take("b", &lease, Duration::from_secs(second))
         };
         assert!(!may_take(Some("a"), "1", 100));

@@ -12,7 +12,7 @@ use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v
 use kube::{Api, api::PostParams};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use self::candidate::{Candidate, Sighting, renewal_deadline};
+use self::candidate::{Candidate, Observed, renewal_deadline};
 
 const RETRY_PERIOD: Duration = Duration::from_secs(2);
 
@@ -47,12 +47,14 @@ pub struct Election<'a> {
     start: Instant,
     /// The leader must stop acting at this time, unless the lease is renewed first.
     deadline: Instant,
+    /// A leader renews the Lease as it last wrote it. Reading it first would double the wait for a slow API server.
+    written: Option<Lease>,
 }
 
 impl<'a> Election<'a> {
     pub fn new(leases: Api<Lease>, options: &'a Options) -> Self {
         let start = Instant::now();
-        Self { leases, options, candidate: Candidate::default(), start, deadline: start }
+        Self { leases, options, candidate: Candidate::default(), start, deadline: start, written: None }
     }
 
     pub async fn win(&mut self) {
@@ -104,15 +106,18 @@ impl<'a> Election<'a> {
 
     async fn try_to_write(&mut self) -> kube::Result<bool> {
         let Options { identity, lease_duration } = self.options;
-        let mut lease = self.leases.get_opt(names::OPERATOR).await?.unwrap_or_default();
+        let mut lease = match self.written.take() {
+            Some(written) => written,
+            None => self.leases.get_opt(names::OPERATOR).await?.unwrap_or_default(),
+        };
         let version = lease.metadata.resource_version.as_deref();
         let spec = lease.spec.get_or_insert_default();
-        let sighting = Sighting {
+        let observed = Observed {
             holder: spec.holder_identity.as_deref(),
             version: version.unwrap_or_default(),
             duration: Duration::from_secs(spec.lease_duration_seconds.unwrap_or(0).unsigned_abs().into()),
         };
-        if !self.candidate.may_take(identity, &sighting, self.start.elapsed()) {
+        if !self.candidate.may_take(identity, &observed, self.start.elapsed()) {
             return Ok(false);
         }
         spec.renew_time = Some(MicroTime(Timestamp::now()));
@@ -122,10 +127,10 @@ impl<'a> Election<'a> {
             spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
         }
         lease.metadata.name = Some(names::OPERATOR.into());
-        match version {
+        self.written = Some(match version {
             Some(_) => self.leases.replace(names::OPERATOR, &PostParams::default(), &lease).await?,
             None => self.leases.create(&PostParams::default(), &lease).await?,
-        };
+        });
         Ok(true)
     }
 }
