@@ -14,10 +14,26 @@ services:
 ";
 const CURVES: &str = "policy,model,gpu,requests_per_s,server_gpu_watts\ndefault,m,a,0,100\ndefault,m,a,100,300\nscale,m,a,0,50\nscale,m,a,100,250";
 
+const PROFILE: &str = "apiVersion: gleaner.dev/v1alpha1
+kind: ModelProfile
+metadata: {name: llm}
+spec:
+  gpus:
+    - product: a
+      idleWatts: 50
+      tokens:
+        prompts: [{tokens: 1000}]
+        outputs: [{tokens: 200}]
+        maxSequences: 256
+        steps:
+          - {clockMHz: 900, decode: 24ms, perSequence: 0.1ms, fullStep: 75ms, promptTokensPerSecond: 6700, watts: 150}
+          - {clockMHz: 1400, decode: 20ms, perSequence: 0.1ms, fullStep: 50ms, promptTokensPerSecond: 10000, watts: 300}
+";
+
 /// Runs a simulation, and returns what it printed and its report, or its error.
 fn simulate(scenario: &str, rates: &str) -> Result<(Value, String), String> {
     let folder = tempfile::tempdir().unwrap();
-    for (name, text) in [("s.yaml", scenario), ("curves.csv", CURVES), ("rates.csv", rates)] {
+    for (name, text) in [("s.yaml", scenario), ("curves.csv", CURVES), ("llm.yaml", PROFILE), ("rates.csv", rates)] {
         fs::write(folder.path().join(name), text).unwrap();
     }
     let arguments = ["simulate", "s.yaml", "--output", "json", "--report", "r.html"];
@@ -94,4 +110,23 @@ fn with_no_argument_it_runs_the_example() {
         table.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<f64>().ok()).unwrap()
     };
     assert!(kwh("gleaner") < kwh("hierarchical") && kwh("hierarchical") < kwh("autoscale"), "{table}");
+}
+
+#[test]
+fn an_llm_service_is_packed_and_slowed_as_far_as_its_token_targets_allow() {
+    let watts = |gap: &str| {
+        let scenario = format!(
+            "trace: rates.csv
+host: {{idleWatts: 0}}
+servers: [{{gpu: a, count: 1, replicas: 4}}]
+services: [{{name: s, profile: llm.yaml, slo: [{{metric: InterTokenLatency, target: {gap}}}]}}]"
+        );
+        let (policies, _) = simulate(&scenario, "time,s\n0,4\n3600,4")?;
+        Ok::<_, String>(
+            ["static", "gleaner"].map(|name| (policies[name]["kwh"].as_f64().unwrap() * 1e2).round() * 10.0),
+        )
+    };
+    // At the stock clock four GPUs are all but always busy. Gleaner parks three.
+    assert_eq!([watts("100ms"), watts("70ms")], [Ok([1190.0, 300.0]), Ok([1190.0, 450.0])]);
+    assert!(watts("10ms").unwrap_err().contains("no server keeps its targets at any load"));
 }

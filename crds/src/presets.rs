@@ -137,18 +137,18 @@ impl MetricsMapping {
     pub fn or_preset(self, preset: &Preset) -> Self {
         let tokens = preset.tokens;
         Self {
-        requests: self.requests.or(Some(preset.requests.into())),
-        queue: self.queue.or(Some(preset.queue.into())),
-        latency_sum: self.latency_sum.or(Some(preset.latency_sum.into())),
-        latency: self.latency.or(Some(preset.latency.into())),
-        time_to_first_token: self.time_to_first_token.or(tokens.map(|it| it.time_to_first_token.into())),
-        inter_token_latency: self.inter_token_latency.or(tokens.map(|it| it.inter_token_latency.into())),
-        prompt_tokens: self.prompt_tokens.or(tokens.map(|it| it.prompt_tokens.into())),
-        cached_tokens: self.cached_tokens.or(tokens.and_then(|it| it.cached_tokens.map(Into::into))),
-        output_tokens: self.output_tokens.or(tokens.map(|it| it.output_tokens.into())),
-        running: self.running.or(tokens.and_then(|it| it.running.map(Into::into))),
-        cache_usage: self.cache_usage.or(tokens.and_then(|it| it.cache_usage.map(Into::into))),
-        latency_unit: self.latency_unit.or(Some(Span(preset.latency_unit))),
+            requests: self.requests.or(Some(preset.requests.into())),
+            queue: self.queue.or(Some(preset.queue.into())),
+            latency_sum: self.latency_sum.or(Some(preset.latency_sum.into())),
+            latency: self.latency.or(Some(preset.latency.into())),
+            time_to_first_token: self.time_to_first_token.or(tokens.map(|it| it.time_to_first_token.into())),
+            inter_token_latency: self.inter_token_latency.or(tokens.map(|it| it.inter_token_latency.into())),
+            prompt_tokens: self.prompt_tokens.or(tokens.map(|it| it.prompt_tokens.into())),
+            cached_tokens: self.cached_tokens.or(tokens.and_then(|it| it.cached_tokens.map(Into::into))),
+            output_tokens: self.output_tokens.or(tokens.map(|it| it.output_tokens.into())),
+            running: self.running.or(tokens.and_then(|it| it.running.map(Into::into))),
+            cache_usage: self.cache_usage.or(tokens.and_then(|it| it.cache_usage.map(Into::into))),
+            latency_unit: self.latency_unit.or(Some(Span(preset.latency_unit))),
             ..self
         }
     }
@@ -157,7 +157,8 @@ impl MetricsMapping {
     pub fn names(&self) -> impl Iterator<Item = &str> {
         let of_requests = [&self.requests, &self.queue, &self.latency_sum, &self.latency];
         let of_times = [&self.time_to_first_token, &self.inter_token_latency];
-        let of_tokens = [&self.prompt_tokens, &self.cached_tokens, &self.output_tokens, &self.running, &self.cache_usage];
+        let of_tokens =
+            [&self.prompt_tokens, &self.cached_tokens, &self.output_tokens, &self.running, &self.cache_usage];
         of_requests.into_iter().chain(of_times).chain(of_tokens).flatten().map(String::as_str)
     }
 }

@@ -187,7 +187,7 @@ mod tests {
                 let is_prompt = *pings.borrow() > 2;
                 async move {
                     if !is_prompt {
-                        std::future::pending().await
+                        std::future::pending::<()>().await;
                     }
                 }
             };

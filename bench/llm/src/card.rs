@@ -76,7 +76,8 @@ impl Card {
         }
         ensure!(shapes.values().all(|clocks| clocks.len() >= 2), "every shape needs at least two clocks");
         let curves = |clocks: BTreeMap<u32, &Pass>| {
-            let curve = |of: fn(&Pass) -> f64| clocks.values().map(|it| (f64::from(it.mhz), of(it))).collect::<Vec<_>>();
+            let curve =
+                |of: fn(&Pass) -> f64| clocks.values().map(|it| (f64::from(it.mhz), of(it))).collect::<Vec<_>>();
             (curve(|it| it.seconds), smoothed(&curve(|it| it.joules / it.seconds)))
         };
         let shapes: BTreeMap<_, _> = shapes.into_iter().map(|(shape, clocks)| (shape, curves(clocks))).collect();

@@ -30,7 +30,10 @@ pub fn cards(folder: &Path) -> Result<Vec<(String, Card)>> {
             seconds: field::<f64>(row, "stage_ms")? / 1e3,
             joules: field(row, "stage_joules")?,
         };
-        ensure!(pass.mhz > 0 && pass.seconds.is_normal() && pass.seconds > 0.0, "a clock and a time must be above zero");
+        ensure!(
+            pass.mhz > 0 && pass.seconds.is_normal() && pass.seconds > 0.0,
+            "a clock and a time must be above zero"
+        );
         let [gpu, model, tp, pp] = ["gpu", "model", "tp", "pp"].map(|name| field::<String>(row, name));
         Ok((format!("{} on {}, split {}x{}", model?, gpu?, tp?, pp?), pass))
     })?;
@@ -52,7 +55,11 @@ pub fn trace(folder: &Path, name: &str) -> Result<Trace> {
     })?;
     rows.sort_by_key(|(time, ..)| *time);
     let start = rows[0].0;
-    let request = |(time, prompt, output): (DateTime, _, _)| Request { at: time.duration_since(start).as_secs_f64(), prompt, output };
+    let request = |(time, prompt, output): (DateTime, _, _)| Request {
+        at: time.duration_since(start).as_secs_f64(),
+        prompt,
+        output,
+    };
     let requests: Vec<_> = rows.into_iter().map(request).collect();
     Ok(Trace { end: requests[requests.len() - 1].at + AFTER_THE_LAST, requests })
 }

@@ -14,8 +14,8 @@ use crate::{
 
 /// These are the upper bounds of vLLM 0.33's buckets, in seconds.
 const FIRST_TOKEN_BOUNDS: &[f64] = &[
-    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0, 160.0,
-    640.0, 2560.0,
+    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0,
+    160.0, 640.0, 2560.0,
 ];
 const GAP_BOUNDS: &[f64] =
     &[0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0];
@@ -40,7 +40,8 @@ pub enum Event {
 
 pub struct Engine<'a> {
     card: &'a Card,
-    requests: &'a [Request],
+    /// Each request is kept with its caller's number for it.
+    requests: Vec<(usize, Request)>,
     /// A step has at most this many tokens.
     budget: u32,
     now: f64,
@@ -78,16 +79,21 @@ fn histogram(bounds: &[f64]) -> Histogram {
 
 fn record(histogram: &mut Histogram, seconds: f64, count: f64) {
     histogram.seconds += seconds * count;
-    histogram.buckets.iter_mut().rev().take_while(|(bound, _)| seconds <= *bound).for_each(|(_, total)| *total += count);
+    histogram
+        .buckets
+        .iter_mut()
+        .rev()
+        .take_while(|(bound, _)| seconds <= *bound)
+        .for_each(|(_, total)| *total += count);
 }
 
 impl<'a> Engine<'a> {
-    pub fn new(card: &'a Card, requests: &'a [Request], budget: u32, mhz: u32) -> Self {
+    pub fn new(card: &'a Card, budget: u32, mhz: u32) -> Self {
         let [first, gaps, answers] = [FIRST_TOKEN_BOUNDS, GAP_BOUNDS, ANSWER_BOUNDS].map(histogram);
         let zero = Some(0.0);
         Self {
             card,
-            requests,
+            requests: Vec::new(),
             budget,
             now: 0.0,
             table: card.at(mhz),
@@ -100,15 +106,24 @@ impl<'a> Engine<'a> {
             context: 0,
             reserved: 0,
             published: Reading::default(),
-            tokens: Tokens { first, gaps, answers, prompt_tokens: zero, output_tokens: None, running: zero, cache_usage: zero },
+            tokens: Tokens {
+                first,
+                gaps,
+                answers,
+                prompt_tokens: zero,
+                output_tokens: None,
+                running: zero,
+                cache_usage: zero,
+            },
             counted: (0.0, 0.0),
             joules: 0.0,
             switches: 0,
         }
     }
 
-    pub fn accept(&mut self, request: usize) {
-        self.waiting.push_back((request, 0));
+    pub fn accept(&mut self, number: usize, request: Request) {
+        self.waiting.push_back((self.requests.len(), 0));
+        self.requests.push((number, request));
         self.start_what_waits();
     }
 
@@ -156,7 +171,7 @@ impl<'a> Engine<'a> {
         let mut step = Step { began: self.now, tokens, context: self.context, left: 1.0, prefilled: Vec::new() };
         while step.tokens < self.budget && self.running.len() + step.prefilled.len() < MOST_SEQUENCES {
             let Some((number, done)) = self.waiting.front_mut() else { break };
-            let request = self.requests[*number];
+            let (_, request) = self.requests[*number];
             if *done == 0 {
                 // A request that is too large for the cache runs alone.
                 if self.reserved > 0 && self.reserved + request.tokens() > CACHE_TOKENS {
@@ -186,22 +201,22 @@ impl<'a> Engine<'a> {
             report(Event::Gaps { at, count, seconds: at - step.began });
         }
         for number in step.prefilled {
-            let request = self.requests[number];
+            let (callers, request) = self.requests[number];
             record(&mut self.tokens.first, at - request.at, 1.0);
             self.tokens.prompt_tokens = self.tokens.prompt_tokens.map(|total| total + f64::from(request.prompt));
             self.context += u64::from(request.prompt) + 1;
             self.running.push(Reverse((self.steps + u64::from(request.output) - 1, number)));
-            report(Event::FirstToken { at, request: number, seconds: at - request.at });
+            report(Event::FirstToken { at, request: callers, seconds: at - request.at });
         }
         while let Some(&Reverse((_, number))) = self.running.peek().filter(|Reverse((last, _))| *last <= self.steps) {
             self.running.pop();
-            let request = self.requests[number];
+            let (callers, request) = self.requests[number];
             self.context -= request.tokens();
             self.reserved -= request.tokens();
             record(&mut self.tokens.answers, at - request.at, 1.0);
             self.published.requests += 1.0;
             self.published.latency_seconds += at - request.at;
-            report(Event::Answer { at, request: number, seconds: at - request.at });
+            report(Event::Answer { at, request: callers, seconds: at - request.at });
         }
         // The gauges move only when a step ends. A prompt that has begun counts as running.
         let begun = self.waiting.front().map_or(0, |(_, done)| *done);

@@ -44,25 +44,31 @@ struct Operator {
 impl Operator {
     /// Plans from the last second's figures.
     fn plan(&mut self, now: Duration, targets: &[Target], score: &Score, rate: f64, in_flight: u32) {
-        let before = std::mem::replace(&mut self.totals, score.totals().collect());
-        let timed = |((now, before), target): ((&(f64, f64), (f64, f64)), &Target)| Timed {
-            per_second: now.0 - before.0,
-            late_per_second: now.1 - before.1,
-            allowed_share: target.late_share(),
-        };
-        let timed = self.totals.iter().zip(before).zip(targets).map(timed).collect();
-        self.lateness.observe(now, &Sample { rate, in_flight: in_flight.into(), replicas: self.active, targets: timed });
-        let planned = self.profile.as_ref().map(|profile| self.standbys.count(now, &[profile; REPLICAS], targets, rate));
+        let totals: Vec<_> = score.totals().collect();
+        let before = std::mem::replace(&mut self.totals, totals.clone());
+        let timed = before.into_iter().enumerate().map(|(index, (timed, late))| Timed {
+            per_second: totals[index].0 - timed,
+            late_per_second: totals[index].1 - late,
+            allowed_share: targets[index].late_share(),
+        });
+        let timed = timed.collect();
+        self.lateness
+            .observe(now, &Sample { rate, in_flight: in_flight.into(), replicas: self.active, targets: timed });
+        let planned =
+            self.profile.as_ref().map(|profile| self.standbys.count(now, &[profile; REPLICAS], targets, rate));
         self.active = planned.unwrap_or(REPLICAS).max(self.lateness.fewest_replicas()).min(REPLICAS);
     }
 }
 
 pub fn measure(replay: Replay, figures: &mut Figures) {
     let stock = in_turn(replay, REPLICAS, replay.card.top());
-    let arrangements = (1..=REPLICAS).flat_map(|active| replay.card.clocks().rev().step_by(2).map(move |mhz| (active, mhz)));
+    let arrangements =
+        (1..=REPLICAS).flat_map(|active| replay.card.clocks().rev().step_by(2).map(move |mhz| (active, mhz)));
     // More than one replica beyond the fewest that keep the targets only adds power.
     let fewest = (1..=REPLICAS).find(|active| in_turn(replay, *active, replay.card.top()).keeps_targets());
-    let Some(fewest) = fewest else { return println!("\nThe fleet is skipped, since it misses a target at the stock clock.") };
+    let Some(fewest) = fewest else {
+        return println!("\nThe fleet is skipped, since it misses a target at the stock clock.");
+    };
     let tried: Vec<_> = arrangements.filter(|(active, _)| (fewest..=fewest + 1).contains(active)).collect();
     let scores = tried.iter().zip(crate::in_parallel(&tried, |(active, mhz)| in_turn(replay, *active, *mhz)));
     let best = scores.filter(|(_, score)| score.keeps_targets()).min_by(|a, b| a.1.joules.total_cmp(&b.1.joules));
@@ -98,7 +104,7 @@ fn in_turn(replay: Replay, active: usize, mhz: u32) -> Score {
 fn governed(Replay { card, trace, targets, budget }: Replay) -> (Score, f64) {
     let time = Duration::from_secs_f64;
     let replica = |index: usize| Replica {
-        engine: Engine::new(card, &trace.requests, budget, card.top()),
+        engine: Engine::new(card, budget, card.top()),
         seen: balance::Replica::named(&index.to_string()),
         governor: replay::governor(card, targets),
         reports: Reports::default(),
@@ -120,18 +126,23 @@ fn governed(Replay { card, trace, targets, budget }: Replay) -> (Score, f64) {
                 score.record(event);
                 match event {
                     Event::FirstToken { at, request, .. } => seen.first_token(time(at), &mut tickets[request]),
-                    Event::Gaps { at, count, seconds } => (0..count).for_each(|_| seen.gap(time(at), time(seconds), &routers_targets)),
+                    Event::Gaps { at, count, seconds } => {
+                        (0..count).for_each(|_| seen.gap(time(at), time(seconds), &routers_targets));
+                    }
                     Event::Answer { at, request, .. } => seen.end(time(at), tickets[request], Outcome::Answered),
                 }
             });
         }
-        if let Some(request) = arrival {
+        if let Some(arrival) = arrival {
             // The trace does not say which requests are of one conversation, so each has a prefix of its own.
-            let prefix = balance::Key::of(&tickets.len().to_string());
-            let request = balance::Request::stream(request.prompt as usize * BYTES_PER_TOKEN, Some(prefix));
-            let tiers = replicas.iter().enumerate().map(|(index, it)| (index, &it.seen, (index + 1).saturating_sub(operator.active) as u32));
+            let prefix = balance::Key::of(tickets.len().to_string());
+            let request = balance::Request::stream(arrival.prompt as usize * BYTES_PER_TOKEN, Some(prefix));
+            let tiers = replicas
+                .iter()
+                .enumerate()
+                .map(|(index, it)| (index, &it.seen, (index + 1).saturating_sub(operator.active) as u32));
             let chosen = balance::choose(time(now), &routers_targets, &request, tiers).expect("there is a replica");
-            replicas[chosen].engine.accept(tickets.len());
+            replicas[chosen].engine.accept(tickets.len(), *arrival);
             tickets.push(replicas[chosen].seen.begin(time(now), &request));
             rate.count(time(now));
             continue;

@@ -6,6 +6,8 @@ mod engine;
 mod fleet;
 mod one_gpu;
 mod replay;
+#[cfg(test)]
+mod tests;
 mod traces;
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
@@ -94,8 +96,11 @@ fn run(options: &Options) -> Result<()> {
 
 /// Returns targets for 99% of first tokens and of gaps, in milliseconds.
 fn targets((first_token, gap): (u64, u64)) -> [Target; 2] {
-    [(Metric::TimeToFirstToken, first_token), (Metric::InterTokenLatency, gap)]
-        .map(|(metric, millis)| Target { metric, percentile: 99.0, latency: Duration::from_millis(millis) })
+    [(Metric::TimeToFirstToken, first_token), (Metric::InterTokenLatency, gap)].map(|(metric, millis)| Target {
+        metric,
+        percentile: 99.0,
+        latency: Duration::from_millis(millis),
+    })
 }
 
 /// Maps the items on every core, and keeps their order.

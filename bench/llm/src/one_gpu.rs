@@ -27,7 +27,8 @@ fn cases(traces: &[(String, Trace)]) -> Vec<Case<'_>> {
     let mut cases = Vec::new();
     for (name, trace) in traces {
         // Code completion has long prompts that come in bursts, so a GPU takes less of it, and less promptly.
-        let (thinnings, millis) = if name.contains("code") { (&[16][..], FOR_CODE) } else { (&[16, 8, 4][..], FOR_CHAT) };
+        let (thinnings, millis) =
+            if name.contains("code") { (&[16][..], FOR_CODE) } else { (&[16, 8, 4][..], FOR_CHAT) };
         cases.extend(thinnings.iter().map(|&one_in| Case { name, trace, one_in, millis }));
     }
     cases
@@ -145,7 +146,9 @@ impl Bench<'_> {
     /// Each run offers a share of the true capacity for an hour, and then a tenth of it for another.
     pub fn capacity(&self, trace: &Trace, figures: &mut Figures) {
         const OFFERED: [f64; 6] = [0.1, 0.25, 0.5, 0.75, 1.0, 1.25];
-        println!("\ntargets, ms  true capacity   learned over true, after an hour and after a quiet one, by the share offered");
+        println!(
+            "\ntargets, ms  true capacity   learned over true, after an hour and after a quiet one, by the share offered"
+        );
         println!("{:26}{}", "", OFFERED.map(|share| format!("{share:>12}")).concat());
         let rows = in_parallel(&FOR_CHAT, |millis| {
             let targets = targets(*millis);
@@ -154,7 +157,6 @@ impl Bench<'_> {
                 let load = trace.poisson(3, 2.0 * HOUR, |time| truth * if time < HOUR { share } else { 0.1 });
                 let mut ratios = [0.0; 2];
                 self.replay(&load, &targets).governed_and(|now, profile| {
-                    if std::env::var("DBG").is_ok() && millis.1 == 100 && share >= 0.5 && share <= 1.0 && (now / 60.0) as u32 % 60 == 58 { if let gleaner_policy::clocks::profile::Profile::Llm(p) = &profile { let t = p.clocks.last().unwrap(); eprintln!("{} {share} {now:.0} d={:.1} s={:.3} L={:.1} p={:.1} most={:.0} P={:.0} O={:.0} {:.0?}", millis.0, t.decode*1e3, t.per_sequence*1e3, t.longest*1e3, t.per_prompt_token*1e6, p.workload.most_sequences, p.workload.prompts.iter().map(|l| l.tokens*l.share).sum::<f64>(), p.workload.outputs.iter().map(|l| l.tokens*l.share).sum::<f64>(), p.workload.prompts.iter().map(|l| l.tokens).collect::<Vec<_>>()); } } // DBG
                     ratios[usize::from(now > HOUR)] = profile.highest_rate(&targets).unwrap_or(0.0) / truth;
                 });
                 ratios

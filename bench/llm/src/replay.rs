@@ -120,7 +120,7 @@ impl Replay<'_> {
     /// Replays the trace from this clock, and calls `at_each` once in each period.
     pub fn run(&self, mhz: u32, period: f64, mut at_each: impl FnMut(f64, &mut Engine)) -> Score {
         let requests = &self.trace.requests;
-        let mut engine = Engine::new(self.card, requests, self.budget, mhz);
+        let mut engine = Engine::new(self.card, self.budget, mhz);
         let mut score = Score::new(self.targets);
         let mut arrivals = (0..requests.len()).peekable();
         let mut next_reading = 0.0;
@@ -129,7 +129,7 @@ impl Replay<'_> {
             let now = arrival.map_or(next_reading, |number| requests[number].at);
             engine.run_until(now, &mut |event| score.record(event));
             if let Some(number) = arrival {
-                engine.accept(number);
+                engine.accept(number, requests[number]);
             } else {
                 at_each(now, &mut engine);
                 next_reading += period;

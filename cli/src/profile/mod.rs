@@ -161,7 +161,9 @@ fn print_table(profile: &GpuProfile) {
             println!("  MHz  requests/s     latency   watts  idle watts  joules/request");
             for OperatingPoint { clock_mhz, capacity, latency, watts, idle_watts } in batch.points {
                 let joules = watts / capacity;
-                println!("{clock_mhz:>5} {capacity:>11.1} {latency:>11.1?} {watts:>7.1} {idle_watts:>11.1} {joules:>15.3}");
+                println!(
+                    "{clock_mhz:>5} {capacity:>11.1} {latency:>11.1?} {watts:>7.1} {idle_watts:>11.1} {joules:>15.3}"
+                );
             }
         }
         Profile::Llm(llm) => {
@@ -169,7 +171,9 @@ fn print_table(profile: &GpuProfile) {
             for Steps { clock_mhz, decode, per_sequence, longest, per_prompt_token, watts, idle_watts } in llm.clocks {
                 let [decode, each, full] = [decode, per_sequence, longest].map(|seconds| seconds * 1e3);
                 let speed = per_prompt_token.recip();
-                println!("{clock_mhz:>5} {decode:>10.1} {each:>13.3} {full:>13.1} {speed:>16.0} {watts:>7.1} {idle_watts:>11.1}");
+                println!(
+                    "{clock_mhz:>5} {decode:>10.1} {each:>13.3} {full:>13.1} {speed:>16.0} {watts:>7.1} {idle_watts:>11.1}"
+                );
             }
         }
     }

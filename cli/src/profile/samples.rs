@@ -12,7 +12,8 @@ use serde_json::Value;
 
 const MOST_BYTES: u64 = 16 << 20;
 /// OpenAI's API, SGLang's and Triton's have the start of a prompt in these places.
-const PROMPTS: [&str; 6] = ["/prompt", "/prompt/0", "/messages/0/content", "/messages/0/content/0/text", "/text", "/text_input"];
+const PROMPTS: [&str; 6] =
+    ["/prompt", "/prompt/0", "/messages/0/content", "/messages/0/content/0/text", "/text", "/text_input"];
 
 pub struct Samples {
     bodies: Vec<Body>,
@@ -45,7 +46,8 @@ impl Samples {
                 None => Body::AsItIs(raw.get().into()),
             }
         };
-        let values: Result<Vec<_>, _> = serde_json::Deserializer::from_slice(text).into_iter().map(|it| it.map(body)).collect();
+        let values: Result<Vec<_>, _> =
+            serde_json::Deserializer::from_slice(text).into_iter().map(|it| it.map(body)).collect();
         let bodies = values.ok().filter(|bodies| !bodies.is_empty());
         Self { bodies: bodies.unwrap_or_else(|| vec![Body::AsItIs(bytes)]), sent: first_number.into() }
     }

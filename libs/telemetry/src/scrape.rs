@@ -1,6 +1,10 @@
 //! Reads a pod's metrics page. It follows no redirect, so a pod cannot send us elsewhere.
 
-use std::{collections::{BTreeMap, BTreeSet}, net::SocketAddr, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    time::Duration,
+};
 
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::{StatusCode, Uri, body::Bytes};

@@ -90,7 +90,12 @@ impl Account {
     pub fn enter(&mut self, entry: Entry) {
         let [energy, requests, tokens, modelled, possible, governed, stock] = &self.counters;
         let growth = |before: f64, after: f64| Some(after - before).filter(|growth| (0.0..1e12).contains(growth));
-        let now = entry.joules.map(|joules| Totals { at: Instant::now(), joules, requests: entry.requests, output_tokens: entry.output_tokens });
+        let now = entry.joules.map(|joules| Totals {
+            at: Instant::now(),
+            joules,
+            requests: entry.requests,
+            output_tokens: entry.output_tokens,
+        });
         let Some((before, after)) = std::mem::replace(&mut self.last, now).zip(now) else { return };
         let Some(joules) = growth(before.joules, after.joules) else { return };
         let answered = before.requests.zip(after.requests).and_then(|(before, after)| growth(before, after));

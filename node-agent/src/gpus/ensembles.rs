@@ -4,9 +4,7 @@ use std::collections::BTreeSet;
 
 use gleaner_crds::{PlannedGpuServer, presets::TRITON};
 use gleaner_node::gpus::Fault;
-use gleaner_telemetry::{
-    scrape::{Error, Page, Scraper},
-};
+use gleaner_telemetry::scrape::{Error, Page, Scraper};
 use serde_json::Value;
 
 use super::load::{address, no_metrics};
@@ -20,16 +18,24 @@ pub struct Ensembles {
 
 impl Ensembles {
     /// Returns the steps. Triton is asked for its models' configurations only when the page has other models than before.
-    pub async fn steps(&mut self, scraper: &Scraper, server: &PlannedGpuServer, page: &Page) -> Result<&[String], Fault> {
+    pub async fn steps(
+        &mut self,
+        scraper: &Scraper,
+        server: &PlannedGpuServer,
+        page: &Page,
+    ) -> Result<&[String], Fault> {
         let models = page.label_values(TRITON.requests, "model");
         if models.len() < 2 || server.metrics.labels.contains_key("model") {
             return Ok(&[]);
         }
         if models != self.models {
             let unknown = |why: String| {
-                no_metrics(format!("cannot ask Triton which of its models are ensembles: {why}; name one in gpu.metrics.labels"))
+                no_metrics(format!(
+                    "cannot ask Triton which of its models are ensembles: {why}; name one in gpu.metrics.labels"
+                ))
             };
-            let address = address(server, server.triton_port).map_err(|_| unknown("its HTTP port is not known".into()))?;
+            let address =
+                address(server, server.triton_port).map_err(|_| unknown("its HTTP port is not known".into()))?;
             let mut steps = Vec::new();
             for model in &models {
                 match scraper.scrape(address, &config_path(model)).await {

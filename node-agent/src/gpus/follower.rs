@@ -1,7 +1,10 @@
 //! One server's loop: read it, decide, and order its GPUs' clock.
 
 use std::{
-    sync::{Arc, atomic::{AtomicBool, Ordering::Relaxed}},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -229,7 +232,9 @@ impl Follower {
     /// Fails if the server's figures cannot be governed by.
     fn check_figures(&mut self, reading: &Reading, utilisation: f64) -> Result<(), Fault> {
         match self.plausibility.doubt(self.start.elapsed(), reading, utilisation) {
-            Some(Doubt::Stuck) => Err(Fault::new("StuckMetrics", "the GPU is busy, but the server's figures stand still")),
+            Some(Doubt::Stuck) => {
+                Err(Fault::new("StuckMetrics", "the GPU is busy, but the server's figures stand still"))
+            }
             Some(Doubt::TooQuick) => {
                 // Whatever was learned from such figures is false too.
                 (self.governor, self.state.measured.learned, self.reports) = (None, None, Reports::default());

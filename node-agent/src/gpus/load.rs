@@ -2,7 +2,10 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use gleaner_crds::{MetricsMapping, PlannedGpuServer, presets::{self, spellings}};
+use gleaner_crds::{
+    MetricsMapping, PlannedGpuServer,
+    presets::{self, spellings},
+};
 use gleaner_node::gpus::Fault;
 use gleaner_policy::clocks::{
     Histogram, Lateness, Reading, Timing, Tokens,
@@ -76,7 +79,8 @@ impl Series<'_> {
     }
 
     fn sum(&self, field: &str, name: &Option<String>, suffix: &str) -> Result<f64, Fault> {
-        let missing = |name| no_metrics(format!("the metrics page has no {name}{suffix}; gpu.metrics.{field} can name another"));
+        let missing =
+            |name| no_metrics(format!("the metrics page has no {name}{suffix}; gpu.metrics.{field} can name another"));
         self.find(name, suffix).ok_or_else(|| name.as_ref().map_or_else(|| unset(field), missing))
     }
 
@@ -94,7 +98,9 @@ impl Series<'_> {
             && buckets.iter().any(|(bound, _)| bound.is_finite() && *bound >= limit * (1.0 - 1e-9));
         let count = tail::late_count(&buckets, limit).map(if is_inside { Lateness::Count } else { Lateness::AtLeast });
         let share = |name: String| tail::late_share(&self.page.quantiles(&name), limit / self.unit());
-        count.or_else(|| name.iter().flat_map(|name| spellings(name)).find_map(share).map(Lateness::Share)).unwrap_or_default()
+        count
+            .or_else(|| name.iter().flat_map(|name| spellings(name)).find_map(share).map(Lateness::Share))
+            .unwrap_or_default()
     }
 
     fn tokens(&self, requests: f64, latency_seconds: f64) -> Option<Tokens> {
@@ -106,7 +112,8 @@ impl Series<'_> {
             let buckets = buckets.unwrap_or_else(|| count.map(|count| (f64::INFINITY, count)).into_iter().collect());
             Histogram { seconds: seconds.unwrap_or(0.0), buckets }
         };
-        let of_tokens = |name| histogram(name, self.find(name, "_count"), self.find(name, "_sum").map(|it| it * self.unit()));
+        let of_tokens =
+            |name| histogram(name, self.find(name, "_count"), self.find(name, "_sum").map(|it| it * self.unit()));
         let cached = self.find(&metrics.cached_tokens, "").unwrap_or(0.0);
         let fullest = |name: String| self.page.values(&name).reduce(f64::max);
         Some(Tokens {
@@ -147,8 +154,8 @@ pub fn no_metrics(why: impl ToString) -> Fault {
 mod tests {
     use std::time::Duration;
 
-    use gleaner_crds::{Mode, PodRef};
     use gleaner_crds::presets::{Preset, SGLANG, TEXT_EMBEDDINGS_INFERENCE, TRITON, TRITON_VLLM, VLLM};
+    use gleaner_crds::{Mode, PodRef};
 
     use super::*;
 
@@ -281,8 +288,10 @@ nv_inference_pending_request_count{{model=\"{name}\",version=\"1\"}} {pending}
             r#"te_request_duration_bucket{le="0.1"} 1"#,
             r#"te_request_duration_bucket{le="+Inf"} 2"#,
         ];
-        let readings =
-            [read(SGLANG, Metric::TimeToFirstToken, true, &sglang), read(TEXT_EMBEDDINGS_INFERENCE, Metric::Latency, true, &tei)];
+        let readings = [
+            read(SGLANG, Metric::TimeToFirstToken, true, &sglang),
+            read(TEXT_EMBEDDINGS_INFERENCE, Metric::Latency, true, &tei),
+        ];
         for Reading { requests, queue, timings, .. } in readings.map(Result::unwrap) {
             assert_eq!((requests, queue), (2.0, 3.0));
             assert_eq!(timings, [Timing { count: 2.0, seconds: 0.5, lateness: Lateness::Count(1.0) }]);

@@ -2,7 +2,10 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    sync::{Arc, atomic::{AtomicBool, Ordering::Relaxed}},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use gleaner_crds::{PlannedGpuServer, PodRef, names};
@@ -36,7 +39,8 @@ impl Servers {
             let knows = followed.server.learned.is_some() || followed.state.borrow().measured.learned.is_some();
             let is_same = |server: &PlannedGpuServer| {
                 let learned = if knows || server.sweep.is_some() { &followed.server.learned } else { &server.learned };
-                PlannedGpuServer { learned: learned.clone(), is_late: followed.server.is_late, ..server.clone() } == followed.server
+                PlannedGpuServer { learned: learned.clone(), is_late: followed.server.is_late, ..server.clone() }
+                    == followed.server
             };
             held.iter().any(|(server, gpus)| is_same(server) && gpus.as_ref() == Ok(&followed.state.borrow().uuids))
         };

@@ -205,8 +205,8 @@ impl Snapshot {
 
     /// Returns the profile to plan by, for the service's model on this node's GPUs.
     pub fn gpu_profile(&self, service: &OnlineInference, node: &Node) -> Option<Profile> {
-        let [given, learned] =
-            [self.given_profile(service, node), self.learned_profile(service, node)].map(|it| it.map(GpuProfile::to_policy));
+        let [given, learned] = [self.given_profile(service, node), self.learned_profile(service, node)]
+            .map(|it| it.map(GpuProfile::to_policy));
         profile::to_plan_by(given, learned, &gleaner_crds::targets(&service.spec.slo))
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// A observed is one reading of the lease.
+/// This is one reading of the lease.
 pub struct Observed<'a> {
     pub holder: Option<&'a str>,
     /// The version changes with every renewal.

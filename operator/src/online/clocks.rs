@@ -52,7 +52,8 @@ pub(super) fn governed(context: &Context, on_gpus: &[&Pod]) -> ConditionUpdate {
 }
 
 pub(super) fn late() -> ConditionUpdate {
-    let message = "the routers see a target missed, so the clocks are left alone; if that is not enough, a replica is added";
+    let message =
+        "the routers see a target missed, so the clocks are left alone; if that is not enough, a replica is added";
     ConditionUpdate::new(LATE, true, "TargetMissed", message)
 }
 

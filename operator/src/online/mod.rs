@@ -27,10 +27,10 @@ use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::LabelSe
 use kube::{Resource, ResourceExt};
 use tokio::sync::Mutex;
 
-pub use self::{clocks::is_late, gpu_template::metrics_port};
 use self::{
     assignment::Assignment, drain::Drains, energy::Planner, placement::Placer, pools::Actions, replica::Revisions,
 };
+pub use self::{clocks::is_late, gpu_template::metrics_port};
 use crate::{
     cluster::{ROUTER_ROLE, Role, Snapshot, live_shared, pods},
     pass::Pass,

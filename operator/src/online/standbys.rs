@@ -24,7 +24,8 @@ pub(super) fn choose<'a>(
     };
     let profiled = |pod| Some((pod, snapshot.gpu_profile(service, snapshot.node_of(pod)?)?));
     let replicas: Option<Vec<_>> = context.replicas().filter(is_serving).map(profiled).collect();
-    let is_judged = |(_, profile): &(_, Profile)| matches!(profile, Profile::Llm(_)) || service.spec.tightest_latency().is_some();
+    let is_judged =
+        |(_, profile): &(_, Profile)| matches!(profile, Profile::Llm(_)) || service.spec.tightest_latency().is_some();
     let is_allowed = context.mode() == Mode::Enforce && replicas.iter().flatten().all(is_judged);
     let Some((mut replicas, loads)) = replicas.zip(context.router_loads()).filter(|_| is_allowed) else {
         return Vec::new();

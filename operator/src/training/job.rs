@@ -103,8 +103,7 @@ fn prefer_gpus_that_inference_needs_least(snapshot: &Snapshot, template: &mut Te
         snapshot.all.nodes.iter().filter_map(|node| Some((nodes::gpu_product(node)?, node))).collect();
     let services = snapshot.all.services.iter().filter(|service| service.spec.gpu.is_some()).map(|service| {
         let targets = gleaner_crds::targets(&service.spec.slo);
-        let joules =
-            types.values().map(|node| snapshot.gpu_profile(service, node)?.joules_per_request(&targets));
+        let joules = types.values().map(|node| snapshot.gpu_profile(service, node)?.joules_per_request(&targets));
         (online::gpu_pods(snapshot, service).count().max(1) as u32, joules.collect())
     });
     let weights = training_weights(types.len(), &services.collect::<Vec<_>>());

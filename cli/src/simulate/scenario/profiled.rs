@@ -6,7 +6,7 @@ use gleaner_policy::clocks::profile::{Profile, Target, active_replicas};
 
 use super::{
     Placing,
-    file::{File, ServiceEntry, Servers},
+    file::{File, Servers, ServiceEntry},
 };
 
 const POINTS: u32 = 32;

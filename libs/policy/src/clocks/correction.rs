@@ -67,8 +67,7 @@ impl Correction {
         for (index, (cell, drift)) in self.covariance.iter_mut().zip(&self.drift).enumerate() {
             let row = index / size;
             let column = index % size;
-            *cell +=
-                drift * self.factors[row] * self.factors[column] - leverage[row] * leverage[column] / variance;
+            *cell += drift * self.factors[row] * self.factors[column] - leverage[row] * leverage[column] / variance;
         }
     }
 }

@@ -144,7 +144,10 @@ mod tests {
     use super::*;
     use crate::clocks::{
         Timing,
-        profile::{BatchProfile, OperatingPoint, tests::{p99, points, profile}},
+        profile::{
+            BatchProfile, OperatingPoint,
+            tests::{p99, points, profile},
+        },
     };
 
     const TICK: Duration = Duration::from_millis(50);

@@ -83,9 +83,9 @@ impl Profile {
     /// Returns the profile of a GPU that is left to the stock driver.
     pub fn at_the_top_clock(&self) -> Self {
         match self {
-            Self::Batch(it) => {
-                Self::Batch(BatchProfile { points: Vec::from_iter(it.points.iter().copied().max_by_key(|it| it.clock_mhz)) })
-            }
+            Self::Batch(it) => Self::Batch(BatchProfile {
+                points: Vec::from_iter(it.points.iter().copied().max_by_key(|it| it.clock_mhz)),
+            }),
             Self::Llm(it) => {
                 let clocks = Vec::from_iter(it.clocks.iter().copied().max_by_key(|it| it.clock_mhz));
                 Self::Llm(LlmProfile { clocks, workload: it.workload.clone() })

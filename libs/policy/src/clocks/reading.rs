@@ -156,7 +156,8 @@ mod tests {
 
     #[test]
     fn a_counter_reset_or_nonsense_is_no_interval() {
-        let reading = |requests, queue| Reading { requests, latency_seconds: requests / 2.0, queue, ..Reading::default() };
+        let reading =
+            |requests, queue| Reading { requests, latency_seconds: requests / 2.0, queue, ..Reading::default() };
         let between = |after| Interval::between(&reading(10.0, 0.0), &after, Duration::from_secs(2));
         let interval = between(reading(30.0, 3.0)).unwrap();
         assert_eq!((interval.arrived, interval.answered, interval.service_seconds), (23.0, 20.0, 7.0));

@@ -17,7 +17,12 @@ pub struct Reports {
 
 impl Reports {
     /// Returns the profile that `learn` gives, if it is to be reported now.
-    pub fn next(&mut self, now: Duration, targets: &[Target], learn: impl FnOnce() -> Option<Profile>) -> Option<Profile> {
+    pub fn next(
+        &mut self,
+        now: Duration,
+        targets: &[Target],
+        learn: impl FnOnce() -> Option<Profile>,
+    ) -> Option<Profile> {
         if self.looked_at.is_some_and(|at| now.saturating_sub(at) < URGENT.0) {
             return None;
         }
@@ -34,13 +39,23 @@ impl Reports {
 
 #[test]
 fn a_new_capacity_is_reported_soon_and_other_changes_later() {
-    use super::profile::{BatchProfile, tests::{p99, point}};
+    use super::profile::{
+        BatchProfile,
+        tests::{p99, point},
+    };
 
     let mut reports = Reports::default();
     let mut is_reported = |(second, capacity, watts)| {
         let profile = Profile::Batch(BatchProfile { points: vec![point(900, capacity, watts)] });
         reports.next(Duration::from_secs(second), &p99(9000), || Some(profile)).is_some()
     };
-    let looks = [(0, 10.0, 100.0), (10, 20.0, 100.0), (30, 20.0, 100.0), (60, 20.0, 150.0), (630, 20.0, 150.0), (2000, 21.0, 150.0)];
+    let looks = [
+        (0, 10.0, 100.0),
+        (10, 20.0, 100.0),
+        (30, 20.0, 100.0),
+        (60, 20.0, 150.0),
+        (630, 20.0, 150.0),
+        (2000, 21.0, 150.0),
+    ];
     assert_eq!(looks.map(&mut is_reported), [true, false, true, false, true, false]);
 }

@@ -122,12 +122,17 @@ impl Lateness {
         }
         let ended = std::mem::replace(episode, Episode { last_late: episode.last_late, ..Episode::new(now, true) });
         let replicas = sample.replicas.max(1) as f64;
-        let missed = ended.totals.iter().zip(&sample.targets).filter(|((timed, late), it)| *late > timed * it.allowed_share + 2.0);
+        let missed = ended
+            .totals
+            .iter()
+            .zip(&sample.targets)
+            .filter(|((timed, late), it)| *late > timed * it.allowed_share + 2.0);
         let late_share = missed.map(|((timed, late), _)| late / timed).fold(0.0, f64::max);
         let rate = ended.requests / window.as_secs_f64();
         let is_crowded = ended.in_flight / window.as_secs_f64() > CROWDED * replicas;
         // A target that no replica can keep would otherwise add them without end.
-        let may_help = self.overload.is_none_or(|it| late_share > 0.5 || late_share < 0.7 * it.late_share || rate > 1.2 * it.rate);
+        let may_help =
+            self.overload.is_none_or(|it| late_share > 0.5 || late_share < 0.7 * it.late_share || rate > 1.2 * it.rate);
         if ended.is_settled && late_share > 0.0 && is_crowded && may_help && sample.replicas >= self.fewest_replicas() {
             self.rate = rate;
             self.overload = Some(Overload { at: now, rate, rate_of_each: rate / replicas, late_share });
@@ -155,8 +160,12 @@ mod tests {
         let mut lateness = Lateness::default();
         let mut replicas = 1;
         let second = |second| {
-            let timed = Timed { per_second: 10.0, late_per_second: 10.0 * late_share(second, replicas), allowed_share: 0.01 };
-            lateness.observe(Duration::from_secs(second), &Sample { rate: 10.0, in_flight, replicas, targets: vec![timed] });
+            let timed =
+                Timed { per_second: 10.0, late_per_second: 10.0 * late_share(second, replicas), allowed_share: 0.01 };
+            lateness.observe(
+                Duration::from_secs(second),
+                &Sample { rate: 10.0, in_flight, replicas, targets: vec![timed] },
+            );
             replicas = lateness.fewest_replicas().max(1);
             (lateness.is_late(), replicas)
         };

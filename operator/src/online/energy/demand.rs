@@ -25,7 +25,13 @@ pub(super) struct Demand {
 
 impl Default for Demand {
     fn default() -> Self {
-        Self { forecast: Forecast::new(LEAD_STEPS as usize), step: None, planned_rate: 0.0, core_seconds: None, lateness: Lateness::default() }
+        Self {
+            forecast: Forecast::new(LEAD_STEPS as usize),
+            step: None,
+            planned_rate: 0.0,
+            core_seconds: None,
+            lateness: Lateness::default(),
+        }
     }
 }
 

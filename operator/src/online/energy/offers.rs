@@ -26,7 +26,8 @@ pub(super) fn service(
     let devices = pods::requested_by(&revision.template.spec, names::NVIDIA_GPU) as u32;
     let targets = gleaner_crds::targets(&context.service.spec.slo);
     let snapshot = context.snapshot;
-    let profiles: Vec<_> = sites.iter().map(|site| snapshot.gpu_profile(context.service, site.members[0].node)).collect();
+    let profiles: Vec<_> =
+        sites.iter().map(|site| snapshot.gpu_profile(context.service, site.members[0].node)).collect();
     let curves: Vec<_> = profiles
         .iter()
         .map(|profile| {

@@ -249,7 +249,12 @@ async fn a_service_that_stays_late_has_its_clocks_released_and_then_gets_a_repli
     let service = service("").replace("spec: {slo", "status: {activeGpuReplicas: 1}, spec: {slo");
     let mut snapshot = Snapshot::from_yaml(&[service, node("n", "lean", 8, ""), ready("r", "router")].join("\n---\n"));
     let late = Lateness { timed_per_second: 10.0, late_per_second: 3.0 };
-    let load = RouterLoad { gpu_requests_per_second: 10.0, gpu_in_flight: 4.0, gpu_lateness: vec![late], ..Default::default() };
+    let load = RouterLoad {
+        gpu_requests_per_second: 10.0,
+        gpu_in_flight: 4.0,
+        gpu_lateness: vec![late],
+        ..Default::default()
+    };
     let loads = Answers::new([("r", load)]);
     let mut planner = Planner::default();
     let mut steps = Vec::new();

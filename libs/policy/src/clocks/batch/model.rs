@@ -78,7 +78,8 @@ impl Model {
         let points = guess.clone();
         // A learned capacity is only what the load so far has shown, so that goes on being learned.
         let at_once = guess.last().map(|top| top.capacity * top.latency.as_secs_f64());
-        let concurrency = at_once.filter(|_| is_learned).map(|at_once| Concurrency { at_once, ..Concurrency::default() });
+        let concurrency =
+            at_once.filter(|_| is_learned).map(|at_once| Concurrency { at_once, ..Concurrency::default() });
         guess.iter_mut().filter(|_| is_learned).for_each(|point| point.set_capacity(1.0 / point.latency.as_secs_f64()));
         let estimate = (!guess.is_empty()).then(|| Estimate::new(guess, concurrency));
         Self { clocks, estimate, batch, last_joules: None, ceiling: None, points }
@@ -179,7 +180,13 @@ impl Estimate {
     fn new(guess: Vec<OperatingPoint>, concurrency: Option<Concurrency>) -> Self {
         let top = guess.last().map_or(1, |point| point.clock_mhz);
         let clocks: Vec<_> = guess.iter().map(|point| f64::from(point.clock_mhz) / f64::from(top)).collect();
-        Self { latency: Correction::new(1, &clocks), energy: Correction::new(2, &clocks), guess, concurrency, answers: 0.0 }
+        Self {
+            latency: Correction::new(1, &clocks),
+            energy: Correction::new(2, &clocks),
+            guess,
+            concurrency,
+            answers: 0.0,
+        }
     }
 
     /// Guesses a curve from the first batch. Time is guessed to grow as fast as the clock falls, which is the worst
@@ -217,7 +224,9 @@ impl Estimate {
         self.latency.observe(&time, batch.service_seconds, 0.3 / answers.max(1.0).sqrt());
         self.energy.observe(&energy.concat(), batch.joules, 0.3 / answers.max(4.0) + 0.1 / seconds);
         self.answers += answers;
-        self.concurrency.iter_mut().for_each(|it| it.observe(batch.service_seconds / seconds, batch.queue_seconds / seconds));
+        self.concurrency
+            .iter_mut()
+            .for_each(|it| it.observe(batch.service_seconds / seconds, batch.queue_seconds / seconds));
     }
 
     fn points(&self) -> Vec<OperatingPoint> {

@@ -86,7 +86,9 @@ impl Times {
         let seconds = after.seconds - before.seconds;
         // A server may publish a histogram only once it has something in it.
         let is_alike = before.buckets.is_empty() || before.buckets.len() == after.buckets.len();
-        if !(are_sane([count, seconds]) && is_alike) {
+        let is_ordered = after.buckets.is_sorted_by(|a, b| a.0 < b.0 && a.1 <= b.1 && a.0 < 1e9)
+            && after.buckets.first().is_none_or(|(bound, count)| !bound.is_nan() && *count >= 0.0);
+        if !(are_sane([count, seconds]) && is_alike && is_ordered) {
             return None;
         }
         let mut buckets = Vec::new();
@@ -94,8 +96,13 @@ impl Times {
         for (index, &(bound, total)) in after.buckets.iter().enumerate().take_while(|_| count > 0.0) {
             let up_to = total - before.buckets.get(index).map_or(0.0, |(_, total)| *total);
             if up_to > below && bound > 0.0 {
-                let high = if bound.is_finite() { bound } else { low.max(seconds / count).max(1e-3) * OPEN_BUCKET.sqrt() };
-                buckets.push(Bucket { low: if low > 0.0 { low } else { high / OPEN_BUCKET }, high, count: up_to - below });
+                let high =
+                    if bound.is_finite() { bound } else { low.max(seconds / count).max(1e-3) * OPEN_BUCKET.sqrt() };
+                buckets.push(Bucket {
+                    low: if low > 0.0 { low } else { high / OPEN_BUCKET },
+                    high,
+                    count: up_to - below,
+                });
             }
             (low, below) = (bound, up_to.max(below));
         }

@@ -13,7 +13,7 @@ const WORTH: f64 = 0.15;
 /// A debt or a credit of this many clumps of late tokens changes the price by a factor of e.
 const SCALE: f64 = 3.0;
 /// The balance stays within this many scales of debt, and of credit.
-const BOUNDS: (f64, f64) = (6.0, 1.5);
+const BOUNDS: (f64, f64) = (6.0, 3.0);
 /// The allowance is averaged over this many seconds.
 const MEMORY_SECONDS: f64 = 600.0;
 /// The density of times near a limit is taken over this share of the limit, below it and above.
@@ -48,7 +48,7 @@ impl Budget {
         Self { target, balance: 0.0, clump: 1.0, timed: 0.0, seconds: 0.0 }
     }
 
-    /// Records an interval's times, and returns true if most of several were late.
+    /// Records an interval's times, and returns true if most were late with no credit to pay for them.
     pub fn spend(&mut self, cells: &[Cell], seconds: f64, together: f64) -> bool {
         let count: f64 = cells.iter().map(|cell| cell.count).sum();
         let late: f64 = cells.iter().map(|cell| cell.count_above(self.target.latency.as_secs_f64())).sum();
@@ -57,7 +57,7 @@ impl Budget {
         self.clump = blend(self.clump, late.max(1.0), late / (self.clump * 10.0)).max(together);
         let balance = self.balance + count * self.target.late_share() * AIM - late;
         self.balance = balance.clamp(-BOUNDS.0 * self.scale(), BOUNDS.1 * self.scale());
-        late > count / 2.0
+        late > count / 2.0 && self.balance < 0.0
     }
 
     fn scale(&self) -> f64 {

@@ -72,7 +72,8 @@ impl Distribution {
 
     /// Sums the distribution up in a few lengths, which are finer towards the long end, since that sets a percentile.
     pub fn lengths(&self) -> Vec<Length> {
-        const SHARES_ABOVE: [f64; 14] = [1.0, 0.75, 0.5, 0.25, 0.15, 0.1, 0.06, 0.03, 0.016, 0.008, 0.004, 0.002, 0.001, 0.0];
+        const SHARES_ABOVE: [f64; 14] =
+            [1.0, 0.75, 0.5, 0.25, 0.15, 0.1, 0.06, 0.03, 0.016, 0.008, 0.004, 0.002, 0.001, 0.0];
         let length = |pair: &[f64]| Length { tokens: self.mean_between(pair[1], pair[0]), share: pair[0] - pair[1] };
         SHARES_ABOVE.windows(2).map(length).collect()
     }

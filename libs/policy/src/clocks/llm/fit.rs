@@ -2,6 +2,9 @@
 
 use crate::clocks::correction::Correction;
 
+/// A measurement counts as no further off than this many of its standard deviations.
+const OUTLIER: f64 = 3.0;
+
 #[derive(Clone, Debug)]
 pub(super) struct Fit {
     clocks: usize,
@@ -55,7 +58,11 @@ impl Fit {
         if ratio.is_normal() && ratio > 0.0 {
             let scale = *self.scale.get_or_insert(ratio);
             parts.iter_mut().for_each(|part| *part *= scale);
-            self.correction.observe(&parts, self.measured, noise);
+            // A shape is kept for good, so one wild measurement must not bend it.
+            let expected: f64 =
+                parts.iter().enumerate().map(|(index, part)| part * self.correction.factor(index)).sum();
+            let widest = 1.0 + OUTLIER * noise;
+            self.correction.observe(&parts, self.measured.max(expected / widest).min(expected * widest), noise);
         }
         self.discard();
     }

@@ -12,6 +12,8 @@ mod observer;
 pub mod profile;
 mod prompts;
 mod refine;
+#[cfg(test)]
+mod tests;
 mod traffic;
 
 use std::time::Duration;

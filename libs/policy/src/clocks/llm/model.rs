@@ -145,9 +145,9 @@ impl Model {
 
     /// Returns the mean speed of prefill for a first token that took this long, and came in the last interval.
     pub fn speed_over(&self, seconds: f64) -> f64 {
-        let (time, work) = self.spans(seconds).fold((0.0, 0.0), |(time, work), (span, clock)| {
-            (time + span, work + span * self.speed(clock))
-        });
+        let (time, work) = self
+            .spans(seconds)
+            .fold((0.0, 0.0), |(time, work), (span, clock)| (time + span, work + span * self.speed(clock)));
         if time > 0.0 { work / time } else { 1.0 }
     }
 
@@ -187,7 +187,11 @@ impl Model {
         }
     }
 
-    fn observe_decode(&mut self, activity: &Activity, Circumstances { clock, has_no_prompts, .. }: Circumstances) -> bool {
+    fn observe_decode(
+        &mut self,
+        activity: &Activity,
+        Circumstances { clock, has_no_prompts, .. }: Circumstances,
+    ) -> bool {
         let Some(gap) = activity.gaps.mean() else { return false };
         let is_quiet = has_no_prompts && activity.first.count == 0.0;
         self.since_quiet = if is_quiet { 0.0 } else { self.since_quiet + activity.seconds };
@@ -236,7 +240,10 @@ impl Model {
         let known = self.prefill.is_known().then_some(rate * mean_prompt * steps.per_prompt_token * stretch);
         let utilisation = known.unwrap_or(0.0).min(0.8);
         let with_wait = 1.0 + prompt_spread * utilisation / (2.0 * (1.0 - utilisation));
-        self.prefill.incur(0, clock, mean_prompt * stretch * with_wait);
+        let share = 1.0 / self.history.len() as f64;
+        self.history
+            .iter()
+            .for_each(|(_, clock)| self.prefill.incur(0, *clock, share * mean_prompt * stretch * with_wait));
         self.prefill.measure((seconds / count - overhead).max(seconds / count / 4.0));
         self.prefill.conclude(0.3);
         self.prefill_measurements += FEWEST_PROMPTS;

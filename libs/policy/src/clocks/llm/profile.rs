@@ -8,7 +8,7 @@ use crate::clocks::profile::{Metric, Target};
 /// Beyond this share of the time in prefill, a small error in the rate is a large error in the wait.
 const MOST_PREFILL: f64 = 0.85;
 /// The speed of prefill is measured to within about this factor, and a tight target's capacity turns on it.
-const SPEED_ERROR: f64 = 1.03;
+const SPEED_ERROR: f64 = 1.06;
 /// A wait's distribution is found on a grid of this many cells.
 const CELLS: usize = 32;
 
@@ -208,7 +208,8 @@ impl LlmProfile {
     /// Returns the power of one of several replicas at this clock and rate, if the targets hold there.
     fn watts_if_on_time(&self, steps: &Steps, replicas: f64, targets: &[Target], rate: f64) -> Option<f64> {
         let workload = &self.workload;
-        let steady = steps.steady(workload.at(rate)).filter(|it| steps.is_sane() && it.fits(workload.most_sequences))?;
+        let steady =
+            steps.steady(workload.at(rate)).filter(|it| steps.is_sane() && it.fits(workload.most_sequences))?;
         let case = Case { workload, steps, rate, replicas, steady };
         targets.iter().all(|target| case.late_share(target) <= target.late_share()).then(|| steps.watts_in(steady))
     }
@@ -216,7 +217,8 @@ impl LlmProfile {
     pub(crate) fn watts_among(&self, replicas: f64, targets: &[Target], rate: f64) -> Option<f64> {
         // Judging the targets is the costly part, so it stops at the cheapest clock that keeps them.
         let load = self.workload.at(rate);
-        let mut clocks: Vec<_> = self.clocks.iter().filter_map(|it| Some((it.watts_in(it.steady(load)?), it))).collect();
+        let mut clocks: Vec<_> =
+            self.clocks.iter().filter_map(|it| Some((it.watts_in(it.steady(load)?), it))).collect();
         clocks.sort_by(|a, b| a.0.total_cmp(&b.0));
         clocks.into_iter().find_map(|(_, steps)| self.watts_if_on_time(steps, replicas, targets, rate))
     }
@@ -301,7 +303,10 @@ pub(crate) mod tests {
         assert_eq!([100, 9000].map(|millis| capacity(Metric::TimeToFirstToken, millis)), [None, Some(85.0)]);
         assert!((20..30).contains(&(capacity(Metric::TimeToFirstToken, 310).unwrap() as u32)));
         // Where a full step is late, only one step in a hundred may be full.
-        assert_eq!([5, 30, 60].map(|millis| capacity(Metric::InterTokenLatency, millis)), [None, Some(5.0), Some(85.0)]);
+        assert_eq!(
+            [5, 30, 60].map(|millis| capacity(Metric::InterTokenLatency, millis)),
+            [None, Some(5.0), Some(85.0)]
+        );
         assert!(capacity(Metric::Latency, 1000).is_none() && capacity(Metric::Latency, 2000) < Some(60.0));
     }
 

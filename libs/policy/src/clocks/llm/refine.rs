@@ -59,7 +59,7 @@ impl Prior {
 pub(super) fn refine(times: &Times, together: f64, weight_above: impl Fn(f64) -> f64) -> Vec<Cell> {
     if let ([Bucket { low, high, .. }], 1.0) = (&times.buckets[..], times.count) {
         // The only time is the sum. It stays inside its bucket, in case a server rounds the two differently.
-        let high = times.seconds.clamp(low * 1.001, *high);
+        let high = times.seconds.max(low * 1.001).min(*high);
         return vec![Cell { low: high / 1.001, high, count: 1.0 }];
     }
     let priors: Vec<_> = times.buckets.iter().map(|bucket| Prior::new(*bucket, &weight_above)).collect();

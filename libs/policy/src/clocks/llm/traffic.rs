@@ -16,6 +16,8 @@ const REMEMBERED: f64 = 3000.0;
 const PRIOR_WEIGHT: f64 = 100.0;
 /// Prompts are taken to have this length if the server does not count them.
 const UNCOUNTED_PROMPT: f64 = 1000.0;
+/// At most this share of requests is taken to be longer than any so far, so that a few requests rule no GPU out.
+const MOST_UNSEEN: f64 = 0.003;
 /// A batch may be planned to be this many times the largest that has been seen.
 const EXTRAPOLATION: f64 = 2.0;
 
@@ -50,7 +52,8 @@ impl Lengths {
     fn add(&mut self, tokens: f64, weight: f64) {
         self.distribution.add(tokens, weight);
         let share = weight / self.distribution.weight();
-        (self.mean, self.mean_square) = (blend(self.mean, tokens, share), blend(self.mean_square, tokens.powi(2), share));
+        (self.mean, self.mean_square) =
+            (blend(self.mean, tokens, share), blend(self.mean_square, tokens.powi(2), share));
         self.distribution.fade(1.0, REMEMBERED);
     }
 
@@ -62,10 +65,11 @@ impl Lengths {
         self.mean = blend(known.0, tokens, count / (known.1 + count));
     }
 
-    /// Scales the lengths to this mean, and allows for one that is longer than any so far.
+    /// Scales the lengths to this mean, and allows for some that are longer than any so far.
     fn summary(&self, mean: f64) -> Vec<Length> {
         let mut distribution = self.distribution.clone();
-        distribution.add(distribution.exceeded_by(0.0) * 1.25, 1.0);
+        // By the rule of three, what none of n requests has shown may still happen to 3 in n.
+        distribution.add(distribution.exceeded_by(0.0) * 1.25, (distribution.weight() * MOST_UNSEEN).min(3.0));
         let mut lengths = distribution.lengths();
         let scale = mean / self.distribution.mean_between(0.0, 1.0);
         lengths.iter_mut().for_each(|length| length.tokens *= scale);
@@ -103,7 +107,8 @@ impl Traffic {
         self.counts_prompts_at_the_end |= activity.prompt_tokens > Some(0.0) && first.count == 0.0 && answered > 0.0;
         let counted = if self.counts_prompts_at_the_end { answered } else { arrived };
         if counted > 0.0 {
-            self.prompts.add_mean(activity.prompt_tokens.map_or(UNCOUNTED_PROMPT, |all| all / counted).max(1.0), counted);
+            self.prompts
+                .add_mean(activity.prompt_tokens.map_or(UNCOUNTED_PROMPT, |all| all / counted).max(1.0), counted);
         }
         if answered > 0.0 && gap > 0.0 {
             self.outputs.add_mean((activity.answer_seconds / answered / gap).max(1.0), answered);
