@@ -124,7 +124,7 @@ mod tests {
             };
             doubted_at(Doubt::TooQuick, &p99(2000), (0..600).map(second))
         };
-        assert_eq!(doubted(0.005), Vec::from_iter(241..600));
+        assert_eq!(doubted(0.005), Vec::from_iter(240..600));
         assert_eq!(doubted(2.0), []);
     }
 

@@ -181,7 +181,7 @@ mod tests {
     fn lateness_that_the_top_clock_cures_adds_no_replica_and_a_relapse_is_held_for_longer() {
         let states = run(600, 2.0, |second, _| f64::from((100..110).contains(&(second % 200))));
         let late_for = |from: usize| states[from..from + 200].iter().filter(|(is_late, _)| *is_late).count();
-        assert_eq!([late_for(0), late_for(200)], [39, 69]);
+        assert_eq!([late_for(0), late_for(200)], [38, 69]);
         assert!(states.iter().all(|(_, replicas)| *replicas == 1));
     }
 

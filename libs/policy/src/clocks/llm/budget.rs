@@ -7,13 +7,13 @@ use crate::clocks::{
 };
 
 /// The governor aims to use at most this share of the allowed late tokens.
-const AIM: f64 = 0.75;
+const AIM: f64 = 0.85;
 /// With an even balance, using all of a target's allowance is worth this share of the power at the top clock.
-const WORTH: f64 = 0.15;
+const WORTH: f64 = 0.4;
 /// A debt or a credit of this many clumps of late tokens changes the price by a factor of e.
 const SCALE: f64 = 3.0;
 /// The balance stays within this many scales of debt, and of credit.
-const BOUNDS: (f64, f64) = (6.0, 3.0);
+const BOUNDS: (f64, f64) = (5.0, 4.0);
 /// The allowance is averaged over this many seconds.
 const MEMORY_SECONDS: f64 = 600.0;
 /// The density of times near a limit is taken over this share of the limit, below it and above.

@@ -34,8 +34,7 @@ use super::{
 /// No clock is lowered for work until this many requests have been timed, and no profile is given until this many.
 const FEWEST_REQUESTS: f64 = 8.0;
 const FEWEST_FOR_A_PROFILE: f64 = 100.0;
-/// The clock is the default while the KV cache is fuller than this, or a prompt has waited for this many seconds.
-const FULL_CACHE: f64 = 0.9;
+/// The clock is the default once a prompt has waited for this many seconds.
 const LONGEST_WAIT: f64 = 5.0;
 /// Another clock must cost less by this share of the top's power, so that noise causes no switch.
 const WORTH_A_SWITCH: f64 = 0.003;
@@ -78,7 +77,7 @@ impl LlmServer {
         traffic.first_tokens.max(traffic.answered) < FEWEST_REQUESTS
             || (traffic.first_tokens > 0.0 && !model.has_timed_prompts())
             || self.budgets.iter().any(Budget::is_exhausted)
-            || self.last.cache_usage > Some(FULL_CACHE)
+            || self.last.cache_usage > Some(traffic::FULL_CACHE)
             || prompts.ages.front() > Some(&LONGEST_WAIT)
     }
 

@@ -24,7 +24,7 @@ const LONGEST_WITHOUT_QUIET: f64 = 60.0;
 /// If this many prompts go by without one that waited for no other, prefill is measured from their mean.
 const CROWDED_PROMPTS: f64 = 32.0;
 /// The top clock sets the capacity, so this many prompts are timed there before it is left.
-const FEWEST_PROMPTS: u64 = 12;
+const FEWEST_PROMPTS: u64 = 24;
 const REMEMBERED_READINGS: usize = 64;
 
 #[derive(Clone, Debug)]

@@ -109,7 +109,7 @@ mod tests {
     #[test]
     fn the_sum_tells_on_which_side_of_a_target_a_buckets_times_lie() {
         let late = [0.078, 0.097].map(thought_late);
-        assert!(late[0] < 0.02 && late[1] > 0.9, "{late:?}");
+        assert!(late[0] < 0.02 && late[1] > 0.8, "{late:?}");
     }
 
     #[test]

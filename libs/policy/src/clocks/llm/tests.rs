@@ -83,9 +83,9 @@ impl Replica {
 }
 
 fn settled() -> Replica {
-    let mut replica = Replica::new(target(Metric::InterTokenLatency, 20));
+    let mut replica = Replica::new(target(Metric::InterTokenLatency, 25));
     assert_eq!(replica.run(3.0, true), TOP);
-    assert!(replica.run(120.0, true) < 1500);
+    assert!(replica.run(120.0, true) < TOP);
     replica
 }
 

@@ -11,13 +11,15 @@ use crate::clocks::blend;
 const RATE_SECONDS: f64 = 30.0;
 const BURST_SECONDS: f64 = 3.0;
 /// Lengths are remembered for this many requests.
-const REMEMBERED: f64 = 3000.0;
+const REMEMBERED: f64 = 5000.0;
 /// A profile's lengths count as this many requests.
 const PRIOR_WEIGHT: f64 = 100.0;
 /// Prompts are taken to have this length if the server does not count them.
 const UNCOUNTED_PROMPT: f64 = 1000.0;
 /// At most this share of requests is taken to be longer than any so far, so that a few requests rule no GPU out.
 const MOST_UNSEEN: f64 = 0.003;
+/// Beyond this usage of the KV cache, one long prompt makes the server preempt a sequence.
+pub(super) const FULL_CACHE: f64 = 0.9;
 /// A batch may be planned to be this many times the largest that has been seen.
 const EXTRAPOLATION: f64 = 2.0;
 
@@ -46,6 +48,9 @@ struct Lengths {
     distribution: Distribution,
     mean: f64,
     mean_square: f64,
+    longest: f64,
+    /// This many lengths came alone, and so are exact.
+    singles: f64,
 }
 
 impl Lengths {
@@ -61,7 +66,11 @@ impl Lengths {
     fn add_mean(&mut self, tokens: f64, count: f64) {
         let usual = if self.mean > 0.0 { self.mean } else { tokens };
         let known = (self.mean, self.distribution.weight());
-        self.add((usual + (tokens - usual) * count.sqrt()).max(1.0), count);
+        // Widening must not invent lengths beyond those that have been seen for certain.
+        self.longest = self.longest.max(tokens);
+        let ceiling = if self.singles >= PRIOR_WEIGHT { self.longest } else { f64::INFINITY };
+        self.singles += f64::from(count == 1.0);
+        self.add((usual + (tokens - usual) * count.sqrt()).min(ceiling).max(1.0), count);
         self.mean = blend(known.0, tokens, count / (known.1 + count));
     }
 
@@ -147,7 +156,11 @@ impl Traffic {
     /// Returns the most sequences that the server is known to have room for, or infinity.
     pub fn room(&self) -> f64 {
         let (sequences, usage) = self.sequences_and_usage;
-        self.full_batch.unwrap_or(f64::INFINITY).min(if usage > 0.0 { sequences / usage } else { f64::INFINITY })
+        self.full_batch.unwrap_or(f64::INFINITY).min(if usage > 0.0 {
+            FULL_CACHE * sequences / usage
+        } else {
+            f64::INFINITY
+        })
     }
 
     pub fn workload(&self) -> Workload {
