@@ -1,6 +1,6 @@
 //! Clients' connections: accepting them, closing idle ones, and finishing their requests at shutdown.
 
-use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use hyper::service::service_fn;
 use hyper_util::{
@@ -8,7 +8,7 @@ use hyper_util::{
     server::conn::auto,
 };
 use tokio::{
-    net::{TcpListener, TcpSocket, TcpStream},
+    net::{TcpListener, TcpStream},
     sync::watch,
     time::sleep,
 };
@@ -34,15 +34,6 @@ impl Default for Limits {
     fn default() -> Self {
         Self { memory_bytes: memory::BUDGET_BYTES, idle_timeout: Duration::from_secs(30) }
     }
-}
-
-pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    // Accepted sockets inherit this.
-    socket.set_send_buffer_size(memory::SOCKET_BUFFER_BYTES)?;
-    socket.bind(address)?;
-    socket.listen(1024)
 }
 
 /// Serves connections until `stopping` completes, and then finishes the requests in flight before it returns.
@@ -79,6 +70,8 @@ pub async fn serve(listener: TcpListener, pool: Arc<Pool>, limits: Limits, stopp
 
 async fn serve_one(stream: TcpStream, proxy: Arc<Proxy>, idle_timeout: Duration, mut closing: watch::Receiver<()>) {
     _ = stream.set_nodelay(true);
+    // The kernel would queue megabytes for a slow reader. Unlike a small send buffer, this does not slow a distant one.
+    _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(memory::BUFFER_BYTES as u32);
     let activity = Arc::<Activity>::default();
     let service = service_fn(|request| {
         let proxy = proxy.clone();

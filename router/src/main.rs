@@ -29,6 +29,7 @@ use axum::{Json, Router, routing::get};
 use clap::Parser;
 use gleaner_telemetry::{Component, reports::RouterLoad};
 use kube::{Api, Client};
+use tokio::net::TcpListener;
 
 use self::{listener::Limits, pool::Pool};
 
@@ -65,7 +66,8 @@ async fn run(options: Options) -> anyhow::Result<()> {
     let for_load = pool.clone();
     let load = Router::new().route(RouterLoad::PATH, get(async move || Json(for_load.load())));
     component.serve_routes_and(load, options.metrics_listen).await?;
-    let listener = listener::bind(options.listen).with_context(|| format!("cannot listen on {}", options.listen))?;
+    let listener =
+        TcpListener::bind(options.listen).await.with_context(|| format!("cannot listen on {}", options.listen))?;
     if let Some(path) = &options.backends_file {
         pool.set(list::read(path).with_context(|| format!("cannot read {}", path.display()))?);
         component.set_ready(true);

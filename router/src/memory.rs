@@ -13,13 +13,14 @@ pub const BUDGET_BYTES: usize = 160 << 20;
 /// Requests leave this much free, so that new connections can still be accepted and told that the router is full.
 const RESERVE_BYTES: usize = 16 << 20;
 const CONNECTION_BYTES: usize = 32 << 10;
-/// This covers a connection to a replica, and the buffers that fill when the client stops reading.
-const REQUEST_BYTES: usize = 48 << 10;
+/// This covers a connection to a replica, and the buffers that fill when the client stops reading, the kernel's among
+/// them.
+const REQUEST_BYTES: usize = 96 << 10;
 
 /// Each read and write buffer has at most this size, which also limits a message's headers.
 pub const BUFFER_BYTES: usize = 16 << 10;
-/// The kernel would grow a slow reader's socket buffers to megabytes, and charge them to the pod.
-pub const SOCKET_BUFFER_BYTES: u32 = 96 << 10;
+/// The kernel doubles this for a socket to a replica. It would otherwise grow to megabytes, all charged to the pod.
+pub const RECEIVE_BUFFER_BYTES: usize = 32 << 10;
 /// An HTTP/2 peer may send this much on a stream before any of it has been passed on.
 pub const STREAM_WINDOW_BYTES: u32 = 64 << 10;
 /// Streams are charged for their own windows, so this is wide enough that stuck ones never hold up the rest.

@@ -33,12 +33,12 @@ async fn clients_that_do_not_read_are_charged_until_they_leave() {
     let (address, pool) = router_with(SMALL, endless_replica().await);
     let mut readers = Vec::new();
     let mut statuses = Vec::new();
-    for _ in 0..14 {
+    for _ in 0..10 {
         let mut stream = connect(address, GET).await;
         statuses.push(status(&mut stream).await);
         readers.push(stream);
     }
-    assert_eq!(statuses, [vec!["200"; 12], vec!["503"; 2]].concat());
+    assert_eq!(statuses, [vec!["200"; 8], vec!["503"; 2]].concat());
     drop(readers);
     until(|| pool.load().gpu_in_flight == 0.0).await;
     assert_eq!(status(&mut connect(address, GET).await).await, "200");

@@ -145,7 +145,7 @@ fn router_of(
     stopping: impl Future<Output = ()> + Send + 'static,
 ) -> ((SocketAddr, Arc<Pool>), tokio::task::JoinHandle<()>) {
     let pool = Arc::new(Pool::new(component));
-    let listener = listener::bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let listener = listen().now_or_never().expect("binding to an address does not wait").0;
     pool.set(list);
     ((listener.local_addr().unwrap(), pool.clone()), tokio::spawn(listener::serve(listener, pool, limits, stopping)))
 }
