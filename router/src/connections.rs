@@ -68,7 +68,8 @@ impl Upstream {
         connector.set_keepalive(Some(PEER_TIMEOUT / 2));
         connector.set_keepalive_interval(Some(Duration::from_secs(1)));
         connector.set_tcp_user_timeout(Some(PEER_TIMEOUT));
-        connector.set_recv_buffer_size(Some(memory::RECEIVE_BUFFER_BYTES));
+        // HTTP/2's own windows bound what it receives, and all calls share its one socket.
+        connector.set_recv_buffer_size((!is_http2).then_some(memory::RECEIVE_BUFFER_BYTES));
         let client = Client::builder(TokioExecutor::new())
             .http2_only(is_http2)
             .http1_max_buf_size(memory::BUFFER_BYTES)

@@ -41,11 +41,14 @@ impl Proxy {
         let (head, body) = request.into_parts();
         let is_grpc = grpc::is_grpc(&head);
         let mut request = ActiveRequest::begin(&self.pool, Route::of(&head, is_grpc), is_grpc);
+        let is_http2 = head.version == Version::HTTP_2;
         let (mut response, share) = match self.relay(head, body, &mut request).await {
-            Ok((response, share)) => (response.map(Content::Relayed), Some(share)),
-            Err(refusal) => (refusal.response(is_grpc).map(Content::Own), None),
+            Ok((mut response, share)) => {
+                headers::strip_hop_by_hop(response.headers_mut());
+                (response.map(Content::Relayed), Some(share))
+            }
+            Err(refusal) => (refusal.response(is_grpc, is_http2).map(Content::Own), None),
         };
-        headers::strip_hop_by_hop(response.headers_mut());
         *response.version_mut() = Version::default();
         request.status = status_of(&response);
         presence.set_working(false);

@@ -32,10 +32,14 @@ impl Refusal {
         }
     }
 
-    pub fn response(&self, is_grpc: bool) -> Response<Option<Bytes>> {
+    pub fn response(&self, is_grpc: bool, is_http2: bool) -> Response<Option<Bytes>> {
         let mut response = Response::builder();
         if self.status() == StatusCode::SERVICE_UNAVAILABLE {
             response = response.header(header::RETRY_AFTER, "1");
+        }
+        // Refused clients' connections would otherwise use up the room that is kept for telling others.
+        if matches!(self, Self::Full) && !is_http2 {
+            response = response.header(header::CONNECTION, "close");
         }
         let response = if is_grpc {
             let response = response.header(grpc::STATUS, grpc::UNAVAILABLE).header("grpc-message", self.to_string());

@@ -33,12 +33,13 @@ async fn clients_that_do_not_read_are_charged_until_they_leave() {
     let (address, pool) = router_with(SMALL, endless_replica().await);
     let mut readers = Vec::new();
     let mut statuses = Vec::new();
-    for _ in 0..10 {
+    for _ in 0..600 {
         let mut stream = connect(address, GET).await;
         statuses.push(status(&mut stream).await);
         readers.push(stream);
     }
-    assert_eq!(statuses, [vec!["200"; 8], vec!["503"; 2]].concat());
+    // More are refused than the reserve has room for, so this also shows that their connections are closed.
+    assert_eq!(statuses, [vec!["200"; 7], vec!["503"; 593]].concat());
     drop(readers);
     until(|| pool.load().gpu_in_flight == 0.0).await;
     assert_eq!(status(&mut connect(address, GET).await).await, "200");
