@@ -40,7 +40,8 @@ spec:
                       minimum: 0.0
                       type: number
                     points:
-                      description: The clocks that were measured. Only an idle GPU is locked at any other.
+                      default: []
+                      description: For a batch server, the clocks that were measured. Only an idle GPU is locked at any other.
                       items:
                         properties:
                           clockMHz:
@@ -81,7 +82,6 @@ spec:
                         - watts
                         type: object
                       maxItems: 256
-                      minItems: 1
                       type: array
                       x-kubernetes-list-map-keys:
                       - clockMHz
@@ -91,15 +91,132 @@ spec:
                       maxLength: 63
                       minLength: 1
                       type: string
+                    tokens:
+                      description: For an LLM server, its steps and the lengths of its requests.
+                      nullable: true
+                      properties:
+                        maxSequences:
+                          description: The most sequences that the batch is known to hold.
+                          format: int32
+                          minimum: 1.0
+                          type: integer
+                        outputs:
+                          description: How long answers are.
+                          items:
+                            properties:
+                              tokens:
+                                description: A length.
+                                format: int32
+                                maximum: 10000000.0
+                                minimum: 1.0
+                                type: integer
+                              weight:
+                                default: 1
+                                description: How common it is, in proportion to the others.
+                                format: int32
+                                maximum: 1000000.0
+                                minimum: 1.0
+                                type: integer
+                            required:
+                            - tokens
+                            type: object
+                          maxItems: 32
+                          minItems: 1
+                          type: array
+                        prompts:
+                          description: How long prompts are, without what a prefix cache spares.
+                          items:
+                            properties:
+                              tokens:
+                                description: A length.
+                                format: int32
+                                maximum: 10000000.0
+                                minimum: 1.0
+                                type: integer
+                              weight:
+                                default: 1
+                                description: How common it is, in proportion to the others.
+                                format: int32
+                                maximum: 1000000.0
+                                minimum: 1.0
+                                type: integer
+                            required:
+                            - tokens
+                            type: object
+                          maxItems: 32
+                          minItems: 1
+                          type: array
+                        steps:
+                          description: The clocks that were measured. The governor also uses those between them.
+                          items:
+                            properties:
+                              clockMHz:
+                                description: The graphics clock.
+                                format: int32
+                                maximum: 10000.0
+                                minimum: 1.0
+                                type: integer
+                              decode:
+                                description: The time of a step with no prompt in it and an empty batch.
+                                maxLength: 32
+                                pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
+                                type: string
+                              fullStep:
+                                description: The time of a step whose budget of tokens is full of prompts.
+                                maxLength: 32
+                                pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
+                                type: string
+                              idleWatts:
+                                description: Its power with no requests, at this clock. By default, the GPU type's idleWatts.
+                                format: double
+                                minimum: 0.0
+                                nullable: true
+                                type: number
+                              perSequence:
+                                description: What each sequence in the batch adds to a step.
+                                maxLength: 32
+                                pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
+                                type: string
+                              promptTokensPerSecond:
+                                description: The speed of prefill in such steps.
+                                format: double
+                                minimum: 1.0
+                                type: number
+                              watts:
+                                description: The GPU's power while it steps.
+                                format: double
+                                minimum: 1.0
+                                type: number
+                            required:
+                            - clockMHz
+                            - decode
+                            - fullStep
+                            - perSequence
+                            - promptTokensPerSecond
+                            - watts
+                            type: object
+                          maxItems: 64
+                          minItems: 1
+                          type: array
+                          x-kubernetes-list-map-keys:
+                          - clockMHz
+                          x-kubernetes-list-type: map
+                      required:
+                      - maxSequences
+                      - outputs
+                      - prompts
+                      - steps
+                      type: object
                   required:
                   - idleWatts
-                  - points
                   - product
                   type: object
                   x-kubernetes-validations:
                   - fieldPath: .idleWatts
                     message: must not be above the watts of any point
-                    rule: self.points.all(point, point.watts >= self.idleWatts)
+                    rule: '!has(self.points) || self.points.all(point, point.watts >= self.idleWatts)'
+                  - message: set exactly one of points and tokens
+                    rule: (has(self.points) && size(self.points) > 0) != has(self.tokens)
                 maxItems: 32
                 minItems: 1
                 type: array

@@ -393,6 +393,9 @@ spec:
                     address:
                       description: The pod's IP address.
                       type: string
+                    isLate:
+                      description: Its routers see a target missed, so its clocks are left alone.
+                      type: boolean
                     learned:
                       description: With no profile, what earlier replicas learned.
                       nullable: true
@@ -403,7 +406,8 @@ spec:
                           minimum: 0.0
                           type: number
                         points:
-                          description: The clocks that were measured. Only an idle GPU is locked at any other.
+                          default: []
+                          description: For a batch server, the clocks that were measured. Only an idle GPU is locked at any other.
                           items:
                             properties:
                               clockMHz:
@@ -444,7 +448,6 @@ spec:
                             - watts
                             type: object
                           maxItems: 256
-                          minItems: 1
                           type: array
                           x-kubernetes-list-map-keys:
                           - clockMHz
@@ -454,18 +457,147 @@ spec:
                           maxLength: 63
                           minLength: 1
                           type: string
+                        tokens:
+                          description: For an LLM server, its steps and the lengths of its requests.
+                          nullable: true
+                          properties:
+                            maxSequences:
+                              description: The most sequences that the batch is known to hold.
+                              format: int32
+                              minimum: 1.0
+                              type: integer
+                            outputs:
+                              description: How long answers are.
+                              items:
+                                properties:
+                                  tokens:
+                                    description: A length.
+                                    format: int32
+                                    maximum: 10000000.0
+                                    minimum: 1.0
+                                    type: integer
+                                  weight:
+                                    default: 1
+                                    description: How common it is, in proportion to the others.
+                                    format: int32
+                                    maximum: 1000000.0
+                                    minimum: 1.0
+                                    type: integer
+                                required:
+                                - tokens
+                                type: object
+                              maxItems: 32
+                              minItems: 1
+                              type: array
+                            prompts:
+                              description: How long prompts are, without what a prefix cache spares.
+                              items:
+                                properties:
+                                  tokens:
+                                    description: A length.
+                                    format: int32
+                                    maximum: 10000000.0
+                                    minimum: 1.0
+                                    type: integer
+                                  weight:
+                                    default: 1
+                                    description: How common it is, in proportion to the others.
+                                    format: int32
+                                    maximum: 1000000.0
+                                    minimum: 1.0
+                                    type: integer
+                                required:
+                                - tokens
+                                type: object
+                              maxItems: 32
+                              minItems: 1
+                              type: array
+                            steps:
+                              description: The clocks that were measured. The governor also uses those between them.
+                              items:
+                                properties:
+                                  clockMHz:
+                                    description: The graphics clock.
+                                    format: int32
+                                    maximum: 10000.0
+                                    minimum: 1.0
+                                    type: integer
+                                  decode:
+                                    description: The time of a step with no prompt in it and an empty batch.
+                                    maxLength: 32
+                                    pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
+                                    type: string
+                                  fullStep:
+                                    description: The time of a step whose budget of tokens is full of prompts.
+                                    maxLength: 32
+                                    pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
+                                    type: string
+                                  idleWatts:
+                                    description: Its power with no requests, at this clock. By default, the GPU type's idleWatts.
+                                    format: double
+                                    minimum: 0.0
+                                    nullable: true
+                                    type: number
+                                  perSequence:
+                                    description: What each sequence in the batch adds to a step.
+                                    maxLength: 32
+                                    pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
+                                    type: string
+                                  promptTokensPerSecond:
+                                    description: The speed of prefill in such steps.
+                                    format: double
+                                    minimum: 1.0
+                                    type: number
+                                  watts:
+                                    description: The GPU's power while it steps.
+                                    format: double
+                                    minimum: 1.0
+                                    type: number
+                                required:
+                                - clockMHz
+                                - decode
+                                - fullStep
+                                - perSequence
+                                - promptTokensPerSecond
+                                - watts
+                                type: object
+                              maxItems: 64
+                              minItems: 1
+                              type: array
+                              x-kubernetes-list-map-keys:
+                              - clockMHz
+                              x-kubernetes-list-type: map
+                          required:
+                          - maxSequences
+                          - outputs
+                          - prompts
+                          - steps
+                          type: object
                       required:
                       - idleWatts
-                      - points
                       - product
                       type: object
                       x-kubernetes-validations:
                       - fieldPath: .idleWatts
                         message: must not be above the watts of any point
-                        rule: self.points.all(point, point.watts >= self.idleWatts)
+                        rule: '!has(self.points) || self.points.all(point, point.watts >= self.idleWatts)'
+                      - message: set exactly one of points and tokens
+                        rule: (has(self.points) && size(self.points) > 0) != has(self.tokens)
                     metrics:
                       description: How to read its load.
                       properties:
+                        cacheUsage:
+                          description: A gauge of the share of the KV cache that is in use, from 0 to 1.
+                          maxLength: 256
+                          nullable: true
+                          pattern: ^[a-zA-Z_:][a-zA-Z0-9_:]*$
+                          type: string
+                        cachedTokens:
+                          description: A counter of those that a prefix cache spared the prefill.
+                          maxLength: 256
+                          nullable: true
+                          pattern: ^[a-zA-Z_:][a-zA-Z0-9_:]*$
+                          type: string
                         interTokenLatency:
                           description: A histogram, for an InterTokenLatency target.
                           maxLength: 256
@@ -475,7 +607,7 @@ spec:
                         labels:
                           additionalProperties:
                             type: string
-                          description: Reads only the series with these labels, such as an ensemble's model. By default, all are summed.
+                          description: Reads only the series with these labels, such as one model's. By default, all are summed. Triton's queue is always that of every model.
                           type: object
                         latency:
                           description: A histogram or a summary of that time, with no suffix.
@@ -495,6 +627,12 @@ spec:
                           nullable: true
                           pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                           type: string
+                        outputTokens:
+                          description: A counter of generated tokens.
+                          maxLength: 256
+                          nullable: true
+                          pattern: ^[a-zA-Z_:][a-zA-Z0-9_:]*$
+                          type: string
                         path:
                           description: The path of the metrics page. By default, /metrics.
                           maxLength: 256
@@ -508,6 +646,12 @@ spec:
                           minimum: 1.0
                           nullable: true
                           type: integer
+                        promptTokens:
+                          description: A counter of the tokens of prompts.
+                          maxLength: 256
+                          nullable: true
+                          pattern: ^[a-zA-Z_:][a-zA-Z0-9_:]*$
+                          type: string
                         queue:
                           description: A gauge of waiting requests.
                           maxLength: 256
@@ -516,6 +660,12 @@ spec:
                           type: string
                         requests:
                           description: A counter of answered requests.
+                          maxLength: 256
+                          nullable: true
+                          pattern: ^[a-zA-Z_:][a-zA-Z0-9_:]*$
+                          type: string
+                        running:
+                          description: A gauge of the requests in the running batch, which must move with every step.
                           maxLength: 256
                           nullable: true
                           pattern: ^[a-zA-Z_:][a-zA-Z0-9_:]*$
@@ -565,7 +715,8 @@ spec:
                           minimum: 0.0
                           type: number
                         points:
-                          description: The clocks that were measured. Only an idle GPU is locked at any other.
+                          default: []
+                          description: For a batch server, the clocks that were measured. Only an idle GPU is locked at any other.
                           items:
                             properties:
                               clockMHz:
@@ -606,7 +757,6 @@ spec:
                             - watts
                             type: object
                           maxItems: 256
-                          minItems: 1
                           type: array
                           x-kubernetes-list-map-keys:
                           - clockMHz
@@ -616,15 +766,132 @@ spec:
                           maxLength: 63
                           minLength: 1
                           type: string
+                        tokens:
+                          description: For an LLM server, its steps and the lengths of its requests.
+                          nullable: true
+                          properties:
+                            maxSequences:
+                              description: The most sequences that the batch is known to hold.
+                              format: int32
+                              minimum: 1.0
+                              type: integer
+                            outputs:
+                              description: How long answers are.
+                              items:
+                                properties:
+                                  tokens:
+                                    description: A length.
+                                    format: int32
+                                    maximum: 10000000.0
+                                    minimum: 1.0
+                                    type: integer
+                                  weight:
+                                    default: 1
+                                    description: How common it is, in proportion to the others.
+                                    format: int32
+                                    maximum: 1000000.0
+                                    minimum: 1.0
+                                    type: integer
+                                required:
+                                - tokens
+                                type: object
+                              maxItems: 32
+                              minItems: 1
+                              type: array
+                            prompts:
+                              description: How long prompts are, without what a prefix cache spares.
+                              items:
+                                properties:
+                                  tokens:
+                                    description: A length.
+                                    format: int32
+                                    maximum: 10000000.0
+                                    minimum: 1.0
+                                    type: integer
+                                  weight:
+                                    default: 1
+                                    description: How common it is, in proportion to the others.
+                                    format: int32
+                                    maximum: 1000000.0
+                                    minimum: 1.0
+                                    type: integer
+                                required:
+                                - tokens
+                                type: object
+                              maxItems: 32
+                              minItems: 1
+                              type: array
+                            steps:
+                              description: The clocks that were measured. The governor also uses those between them.
+                              items:
+                                properties:
+                                  clockMHz:
+                                    description: The graphics clock.
+                                    format: int32
+                                    maximum: 10000.0
+                                    minimum: 1.0
+                                    type: integer
+                                  decode:
+                                    description: The time of a step with no prompt in it and an empty batch.
+                                    maxLength: 32
+                                    pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
+                                    type: string
+                                  fullStep:
+                                    description: The time of a step whose budget of tokens is full of prompts.
+                                    maxLength: 32
+                                    pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
+                                    type: string
+                                  idleWatts:
+                                    description: Its power with no requests, at this clock. By default, the GPU type's idleWatts.
+                                    format: double
+                                    minimum: 0.0
+                                    nullable: true
+                                    type: number
+                                  perSequence:
+                                    description: What each sequence in the batch adds to a step.
+                                    maxLength: 32
+                                    pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
+                                    type: string
+                                  promptTokensPerSecond:
+                                    description: The speed of prefill in such steps.
+                                    format: double
+                                    minimum: 1.0
+                                    type: number
+                                  watts:
+                                    description: The GPU's power while it steps.
+                                    format: double
+                                    minimum: 1.0
+                                    type: number
+                                required:
+                                - clockMHz
+                                - decode
+                                - fullStep
+                                - perSequence
+                                - promptTokensPerSecond
+                                - watts
+                                type: object
+                              maxItems: 64
+                              minItems: 1
+                              type: array
+                              x-kubernetes-list-map-keys:
+                              - clockMHz
+                              x-kubernetes-list-type: map
+                          required:
+                          - maxSequences
+                          - outputs
+                          - prompts
+                          - steps
+                          type: object
                       required:
                       - idleWatts
-                      - points
                       - product
                       type: object
                       x-kubernetes-validations:
                       - fieldPath: .idleWatts
                         message: must not be above the watts of any point
-                        rule: self.points.all(point, point.watts >= self.idleWatts)
+                        rule: '!has(self.points) || self.points.all(point, point.watts >= self.idleWatts)'
+                      - message: set exactly one of points and tokens
+                        rule: (has(self.points) && size(self.points) > 0) != has(self.tokens)
                     service:
                       description: The name of its OnlineInference.
                       type: string
@@ -705,6 +972,11 @@ spec:
                       - start
                       - step
                       type: object
+                    tritonPort:
+                      description: For Triton, its HTTP port, at which it tells which models are steps of an ensemble.
+                      format: int32
+                      nullable: true
+                      type: integer
                   required:
                   - address
                   - metrics
@@ -969,7 +1241,7 @@ spec:
                       description: Each profile's product is NVML's name for the GPU, and not the node's label.
                       properties:
                         learned:
-                          description: From live traffic, if it has no profile.
+                          description: From live traffic, if it has no profile or generates tokens.
                           nullable: true
                           properties:
                             idleWatts:
@@ -978,7 +1250,8 @@ spec:
                               minimum: 0.0
                               type: number
                             points:
-                              description: The clocks that were measured. Only an idle GPU is locked at any other.
+                              default: []
+                              description: For a batch server, the clocks that were measured. Only an idle GPU is locked at any other.
                               items:
                                 properties:
                                   clockMHz:
@@ -1019,7 +1292,6 @@ spec:
                                 - watts
                                 type: object
                               maxItems: 256
-                              minItems: 1
                               type: array
                               x-kubernetes-list-map-keys:
                               - clockMHz
@@ -1029,15 +1301,132 @@ spec:
                               maxLength: 63
                               minLength: 1
                               type: string
+                            tokens:
+                              description: For an LLM server, its steps and the lengths of its requests.
+                              nullable: true
+                              properties:
+                                maxSequences:
+                                  description: The most sequences that the batch is known to hold.
+                                  format: int32
+                                  minimum: 1.0
+                                  type: integer
+                                outputs:
+                                  description: How long answers are.
+                                  items:
+                                    properties:
+                                      tokens:
+                                        description: A length.
+                                        format: int32
+                                        maximum: 10000000.0
+                                        minimum: 1.0
+                                        type: integer
+                                      weight:
+                                        default: 1
+                                        description: How common it is, in proportion to the others.
+                                        format: int32
+                                        maximum: 1000000.0
+                                        minimum: 1.0
+                                        type: integer
+                                    required:
+                                    - tokens
+                                    type: object
+                                  maxItems: 32
+                                  minItems: 1
+                                  type: array
+                                prompts:
+                                  description: How long prompts are, without what a prefix cache spares.
+                                  items:
+                                    properties:
+                                      tokens:
+                                        description: A length.
+                                        format: int32
+                                        maximum: 10000000.0
+                                        minimum: 1.0
+                                        type: integer
+                                      weight:
+                                        default: 1
+                                        description: How common it is, in proportion to the others.
+                                        format: int32
+                                        maximum: 1000000.0
+                                        minimum: 1.0
+                                        type: integer
+                                    required:
+                                    - tokens
+                                    type: object
+                                  maxItems: 32
+                                  minItems: 1
+                                  type: array
+                                steps:
+                                  description: The clocks that were measured. The governor also uses those between them.
+                                  items:
+                                    properties:
+                                      clockMHz:
+                                        description: The graphics clock.
+                                        format: int32
+                                        maximum: 10000.0
+                                        minimum: 1.0
+                                        type: integer
+                                      decode:
+                                        description: The time of a step with no prompt in it and an empty batch.
+                                        maxLength: 32
+                                        pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
+                                        type: string
+                                      fullStep:
+                                        description: The time of a step whose budget of tokens is full of prompts.
+                                        maxLength: 32
+                                        pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
+                                        type: string
+                                      idleWatts:
+                                        description: Its power with no requests, at this clock. By default, the GPU type's idleWatts.
+                                        format: double
+                                        minimum: 0.0
+                                        nullable: true
+                                        type: number
+                                      perSequence:
+                                        description: What each sequence in the batch adds to a step.
+                                        maxLength: 32
+                                        pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
+                                        type: string
+                                      promptTokensPerSecond:
+                                        description: The speed of prefill in such steps.
+                                        format: double
+                                        minimum: 1.0
+                                        type: number
+                                      watts:
+                                        description: The GPU's power while it steps.
+                                        format: double
+                                        minimum: 1.0
+                                        type: number
+                                    required:
+                                    - clockMHz
+                                    - decode
+                                    - fullStep
+                                    - perSequence
+                                    - promptTokensPerSecond
+                                    - watts
+                                    type: object
+                                  maxItems: 64
+                                  minItems: 1
+                                  type: array
+                                  x-kubernetes-list-map-keys:
+                                  - clockMHz
+                                  x-kubernetes-list-type: map
+                              required:
+                              - maxSequences
+                              - outputs
+                              - prompts
+                              - steps
+                              type: object
                           required:
                           - idleWatts
-                          - points
                           - product
                           type: object
                           x-kubernetes-validations:
                           - fieldPath: .idleWatts
                             message: must not be above the watts of any point
-                            rule: self.points.all(point, point.watts >= self.idleWatts)
+                            rule: '!has(self.points) || self.points.all(point, point.watts >= self.idleWatts)'
+                          - message: set exactly one of points and tokens
+                            rule: (has(self.points) && size(self.points) > 0) != has(self.tokens)
                         pod:
                           description: The server.
                           properties:
@@ -1073,7 +1462,8 @@ spec:
                                   minimum: 0.0
                                   type: number
                                 points:
-                                  description: The clocks that were measured. Only an idle GPU is locked at any other.
+                                  default: []
+                                  description: For a batch server, the clocks that were measured. Only an idle GPU is locked at any other.
                                   items:
                                     properties:
                                       clockMHz:
@@ -1114,7 +1504,6 @@ spec:
                                     - watts
                                     type: object
                                   maxItems: 256
-                                  minItems: 1
                                   type: array
                                   x-kubernetes-list-map-keys:
                                   - clockMHz
@@ -1124,15 +1513,132 @@ spec:
                                   maxLength: 63
                                   minLength: 1
                                   type: string
+                                tokens:
+                                  description: For an LLM server, its steps and the lengths of its requests.
+                                  nullable: true
+                                  properties:
+                                    maxSequences:
+                                      description: The most sequences that the batch is known to hold.
+                                      format: int32
+                                      minimum: 1.0
+                                      type: integer
+                                    outputs:
+                                      description: How long answers are.
+                                      items:
+                                        properties:
+                                          tokens:
+                                            description: A length.
+                                            format: int32
+                                            maximum: 10000000.0
+                                            minimum: 1.0
+                                            type: integer
+                                          weight:
+                                            default: 1
+                                            description: How common it is, in proportion to the others.
+                                            format: int32
+                                            maximum: 1000000.0
+                                            minimum: 1.0
+                                            type: integer
+                                        required:
+                                        - tokens
+                                        type: object
+                                      maxItems: 32
+                                      minItems: 1
+                                      type: array
+                                    prompts:
+                                      description: How long prompts are, without what a prefix cache spares.
+                                      items:
+                                        properties:
+                                          tokens:
+                                            description: A length.
+                                            format: int32
+                                            maximum: 10000000.0
+                                            minimum: 1.0
+                                            type: integer
+                                          weight:
+                                            default: 1
+                                            description: How common it is, in proportion to the others.
+                                            format: int32
+                                            maximum: 1000000.0
+                                            minimum: 1.0
+                                            type: integer
+                                        required:
+                                        - tokens
+                                        type: object
+                                      maxItems: 32
+                                      minItems: 1
+                                      type: array
+                                    steps:
+                                      description: The clocks that were measured. The governor also uses those between them.
+                                      items:
+                                        properties:
+                                          clockMHz:
+                                            description: The graphics clock.
+                                            format: int32
+                                            maximum: 10000.0
+                                            minimum: 1.0
+                                            type: integer
+                                          decode:
+                                            description: The time of a step with no prompt in it and an empty batch.
+                                            maxLength: 32
+                                            pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
+                                            type: string
+                                          fullStep:
+                                            description: The time of a step whose budget of tokens is full of prompts.
+                                            maxLength: 32
+                                            pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
+                                            type: string
+                                          idleWatts:
+                                            description: Its power with no requests, at this clock. By default, the GPU type's idleWatts.
+                                            format: double
+                                            minimum: 0.0
+                                            nullable: true
+                                            type: number
+                                          perSequence:
+                                            description: What each sequence in the batch adds to a step.
+                                            maxLength: 32
+                                            pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
+                                            type: string
+                                          promptTokensPerSecond:
+                                            description: The speed of prefill in such steps.
+                                            format: double
+                                            minimum: 1.0
+                                            type: number
+                                          watts:
+                                            description: The GPU's power while it steps.
+                                            format: double
+                                            minimum: 1.0
+                                            type: number
+                                        required:
+                                        - clockMHz
+                                        - decode
+                                        - fullStep
+                                        - perSequence
+                                        - promptTokensPerSecond
+                                        - watts
+                                        type: object
+                                      maxItems: 64
+                                      minItems: 1
+                                      type: array
+                                      x-kubernetes-list-map-keys:
+                                      - clockMHz
+                                      x-kubernetes-list-type: map
+                                  required:
+                                  - maxSequences
+                                  - outputs
+                                  - prompts
+                                  - steps
+                                  type: object
                               required:
                               - idleWatts
-                              - points
                               - product
                               type: object
                               x-kubernetes-validations:
                               - fieldPath: .idleWatts
                                 message: must not be above the watts of any point
-                                rule: self.points.all(point, point.watts >= self.idleWatts)
+                                rule: '!has(self.points) || self.points.all(point, point.watts >= self.idleWatts)'
+                              - message: set exactly one of points and tokens
+                                rule: (has(self.points) && size(self.points) > 0) != has(self.tokens)
                             start:
                               description: That of the sweep.
                               format: int64

@@ -3523,6 +3523,18 @@ spec:
                     description: How to read the server's metrics. Each field that is set takes the place of the preset's.
                     nullable: true
                     properties:
+                      cacheUsage:
+                        description: A gauge of the share of the KV cache that is in use, from 0 to 1.
+                        maxLength: 256
+                        nullable: true
+                        pattern: ^[a-zA-Z_:][a-zA-Z0-9_:]*$
+                        type: string
+                      cachedTokens:
+                        description: A counter of those that a prefix cache spared the prefill.
+                        maxLength: 256
+                        nullable: true
+                        pattern: ^[a-zA-Z_:][a-zA-Z0-9_:]*$
+                        type: string
                       interTokenLatency:
                         description: A histogram, for an InterTokenLatency target.
                         maxLength: 256
@@ -3532,7 +3544,7 @@ spec:
                       labels:
                         additionalProperties:
                           type: string
-                        description: Reads only the series with these labels, such as an ensemble's model. By default, all are summed.
+                        description: Reads only the series with these labels, such as one model's. By default, all are summed. Triton's queue is always that of every model.
                         type: object
                       latency:
                         description: A histogram or a summary of that time, with no suffix.
@@ -3552,6 +3564,12 @@ spec:
                         nullable: true
                         pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                         type: string
+                      outputTokens:
+                        description: A counter of generated tokens.
+                        maxLength: 256
+                        nullable: true
+                        pattern: ^[a-zA-Z_:][a-zA-Z0-9_:]*$
+                        type: string
                       path:
                         description: The path of the metrics page. By default, /metrics.
                         maxLength: 256
@@ -3565,6 +3583,12 @@ spec:
                         minimum: 1.0
                         nullable: true
                         type: integer
+                      promptTokens:
+                        description: A counter of the tokens of prompts.
+                        maxLength: 256
+                        nullable: true
+                        pattern: ^[a-zA-Z_:][a-zA-Z0-9_:]*$
+                        type: string
                       queue:
                         description: A gauge of waiting requests.
                         maxLength: 256
@@ -3573,6 +3597,12 @@ spec:
                         type: string
                       requests:
                         description: A counter of answered requests.
+                        maxLength: 256
+                        nullable: true
+                        pattern: ^[a-zA-Z_:][a-zA-Z0-9_:]*$
+                        type: string
+                      running:
+                        description: A gauge of the requests in the running batch, which must move with every step.
                         maxLength: 256
                         nullable: true
                         pattern: ^[a-zA-Z_:][a-zA-Z0-9_:]*$
@@ -3630,6 +3660,9 @@ spec:
                     enum:
                     - Triton
                     - VLLM
+                    - TritonVLLM
+                    - SGLang
+                    - TextEmbeddingsInference
                     - Custom
                     type: string
                   stockWindows:
@@ -7068,7 +7101,7 @@ spec:
                 - Enforce
                 type: string
               model:
-                description: The model that gleaner-server runs on CPU replicas.
+                description: The model that gleaner-server runs on CPU replicas. Where that does not run, the model and its Secret are given to the templates.
                 nullable: true
                 properties:
                   endpoint:
@@ -8155,12 +8188,19 @@ spec:
               scaling:
                 default:
                   downAfter: 5m
+                  drainFor: 10m
                   holdFor: 2m
-                description: How the CPU replicas follow the load.
+                description: How replicas follow the load, and how they leave.
                 properties:
                   downAfter:
                     default: 5m
                     description: How long the load must stay low before cores or replicas are given up.
+                    maxLength: 32
+                    pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
+                    type: string
+                  drainFor:
+                    default: 10m
+                    description: How long a replica or a router that is to go may take to finish the requests that it has.
                     maxLength: 32
                     pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                     type: string
@@ -8217,6 +8257,26 @@ spec:
             - fieldPath: .cpu
               message: cannot be combined with gpu.selector, which only governs clocks
               rule: '!(has(self.cpu) && has(self.gpu) && has(self.gpu.selector))'
+            - fieldPath: .model
+              message: cannot be given to the pods that gpu.selector adopts; remove it
+              optionalOldSelf: true
+              rule: '!(has(self.model) && has(self.gpu) && (!has(self.cpu) || has(self.cpu.template))) || !has(self.gpu.selector) || (oldSelf.hasValue() && has(oldSelf.value().model) && has(oldSelf.value().gpu) && (!has(oldSelf.value().cpu) || has(oldSelf.value().cpu.template)) && oldSelf.value().model == self.model && oldSelf.value().gpu.server == self.gpu.server && has(oldSelf.value().gpu.selector) == has(self.gpu.selector))'
+            - fieldPath: .model
+              message: has a file, which only gleaner-server reads; remove it
+              optionalOldSelf: true
+              rule: '!(has(self.model) && has(self.gpu) && (!has(self.cpu) || has(self.cpu.template))) || !has(self.model.file) || (oldSelf.hasValue() && has(oldSelf.value().model) && has(oldSelf.value().gpu) && (!has(oldSelf.value().cpu) || has(oldSelf.value().cpu.template)) && oldSelf.value().model == self.model && oldSelf.value().gpu.server == self.gpu.server && has(oldSelf.value().gpu.selector) == has(self.gpu.selector))'
+            - fieldPath: .model
+              message: must be a model repository at s3://, pvc:// or file:/// for Triton
+              optionalOldSelf: true
+              rule: '!(has(self.model) && has(self.gpu) && (!has(self.cpu) || has(self.cpu.template))) || !(self.gpu.server in [''Triton'', ''TritonVLLM'']) || self.model.uri.matches(''^(s3|pvc|file)://'') || (oldSelf.hasValue() && has(oldSelf.value().model) && has(oldSelf.value().gpu) && (!has(oldSelf.value().cpu) || has(oldSelf.value().cpu.template)) && oldSelf.value().model == self.model && oldSelf.value().gpu.server == self.gpu.server && has(oldSelf.value().gpu.selector) == has(self.gpu.selector))'
+            - fieldPath: .model
+              message: must be hf://owner/name, or at s3://, pvc:// or file:/// for vLLM
+              optionalOldSelf: true
+              rule: '!(has(self.model) && has(self.gpu) && (!has(self.cpu) || has(self.cpu.template))) || self.gpu.server != ''VLLM'' || self.model.uri.matches(''^(hf://[^/]+/[^/@]+(@.+)?$|(s3|pvc|file)://)'') || (oldSelf.hasValue() && has(oldSelf.value().model) && has(oldSelf.value().gpu) && (!has(oldSelf.value().cpu) || has(oldSelf.value().cpu.template)) && oldSelf.value().model == self.model && oldSelf.value().gpu.server == self.gpu.server && has(oldSelf.value().gpu.selector) == has(self.gpu.selector))'
+            - fieldPath: .model
+              message: must be hf://owner/name, or at pvc:// or file:/// for this server
+              optionalOldSelf: true
+              rule: '!(has(self.model) && has(self.gpu) && (!has(self.cpu) || has(self.cpu.template))) || !(self.gpu.server in [''SGLang'', ''TextEmbeddingsInference'']) || self.model.uri.matches(''^(hf://[^/]+/[^/@]+(@.+)?$|(pvc|file)://)'') || (oldSelf.hasValue() && has(oldSelf.value().model) && has(oldSelf.value().gpu) && (!has(oldSelf.value().cpu) || has(oldSelf.value().cpu.template)) && oldSelf.value().model == self.model && oldSelf.value().gpu.server == self.gpu.server && has(oldSelf.value().gpu.selector) == has(self.gpu.selector))'
           status:
             description: What the operator last saw.
             nullable: true
@@ -8228,7 +8288,7 @@ spec:
                 type: integer
               conditions:
                 default: []
-                description: Ready; with gpu, ClocksGoverned; with gpu.template, Planned; and AutoscalerConflict and Held while they apply.
+                description: Ready; with gpu, ClocksGoverned; with gpu.template, Planned; and AutoscalerConflict, Held and Late while they apply.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:

@@ -1,7 +1,7 @@
 //! One replica's GPU clock: the least energy that keeps its targets, and the driver's default when in doubt.
 //!
 //! The [`Governor`] sees only what a server and NVML publish. From that it corrects a model of the
-//! replica, and keeps a budget of late answers for each target.
+//! replica, as a batch server or as an LLM server, and keeps a budget of late answers for each target.
 
 mod baseline;
 mod batch;
