@@ -20,7 +20,7 @@ unoptimised = $(foreach it,operator agent router server,--config profile.release
 on_data = $(CARGO_TARGET_DIR)/release/bench-$(1) \
 	--data $(or $(DATA),$(error set DATA to the folder of measurements)) --output target/bench/$(1).json $(BENCH_FLAGS)
 
-.PHONY: help demo check test test-all lint test-unit test-server test-api test-faults test-lab test-ranks test-old-kernel test-torchrun test-platform test-resilience test-gpus chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-energy lab-up lab-down image dist crds tools stage benchmarks
+.PHONY: help demo check test test-all lint test-unit test-server test-triton test-api test-faults test-lab test-ranks test-old-kernel test-torchrun test-llm test-platform test-resilience test-gpus chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-energy lab-up lab-down image dist crds tools stage benchmarks
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand --tabs 18
@@ -33,9 +33,9 @@ check: tools ## The quick loop: rustfmt, clippy and the unit tests, unoptimised
 	cargo clippy --locked --all-targets -- --deny warnings
 	cargo test --locked --quiet
 
-test: lint test-unit test-server test-api test-faults test-lab test-platform ## Everything that CI runs
+test: lint test-unit test-server test-triton test-api test-faults test-lab test-platform ## Everything that CI runs
 
-test-all: test test-old-kernel test-torchrun test-resilience test-gpus chaos ## Every test there is
+test-all: test test-old-kernel test-torchrun test-llm test-resilience test-gpus chaos ## Every test there is
 
 lint: tools ## rustfmt, clippy, shellcheck, ruff, mypy, the chart and its alerts
 	cargo fmt --all --check
@@ -49,6 +49,10 @@ test-unit: tools ## The Rust tests that need no cluster
 
 test-server: stage ## gleaner-server against real clients, Python's ONNX Runtime and S3
 	scripts/python-env tests pytest --quiet
+
+test-triton: stage ## Real Triton on a simulated GPU, under the real agent and behind the real router
+	@scripts/install-server triton
+	scripts/python-env tests pytest --quiet --capture no e2e/gpu_servers/tests/test_triton.py
 
 test-api: stage ## The CRDs and the docs' manifests, on a control plane with no guest
 	$(call in_lab,api,--no-node)
@@ -67,6 +71,10 @@ test-old-kernel: test-ranks ## That test on Linux 6.1
 
 test-torchrun: stage benchmarks ## A real torchrun job lends to MiniLM through the real agent and operator, natively
 	scripts/bench-colocation torchrun
+
+test-llm: stage ## Real vLLM on simulated GPUs, under the real agent and behind the real router
+	@scripts/install-server vllm
+	scripts/python-env tests pytest --quiet --capture no e2e/gpu_servers/tests/test_vllm.py
 
 test-platform: stage ## The packaged chart, failover and tenants
 	$(call in_lab,platform)

@@ -47,7 +47,13 @@ impl Gpu {
 
     /// Starts one request, and says how long it takes at the present clock.
     pub fn work(&mut self) -> Duration {
-        let time = REQUEST_TIME.div_f64(self.speed());
+        self.step(REQUEST_TIME, Duration::ZERO)
+    }
+
+    /// Starts some work, and says how long it takes. At the default clock it computes for `compute`, which a lower clock
+    /// lengthens, and waits on memory for `memory`, which no clock changes.
+    pub fn step(&mut self, compute: Duration, memory: Duration) -> Duration {
+        let time = compute.div_f64(self.speed()) + memory;
         self.busy_until = Instant::now() + time;
         self.joules_above_idle += self.watts_above_idle() * time.as_secs_f64();
         time

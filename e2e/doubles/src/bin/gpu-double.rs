@@ -1,20 +1,22 @@
 //! Stands for NVIDIA's driver and device plugin: it installs the NVML double, answers it over a
 //! socket, advertises `nvidia.com/gpu`, and keeps `locks.json` and `calls.json` for tests to read.
-//! `faults.json` gives other replies to some questions.
+//! `faults.json` gives other replies to some questions. Outside the lab, it also stands for the kubelet.
 
 use std::{
     collections::BTreeMap,
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
-    path::Path,
-    sync::Arc,
+    path::PathBuf,
+    sync::{Arc, LazyLock},
     time::Duration,
 };
 
 use anyhow::Context;
+use clap::Parser;
 use gleaner_doubles::{
     DRIVER_ROOT,
     gpu::{Gpu, PRODUCT, supported_clocks},
+    pod_resources,
 };
 use gleaner_kubelet::{
     device_plugin::{
@@ -35,6 +37,23 @@ use tokio::{
 /// The last GPU is time-sliced.
 const GPUS: usize = 3;
 
+static OPTIONS: LazyLock<Options> = LazyLock::new(Options::parse);
+
+#[derive(Parser)]
+struct Options {
+    /// Where to put the library, the socket and the files
+    #[arg(long, default_value = DRIVER_ROOT)]
+    root: PathBuf,
+    /// The NVML double
+    #[arg(long, default_value = "/usr/local/lib/libnvidia_ml.so")]
+    library: PathBuf,
+    #[arg(long, default_value = "/var/lib/kubelet")]
+    kubelet_root: PathBuf,
+    /// With no kubelet: the pods that hold one GPU each, in order, as NAMESPACE/NAME
+    #[arg(long)]
+    holder: Vec<String>,
+}
+
 #[derive(Default)]
 struct Driver {
     gpus: Vec<Gpu>,
@@ -45,20 +64,21 @@ struct Driver {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     gleaner_telemetry::init_logging();
-    let root = Path::new(DRIVER_ROOT);
+    let root = &OPTIONS.root;
     let gpus: Vec<_> = (0..GPUS).map(Gpu::new).collect();
     save_locks(&gpus)?;
     save("calls.json", &json!({}))?;
     let listener = socket::listen(&root.join("gpu.sock"))?.into_inner();
     fs::set_permissions(root.join("gpu.sock"), Permissions::from_mode(0o777))?;
     fs::create_dir_all(root.join("usr/lib64"))?;
-    fs::copy("/usr/local/lib/libnvidia_ml.so", root.join("draft"))?;
+    fs::copy(&OPTIONS.library, root.join("draft"))?;
     fs::rename(root.join("draft"), root.join("usr/lib64/libnvidia-ml.so.1"))?;
 
-    let plugin = |name, ids| advertise("/var/lib/kubelet".as_ref(), Arc::new(Plugin(name, watch::Sender::new(ids))));
+    let plugin = |name, ids| advertise(&OPTIONS.kubelet_root, Arc::new(Plugin(name, watch::Sender::new(ids))));
     let whole = plugin("nvidia.com/gpu", gpus[..GPUS - 1].iter().map(|gpu| gpu.uuid.clone()).collect());
     let shared =
         plugin("nvidia.com/gpu.shared", (0..2).map(|slice| format!("{}::{slice}", gpus[GPUS - 1].uuid)).collect());
+    let holders: Vec<_> = OPTIONS.holder.iter().cloned().zip(gpus.iter().map(|gpu| gpu.uuid.clone())).collect();
     let driver = Arc::new(Mutex::new(Driver { gpus, ..Driver::default() }));
     tokio::spawn(follow_faults(driver.clone()));
     tokio::spawn(async move {
@@ -66,13 +86,19 @@ async fn main() -> anyhow::Result<()> {
             tokio::spawn(converse(stream, driver.clone()));
         }
     });
-    Component::start()?.shutdown.run_until_cancelled(async { tokio::join!(whole, shared) }).await;
-    Ok(())
+    let allocate = async {
+        if holders.is_empty() {
+            tokio::join!(whole, shared);
+            return Ok(());
+        }
+        pod_resources::serve(&OPTIONS.kubelet_root, holders).await
+    };
+    Component::start()?.shutdown.run_until_cancelled(allocate).await.unwrap_or(Ok(()))
 }
 
 async fn follow_faults(driver: Arc<Mutex<Driver>>) {
     loop {
-        let text = fs::read(Path::new(DRIVER_ROOT).join("faults.json")).unwrap_or_default();
+        let text = fs::read(OPTIONS.root.join("faults.json")).unwrap_or_default();
         driver.lock().await.faults = serde_json::from_slice(&text).unwrap_or_default();
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
@@ -98,7 +124,7 @@ async fn converse(stream: UnixStream, driver: Arc<Mutex<Driver>>) -> std::io::Re
     stream.write_all(reply.as_bytes()).await
 }
 
-/// Answers a question of the form `COMMAND [GPU [MHZ]]`, where the GPU is a UUID or a handle.
+/// Answers a question of the form `COMMAND [GPU [NUMBER...]]`, where the GPU is a UUID or a handle.
 fn answer(question: &str, gpus: &mut [Gpu]) -> anyhow::Result<String> {
     let words: Vec<_> = question.split_whitespace().collect();
     let [command, name, arguments @ ..] = &words[..] else { return Ok(gpus.len().to_string()) };
@@ -118,6 +144,10 @@ fn answer(question: &str, gpus: &mut [Gpu]) -> anyhow::Result<String> {
         ("utilisation", []) => (100 * u32::from(gpu.is_busy())).to_string(),
         ("energy", []) => format!("{:.0}", gpu.joules() * 1e3),
         ("work", []) => gpu.work().as_micros().to_string(),
+        ("step", [compute, memory]) => gpu
+            .step(Duration::from_micros(compute.parse()?), Duration::from_micros(memory.parse()?))
+            .as_micros()
+            .to_string(),
         ("lock", [_]) | ("reset", []) => {
             let mhz = arguments.first().map(|mhz| mhz.parse()).transpose()?;
             anyhow::ensure!(mhz.is_none_or(|mhz| supported_clocks().any(|it| it == mhz)), "err 2");
@@ -136,7 +166,7 @@ fn save_locks(gpus: &[Gpu]) -> anyhow::Result<()> {
 }
 
 fn save(name: &str, value: &Value) -> std::io::Result<()> {
-    let root = Path::new(DRIVER_ROOT);
+    let root = &OPTIONS.root;
     fs::write(root.join("draft"), value.to_string())?;
     fs::rename(root.join("draft"), root.join(name))
 }
