@@ -1,5 +1,6 @@
 //! `OnlineInference`: replica pods on planned nodes, behind routers.
 
+mod active;
 mod assignment;
 mod backoff;
 mod clocks;
@@ -157,6 +158,7 @@ async fn reconcile_one(
             break;
         }
     }
+    active::reconcile(writer, context, &backends).await;
     for pod in drains.drained(context, &delete) {
         let gpu = service.spec.gpu.as_ref().filter(|_| Role::of(pod) == Some(Role::Gpu));
         writer.delete_within(pod, gpu.map(gpu_template::grace_once_drained)).await?;
