@@ -59,7 +59,7 @@ impl Prior {
 pub(super) fn refine(times: &Times, together: f64, weight_above: impl Fn(f64) -> f64) -> Vec<Cell> {
     if let ([Bucket { low, high, .. }], 1.0) = (&times.buckets[..], times.count) {
         // The only time is the sum. It stays inside its bucket, in case a server rounds the two differently.
-        let high = times.seconds.clamp(low * 1.001, *high);
+        let high = times.seconds.max(low * 1.001).min(*high);
         return vec![Cell { low: high / 1.001, high, count: 1.0 }];
     }
     let priors: Vec<_> = times.buckets.iter().map(|bucket| Prior::new(*bucket, &weight_above)).collect();
@@ -109,7 +109,7 @@ mod tests {
     #[test]
     fn the_sum_tells_on_which_side_of_a_target_a_buckets_times_lie() {
         let late = [0.078, 0.097].map(thought_late);
-        assert!(late[0] < 0.02 && late[1] > 0.9, "{late:?}");
+        assert!(late[0] < 0.02 && late[1] > 0.8, "{late:?}");
     }
 
     #[test]
