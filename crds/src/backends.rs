@@ -58,6 +58,9 @@ pub struct Backend {
     /// A replica gets only the requests that lower tiers could not answer in time.
     #[serde(default)]
     pub tier: u32,
+    /// By its profile, an LLM replica keeps the targets with this many generations from each router.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub most_in_flight: Option<u32>,
 }
 
 /// Routers listen on this port, as does a replica that declares none.

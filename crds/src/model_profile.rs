@@ -4,7 +4,7 @@ use gleaner_policy::clocks::profile::{BatchProfile, Metric, OperatingPoint, Prof
 use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Serialize};
 
-use crate::{Objective, SloMetric, Span, TokenProfile};
+use crate::{GpuServing, Objective, OnlineInference, SloMetric, Span, TokenProfile};
 
 /// One model's measured speed and power on each kind of device.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -109,6 +109,15 @@ impl GpuProfile {
             Profile::Llm(llm) => (Vec::new(), Some(TokenProfile::from_policy(llm))),
         };
         Self { product: product.chars().take(63).collect(), idle_watts: round(profile.parked_watts()), points, tokens }
+    }
+
+    /// Returns false for a profile of tokens if the service's server times none, as after a change of `gpu.server`.
+    pub fn suits(&self, service: &OnlineInference) -> bool {
+        let times_tokens = |gpu: &GpuServing| {
+            gpu.server.preset().is_some_and(|preset| preset.tokens.is_some())
+                || gpu.metrics.iter().any(|it| it.time_to_first_token.is_some() || it.inter_token_latency.is_some())
+        };
+        self.tokens.is_none() || service.spec.gpu.iter().any(times_tokens)
     }
 
     pub fn to_policy(&self) -> Profile {

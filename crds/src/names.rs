@@ -49,3 +49,6 @@ pub const SWEEP_ANNOTATION: &str = "gleaner.dev/sweep";
 pub const RELEASE_DRIVER_ANNOTATION: &str = "gleaner.dev/release-driver";
 /// This records where a node is in its power cycle.
 pub const POWER_ANNOTATION: &str = "gleaner.dev/power";
+
+/// An agent gives this reason for leaving a GPU alone whose server reports far less time than the GPU works.
+pub const IMPLAUSIBLE_METRICS: &str = "ImplausibleMetrics";

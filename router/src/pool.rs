@@ -67,12 +67,14 @@ impl Pool {
         let mut state = self.state();
         let mut before = std::mem::take(&mut state.replicas);
         for backend in list.backends.iter().cloned() {
-            let is_same =
-                |it: &Replica| Backend { cores: backend.cores, tier: backend.tier, ..it.backend.clone() } == backend;
-            state.replicas.push(match before.iter().position(is_same) {
+            let Backend { cores, tier, most_in_flight, .. } = backend;
+            let is_same = |it: &Replica| Backend { cores, tier, most_in_flight, ..it.backend.clone() } == backend;
+            let mut replica = match before.iter().position(is_same) {
                 Some(index) => Replica { backend, ..before.swap_remove(index) },
                 None => Replica::new(backend),
-            });
+            };
+            replica.seen.most_in_flight = most_in_flight;
+            state.replicas.push(replica);
         }
         state.replicas.extend(before.into_iter().filter(Replica::is_in_use));
         state.metrics.backends.set(list.backends.len() as f64);

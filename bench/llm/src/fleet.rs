@@ -49,7 +49,7 @@ impl Operator {
         let timed = before.into_iter().enumerate().map(|(index, (timed, late))| Timed {
             per_second: totals[index].0 - timed,
             late_per_second: totals[index].1 - late,
-            allowed_share: targets[index].late_share(),
+            target: targets[index],
         });
         let timed = timed.collect();
         self.lateness

@@ -1,6 +1,9 @@
 //! Which of Triton's models are steps of an ensemble. Its metrics count a request at the ensemble and at every step.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use gleaner_crds::{PlannedGpuServer, presets::TRITON};
 use gleaner_node::gpus::Fault;
@@ -9,15 +12,18 @@ use serde_json::Value;
 
 use super::load::{address, no_metrics};
 
+/// A model can be reloaded as an ensemble, or finish loading, with no change in the page's series.
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(30);
+
 #[derive(Default)]
 pub struct Ensembles {
     /// The steps are those of these models.
     models: BTreeSet<String>,
     steps: Vec<String>,
+    asked_at: Option<Instant>,
 }
 
 impl Ensembles {
-    /// Returns the steps. Triton is asked for its models' configurations only when the page has other models than before.
     pub async fn steps(
         &mut self,
         scraper: &Scraper,
@@ -28,7 +34,7 @@ impl Ensembles {
         if models.len() < 2 || server.metrics.labels.contains_key("model") {
             return Ok(&[]);
         }
-        if models != self.models {
+        if models != self.models || self.asked_at.is_none_or(|at| at.elapsed() > ASK_AGAIN_AFTER) {
             let unknown = |why: String| {
                 no_metrics(format!(
                     "cannot ask Triton which of its models are ensembles: {why}; name one in gpu.metrics.labels"
@@ -45,7 +51,7 @@ impl Ensembles {
                     Err(error) => return Err(unknown(error.to_string())),
                 }
             }
-            *self = Self { models, steps };
+            *self = Self { models, steps, asked_at: Some(Instant::now()) };
         }
         Ok(&self.steps)
     }

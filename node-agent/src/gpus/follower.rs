@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use gleaner_crds::{GpuProfile, MeasuredProfiles, Mode, PlannedGpuServer, PodRef, Swept};
+use gleaner_crds::{GpuProfile, MeasuredProfiles, Mode, PlannedGpuServer, PodRef, Swept, names};
 use gleaner_node::gpus::{Fault, Gpu, Hardware, Order};
 use gleaner_policy::{
     clocks::{
@@ -240,7 +240,7 @@ impl Follower {
                 (self.governor, self.state.measured.learned, self.reports) = (None, None, Reports::default());
                 let why = "the GPU works for far longer than the server says that its answers take, as when a decoupled \
                            model returns early; for Triton's vLLM backend, set gpu.server to TritonVLLM";
-                Err(Fault::new("ImplausibleMetrics", why))
+                Err(Fault::new(names::IMPLAUSIBLE_METRICS, why))
             }
             None if self.pacing.is_too_slow() => {
                 Err(Fault::new("SlowMetrics", "the metrics page costs the server too much to be read often enough"))

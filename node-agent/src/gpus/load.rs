@@ -51,6 +51,15 @@ pub fn reading(page: Page, server: &PlannedGpuServer, steps: &[String], targets:
         };
         match series.lateness(name, target) {
             Lateness::Unknown if server.needs_percentiles => Err(no_percentiles(field, name.as_deref())),
+            // An LLM's tails are found from buckets.
+            Lateness::Share(_)
+                if server.needs_percentiles && series.find(&metrics.inter_token_latency, "_count") > Some(0.0) =>
+            {
+                Err(Fault::new(
+                    "NoPercentiles",
+                    format!("an LLM server needs a histogram in gpu.metrics.{field}, not a summary"),
+                ))
+            }
             Lateness::AtLeast(_) if server.needs_percentiles => Err(outside_the_buckets(name.as_deref(), target)),
             lateness => Ok(Timing { count, seconds, lateness }),
         }

@@ -4,7 +4,7 @@ use std::{cell::OnceCell, cmp::Reverse, collections::BTreeSet, sync::Arc, time::
 
 use gleaner_crds::{
     BorrowerRule, GleanerConfig, GleanerConfigSpec, GpuProfile, GpusStatus, GrantStatus, Mode, ModelProfile, NodePlan,
-    OfflineInference, OnlineInference, TrainingJob, selects,
+    OfflineInference, OnlineInference, TrainingJob, names, selects,
 };
 use gleaner_policy::clocks::profile::{self, Profile};
 use k8s_openapi::{
@@ -212,11 +212,14 @@ impl Snapshot {
 
     pub fn given_profile(&self, service: &OnlineInference, node: &Node) -> Option<&GpuProfile> {
         let profile = named(&self.all.profiles, service.metadata.namespace.as_deref(), service.spec.profile.as_ref()?)?;
-        profile.spec.of(nodes::gpu_product(node)?)
+        profile.spec.of(nodes::gpu_product(node)?).filter(|it| it.suits(service))
     }
 
     pub fn learned_profile(&self, service: &OnlineInference, node: &Node) -> Option<&GpuProfile> {
-        self.learned_profiles(service)?.spec.of(nodes::gpu_product(node)?)
+        // What was learned from figures that have since proved false is false too.
+        let is_false =
+            service.status.iter().flat_map(|it| &it.conditions).any(|it| it.reason == names::IMPLAUSIBLE_METRICS);
+        self.learned_profiles(service)?.spec.of(nodes::gpu_product(node)?).filter(|it| it.suits(service) && !is_false)
     }
 
     pub fn learned_profiles(&self, service: &OnlineInference) -> Option<&ModelProfile> {

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use gleaner_crds::{Backend, Backends, DEFAULT_PORT};
+use gleaner_policy::clocks::profile::Profile;
 use k8s_openapi::{
     api::{
         apps::v1::{Deployment, DeploymentSpec},
@@ -90,6 +91,7 @@ pub(super) fn backends(context: &Context, leaving: &[&Pod], tier: impl Fn(&Pod) 
                 granted.unwrap_or(cpu.cores_per_replica.min).max(1) as u32
             }),
             tier: tier(pod),
+            most_in_flight: most_in_flight(context, pod),
         })
     };
     let serving =
@@ -104,6 +106,14 @@ pub(super) fn backends(context: &Context, leaving: &[&Pod], tier: impl Fn(&Pod) 
         displaced: context.replicas().filter(|pod| context.is_displaced(pod)).map(ResourceExt::name_any).collect(),
         hold_for: spec.scaling.hold_for,
     }
+}
+
+fn most_in_flight(context: &Context, pod: &Pod) -> Option<u32> {
+    let Context { snapshot, service, .. } = *context;
+    let node = snapshot.node_of(pod).filter(|_| cluster::Role::of(pod) == Some(cluster::Role::Gpu))?;
+    let Profile::Llm(profile) = snapshot.gpu_profile(service, node)? else { return None };
+    let most = profile.most_in_flight(&gleaner_crds::targets(&service.spec.slo))?;
+    Some((most / f64::from(context.defaults.router_replicas.max(1))).ceil() as u32)
 }
 
 fn config_map(metadata: &ObjectMeta, backends: &Backends) -> ConfigMap {

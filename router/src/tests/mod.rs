@@ -80,6 +80,7 @@ async fn dying_replica() -> (SocketAddr, Arc<AtomicUsize>) {
 
 fn list(replicas: &[SocketAddr]) -> Backends {
     let backend = |(index, address): (usize, &SocketAddr)| Backend {
+        most_in_flight: None,
         pod: format!("pod-{index}"),
         address: *address,
         grpc_port: None,

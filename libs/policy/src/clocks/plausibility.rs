@@ -69,14 +69,10 @@ impl Plausibility {
         let limit = self.longest_request.max(if is_untimed { UNTIMED_ANSWER } else { REQUEST }).as_secs_f64();
 
         let has_moved = counts(&before).ne(counts(server));
-        if self.since_a_change.add(if has_moved { -limit } else { work }, limit) {
-            // Figures that have stuck come back with none of the time that they missed.
-            self.beyond_the_times = Unexplained::default();
-            return Some(Doubt::Stuck);
-        }
+        let is_stuck = self.since_a_change.add(if has_moved { -limit } else { work }, limit);
         let timed = (seconds(server) - seconds(&before)).max(0.0);
-        // The limit is higher, so that figures which stand still are called stuck.
-        self.beyond_the_times.add(work.max(0.0) - TOLERANCE * timed, limit * 1.5).then_some(Doubt::TooQuick)
+        let is_too_quick = self.beyond_the_times.add(work.max(0.0) - TOLERANCE * timed, limit * 1.5);
+        is_stuck.then_some(Doubt::Stuck).or(is_too_quick.then_some(Doubt::TooQuick))
     }
 }
 
@@ -126,6 +122,15 @@ mod tests {
         };
         assert_eq!(doubted(0.005), Vec::from_iter(240..600));
         assert_eq!(doubted(2.0), []);
+    }
+
+    #[test]
+    fn a_long_generation_that_is_reported_as_a_hand_off_is_doubted_from_its_start() {
+        let second = |second: u32| {
+            let requests = f64::from(second / 30 + 1);
+            (Reading { requests, latency_seconds: requests * 0.005, ..Reading::default() }, f64::from(second % 30 < 10))
+        };
+        assert_eq!(doubted_at(Doubt::TooQuick, &p99(2000), (0..40).map(second)), [30, 31, 32, 33, 34, 35]);
     }
 
     #[test]

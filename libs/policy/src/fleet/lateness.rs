@@ -3,12 +3,15 @@
 
 use std::time::Duration;
 
-use crate::signal::peak::Peak;
+use crate::{
+    clocks::profile::{Metric, Target},
+    signal::peak::Peak,
+};
 
 /// Lateness is averaged over this time.
 const MEMORY: Duration = Duration::from_secs(60);
-/// A target is missed once its late tokens exceed the allowance by this many for each request that is in flight at a
-/// replica, since one slow step or one burst makes them all late at once.
+/// A target is missed once what was late exceeds the allowance by this many. For gaps that is in steps, since one slow
+/// step makes a late gap for every request in the batch.
 const EXCESS: f64 = 8.0;
 /// Clocks are released, and a new replica takes its share, within this time.
 const SETTLING: Duration = Duration::from_secs(30);
@@ -18,6 +21,8 @@ const HOLD: (Duration, u32) = (Duration::from_secs(30), 5);
 const LESSON: Duration = Duration::from_mins(30);
 /// With no more requests than this in flight at each replica, none is late for waiting, so another would not help.
 const CROWDED: f64 = 1.5;
+/// Fewer requests than this in one settling time say nothing of a rate.
+const FEWEST_REQUESTS: f64 = 5.0;
 
 /// A sample is what a service's routers report of its GPU replicas, summed.
 #[derive(Clone, Debug, Default)]
@@ -33,7 +38,7 @@ pub struct Sample {
 pub struct Timed {
     pub per_second: f64,
     pub late_per_second: f64,
-    pub allowed_share: f64,
+    pub target: Target,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -64,13 +69,26 @@ struct Episode {
     is_settled: bool,
 }
 
-/// This share of what a target timed was late at the top clock, with this rate at each replica.
+/// This share of what a target timed was late at the top clock, under this load.
 #[derive(Clone, Copy, Debug)]
 struct Overload {
     at: Duration,
     rate: f64,
-    rate_of_each: f64,
+    in_flight: f64,
+    replicas: usize,
     late_share: f64,
+}
+
+impl Overload {
+    /// Returns true if yet another replica may help. A target that none can keep would otherwise add them without end.
+    fn calls_for_more_than(&self, last: &Self) -> bool {
+        self.late_share < 0.7 * last.late_share || self.rate > 1.2 * last.rate || self.in_flight > 1.2 * last.in_flight
+    }
+
+    /// Returns the replicas that give each of them less than this load did, but never more than one above those.
+    fn replicas_for(&self, rate: f64) -> usize {
+        ((self.replicas as f64 * rate / (0.95 * self.rate)).ceil() as usize).min(self.replicas + 1)
+    }
 }
 
 impl Episode {
@@ -84,16 +102,17 @@ impl Lateness {
         let elapsed = self.last.replace(now).map_or(Duration::ZERO, |last| now.saturating_sub(last).min(SETTLING));
         let seconds = elapsed.as_secs_f64();
         let kept = 1.0 - elapsed.div_duration_f64(MEMORY);
-        let limit = EXCESS * (sample.in_flight / sample.replicas.max(1) as f64).max(1.0);
+        let batch = (sample.in_flight / sample.replicas.max(1) as f64).max(1.0);
         self.excesses.resize(sample.targets.len(), 0.0);
         let mut is_late = false;
         for (excess, timed) in self.excesses.iter_mut().zip(&sample.targets) {
-            let beyond = timed.late_per_second - timed.per_second * timed.allowed_share;
+            let beyond = timed.late_per_second - timed.per_second * timed.target.late_share();
             *excess = *excess * kept + beyond * seconds;
+            let limit = if timed.target.metric == Metric::InterTokenLatency { EXCESS * batch } else { EXCESS };
             is_late |= *excess > limit && beyond > 0.0;
         }
         self.relapses.take_if(|(at, _)| now.saturating_sub(*at) > LESSON && self.episode.is_none());
-        self.overload.take_if(|overload| now.saturating_sub(overload.at) > LESSON);
+        self.overload.take_if(|overload| now.saturating_sub(overload.at) > LESSON && self.episode.is_none());
         if is_late {
             self.episode.get_or_insert_with(|| Episode::new(now, false)).last_late = now;
         }
@@ -103,7 +122,7 @@ impl Lateness {
         }
         self.judge_load(now, sample, seconds);
         self.rate = self.rate * kept + sample.rate * (1.0 - kept);
-        let needed = self.overload.map_or(0, |it| (self.rate / (0.95 * it.rate_of_each)).ceil() as usize);
+        let needed = self.overload.map_or(0, |it| it.replicas_for(self.rate));
         self.fewest.observe(now, needed, MEMORY * 5);
     }
 
@@ -121,21 +140,18 @@ impl Lateness {
             return;
         }
         let ended = std::mem::replace(episode, Episode { last_late: episode.last_late, ..Episode::new(now, true) });
-        let replicas = sample.replicas.max(1) as f64;
         let missed = ended
             .totals
             .iter()
             .zip(&sample.targets)
-            .filter(|((timed, late), it)| *late > timed * it.allowed_share + 2.0);
+            .filter(|((timed, late), it)| *late > timed * it.target.late_share() + 2.0);
         let late_share = missed.map(|((timed, late), _)| late / timed).fold(0.0, f64::max);
-        let rate = ended.requests / window.as_secs_f64();
-        let is_crowded = ended.in_flight / window.as_secs_f64() > CROWDED * replicas;
-        // A target that no replica can keep would otherwise add them without end.
-        let may_help =
-            self.overload.is_none_or(|it| late_share > 0.5 || late_share < 0.7 * it.late_share || rate > 1.2 * it.rate);
+        let [rate, in_flight] = [ended.requests, ended.in_flight].map(|total| total / window.as_secs_f64());
+        let seen = Overload { at: now, rate, in_flight, replicas: sample.replicas.max(1), late_share };
+        let is_crowded = in_flight > CROWDED * seen.replicas as f64 && ended.requests >= FEWEST_REQUESTS;
+        let may_help = self.overload.is_none_or(|last| seen.calls_for_more_than(&last));
         if ended.is_settled && late_share > 0.0 && is_crowded && may_help && sample.replicas >= self.fewest_replicas() {
-            self.rate = rate;
-            self.overload = Some(Overload { at: now, rate, rate_of_each: rate / replicas, late_share });
+            (self.rate, self.overload) = (rate, Some(seen));
         }
     }
 
@@ -153,6 +169,7 @@ impl Lateness {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::clocks::profile::tests::p99;
 
     /// Runs a service at 10 requests a second, with as many replicas as it is told to have. `late_share` takes the
     /// second and the replicas. Returns whether it is late at each second, and its replicas.
@@ -161,7 +178,7 @@ mod tests {
         let mut replicas = 1;
         let second = |second| {
             let timed =
-                Timed { per_second: 10.0, late_per_second: 10.0 * late_share(second, replicas), allowed_share: 0.01 };
+                Timed { per_second: 10.0, late_per_second: 10.0 * late_share(second, replicas), target: p99(200)[0] };
             lateness.observe(
                 Duration::from_secs(second),
                 &Sample { rate: 10.0, in_flight, replicas, targets: vec![timed] },
@@ -181,19 +198,32 @@ mod tests {
     fn lateness_that_the_top_clock_cures_adds_no_replica_and_a_relapse_is_held_for_longer() {
         let states = run(600, 2.0, |second, _| f64::from((100..110).contains(&(second % 200))));
         let late_for = |from: usize| states[from..from + 200].iter().filter(|(is_late, _)| *is_late).count();
-        assert_eq!([late_for(0), late_for(200)], [38, 69]);
+        assert_eq!([late_for(0), late_for(200)], [39, 69]);
         assert!(states.iter().all(|(_, replicas)| *replicas == 1));
     }
 
     #[test]
     fn lateness_at_the_top_clock_adds_replicas_until_it_ends() {
-        let states = run(900, 20.0, |_, replicas| [1.0, 0.9, 0.2, 0.0][replicas.min(4) - 1]);
+        let states = run(900, 20.0, |_, replicas| [1.0, 0.6, 0.2, 0.0][replicas.min(4) - 1]);
         assert_eq!([states[30], states[899]], [(true, 1), (false, 4)]);
     }
 
     #[test]
+    fn late_streams_with_no_arrivals_add_no_replica() {
+        let mut lateness = Lateness::default();
+        let targets = vec![Timed { per_second: 500.0, late_per_second: 400.0, target: p99(200)[0] }];
+        for (second, rate) in (0..).zip([0.0; 200].into_iter().chain([1.0; 3])) {
+            lateness.observe(
+                Duration::from_secs(second),
+                &Sample { rate, in_flight: 20.0, replicas: 1, targets: targets.clone() },
+            );
+        }
+        assert_eq!((lateness.is_late(), lateness.fewest_replicas()), (true, 0));
+    }
+
+    #[test]
     fn a_target_that_replicas_cannot_help_adds_one_at_most() {
-        assert_eq!(run(900, 4.0, |_, _| 0.2)[899], (true, 2));
+        assert_eq!([0.2, 1.0].map(|share| run(9000, 60.0, |_, _| share)[8999]), [(true, 2); 2]);
         assert_eq!(run(900, 1.0, |_, _| 1.0)[899], (true, 1));
     }
 }

@@ -59,18 +59,18 @@ impl Demand {
 
 fn sample(context: &Context, loads: &[&RouterLoad]) -> Sample {
     let service = context.service;
-    let timed = |(index, objective): (usize, &gleaner_crds::Objective)| {
+    let timed = |(index, target): (usize, _)| {
         let reports = || loads.iter().filter_map(|load| load.gpu_lateness.get(index));
         Timed {
             per_second: reports().map(|it| it.timed_per_second).sum(),
             late_per_second: reports().map(|it| it.late_per_second).sum(),
-            allowed_share: 1.0 - objective.percentile / 100.0,
+            target,
         }
     };
     Sample {
         rate: loads.iter().map(|it| it.gpu_requests_per_second).sum(),
         in_flight: loads.iter().map(|it| it.gpu_in_flight).sum(),
         replicas: service.status.as_ref().and_then(|it| it.active_gpu_replicas).unwrap_or(0).unsigned_abs() as usize,
-        targets: service.spec.slo.iter().enumerate().map(timed).collect(),
+        targets: gleaner_crds::targets(&service.spec.slo).into_iter().enumerate().map(timed).collect(),
     }
 }

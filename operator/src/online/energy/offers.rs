@@ -71,7 +71,9 @@ pub(super) fn service(
     // With no rate, or no profile to compare it with, the replicas are held where they are.
     let is_in_doubt = planned.rate.is_some_and(|rate| rate > 0.0) && !is_known;
     let held = if rate.is_some() { 0 } else { running.max((is_in_doubt || !is_enforced).into()) };
-    let for_lateness = if is_enforced { planned.fewest_active as u32 } else { 0 };
+    // Another replica is no cure for a target that the profiles say none can keep.
+    let may_help = is_known || profiles.iter().all(Option::is_none);
+    let for_lateness = if is_enforced && may_help { planned.fewest_active as u32 } else { 0 };
     let fewest = context.fewest_gpu_replicas().max(held).max(for_lateness).min(most);
     if rate.is_none() && running >= fewest {
         offers.iter_mut().for_each(|offer| offer.most = offer.running);

@@ -77,10 +77,13 @@ fn declare_ports(template: &mut Template, gpu: &GpuServing) {
 
 fn add_probes(template: &mut Template, gpu: &GpuServing) {
     let number = gleaner_crds::request_port(&template.spec).unwrap_or(DEFAULT_PORT);
+    // A preset with other names for its metrics may stand for another server, which need not have its path.
+    let is_stock = gpu.metrics.iter().all(|it| it.requests.is_none()) && !template.has_flag("allow-http");
     let main = template.main();
     let is_named_grpc =
         main.ports.iter().flatten().any(|it| it.container_port == number && it.name.as_deref() == Some("grpc"));
-    let over_http = gpu.server.preset().filter(|it| !is_named_grpc && it.grpc_port.map(i32::from) != Some(number));
+    let over_http =
+        gpu.server.preset().filter(|it| is_stock && !is_named_grpc && it.grpc_port.map(i32::from) != Some(number));
     let readiness = main.readiness_probe.get_or_insert_with(|| match over_http {
         Some(preset) => Probe {
             http_get: Some(HTTPGetAction {

@@ -145,5 +145,7 @@ fn probes_and_metrics_follow_the_request_port() {
     assert_eq!(ports("Triton", moved), (Some(9000), None, 8002));
     assert_eq!(ports("Triton", "ports: [{containerPort: 8001}]"), (None, Some(8001), 8002));
     assert_eq!(ports("Triton", "ports: [{name: grpc, containerPort: 9001}]"), (None, Some(9001), 8002));
+    assert_eq!(ports("Triton", "args: [--allow-http=false], ports: [{containerPort: 9000}]"), (None, Some(9000), 8002));
+    assert_eq!(ports("VLLM, metrics: {requests: mine}", moved), (None, Some(9000), 9000));
     assert_eq!(ports("Custom, metrics: {port: 81}", moved), (None, Some(9000), 81));
 }

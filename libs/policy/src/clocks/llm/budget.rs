@@ -16,6 +16,8 @@ const SCALE: f64 = 3.0;
 const BOUNDS: (f64, f64) = (5.0, 4.0);
 /// The allowance is averaged over this many seconds.
 const MEMORY_SECONDS: f64 = 600.0;
+/// Once what was timed has faded to this, a standby's old debt no longer keeps it from being parked.
+const FORGOTTEN: f64 = 0.5;
 /// The density of times near a limit is taken over this share of the limit, below it and above.
 const NEAR: f64 = 0.2;
 /// This many times are assumed near the limit beyond those seen, so that a short history promises little.
@@ -66,7 +68,7 @@ impl Budget {
 
     /// Returns true once the debt is so deep that the model cannot fit the server, or no clock keeps the target.
     pub fn is_exhausted(&self) -> bool {
-        self.balance <= -(BOUNDS.0 - 1.0) * self.scale()
+        self.balance <= -(BOUNDS.0 - 1.0) * self.scale() && self.timed > FORGOTTEN
     }
 
     /// Returns the share of the top clock's power that one more late token each second is worth.

@@ -38,7 +38,7 @@ const FEWEST_FOR_A_PROFILE: f64 = 100.0;
 const LONGEST_WAIT: f64 = 5.0;
 /// Another clock must cost less by this share of the top's power, so that noise causes no switch.
 const WORTH_A_SWITCH: f64 = 0.003;
-/// A parked GPU runs at the highest clock that idles within this share of the least power, to be ready for a request.
+/// A parked GPU runs at no less than the highest clock that idles within this share of the least power, to be ready for a request.
 const PARKED_WITHIN: f64 = 0.03;
 
 pub(super) struct LlmServer {
@@ -72,13 +72,16 @@ impl LlmServer {
         ready.map_or(Clock::Default, |it| Clock::Locked(it.clock_mhz))
     }
 
-    fn is_in_doubt(&self) -> bool {
-        let Observer { model, traffic, prompts, .. } = &self.observer;
+    fn knows_too_little(&self) -> bool {
+        let Observer { model, traffic, .. } = &self.observer;
         traffic.first_tokens.max(traffic.answered) < FEWEST_REQUESTS
             || (traffic.first_tokens > 0.0 && !model.has_timed_prompts())
-            || self.budgets.iter().any(Budget::is_exhausted)
+    }
+
+    fn is_in_doubt(&self) -> bool {
+        self.budgets.iter().any(Budget::is_exhausted)
             || self.last.cache_usage > Some(traffic::FULL_CACHE)
-            || prompts.ages.front() > Some(&LONGEST_WAIT)
+            || self.observer.prompts.ages.front() > Some(&LONGEST_WAIT)
     }
 
     /// Returns the power to count for this clock until the next reading, or `None` if it cannot carry the load. While
@@ -137,11 +140,11 @@ impl Server for LlmServer {
     }
 
     fn needed(&self, Moment { clock, is_idle, .. }: Moment) -> Clock {
-        if is_idle {
-            return self.parked();
-        }
         if self.is_in_doubt() {
             return Clock::Default;
+        }
+        if self.knows_too_little() {
+            return if is_idle { self.parked() } else { Clock::Default };
         }
         let model = &self.observer.model;
         let top = model.top();
@@ -160,7 +163,7 @@ impl Server for LlmServer {
                 best = (cost, candidate);
             }
         }
-        best.1
+        if is_idle { best.1.max(self.parked()) } else { best.1 }
     }
 
     /// The clock is raised for single prompts, so it must fall again at the next reading.

@@ -73,9 +73,13 @@ impl Workload {
 }
 
 impl Steady {
-    /// Returns true if the batch stays within this many sequences, apart from rare swings.
+    /// Returns the size that the batch exceeds only in rare swings.
+    pub fn largest_batch(&self) -> f64 {
+        self.sequences + 3.0 * self.sequences.sqrt()
+    }
+
     pub fn fits(&self, most_sequences: f64) -> bool {
-        self.sequences + 3.0 * self.sequences.sqrt() <= most_sequences
+        self.largest_batch() <= most_sequences
     }
 
     /// Returns the share of the time in which the GPU has something to do.
@@ -237,6 +241,12 @@ impl LlmProfile {
             }
         }
         (highest > 0.0).then_some(highest)
+    }
+
+    /// Returns the requests that a replica holds at its capacity, swings included.
+    pub fn most_in_flight(&self, targets: &[Target]) -> Option<f64> {
+        let top = self.clocks.iter().max_by_key(|steps| steps.clock_mhz)?;
+        Some(top.steady(self.workload.at(self.highest_rate(targets)?))?.largest_batch())
     }
 
     /// A busy GPU draws much the same at any load, so a request is cheapest near the capacity.

@@ -126,6 +126,14 @@ fn the_clock_is_released_by_a_reset_a_full_cache_or_a_prompt_that_waits() {
 }
 
 #[test]
+fn a_sparse_service_is_not_parked_where_its_first_tokens_are_late() {
+    let mut replica = Replica::new(target(Metric::TimeToFirstToken, 60));
+    let clock_at_a_request = |_| (replica.run(30.0, false), replica.run(PERIOD, true)).0;
+    let clocks: Vec<_> = (0..200).map(clock_at_a_request).collect();
+    assert!(clocks[30..].iter().all(|mhz| *mhz >= 1670), "{clocks:?}");
+}
+
+#[test]
 fn a_standby_that_has_never_served_is_parked_until_its_first_request() {
     let mut replica = Replica::new(target(Metric::TimeToFirstToken, 1000));
     assert!(replica.run(30.0, false) < 1500);

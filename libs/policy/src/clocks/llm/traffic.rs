@@ -130,7 +130,8 @@ impl Traffic {
         self.largest_batch = self.largest_batch.max(sequences);
         // A request that has only just come is also counted as waiting, so it must wait through a whole interval.
         let has_waited = std::mem::replace(&mut self.queue, activity.queue).min(activity.queue) > 0.0;
-        if has_waited && is_only_decoding && activity.running.is_some() {
+        // One can also wait for an adapter or a transfer, so the batch must be about as large as it has ever been.
+        if has_waited && is_only_decoding && activity.running >= Some(0.8 * self.largest_batch) {
             self.full_batch = Some(sequences);
         }
         self.full_batch = self.full_batch.map(|full| full.max(sequences));

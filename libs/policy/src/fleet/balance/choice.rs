@@ -26,11 +26,9 @@ pub fn choose<'a, Id>(
             // Floats that are not negative sort as their bits do.
             (it.is_avoided(now), is_slow, if is_slow { 0 } else { *tier }, seconds.to_bits(), it.in_flight)
         }),
-        (Work::Generation { prompt_bytes, .. }, Some(Affinity::Prefix(key))) => {
-            for_generation(now, targets, prompt_bytes, Some(key), replicas.collect())
-        }
-        (Work::Generation { prompt_bytes, .. }, None) => {
-            for_generation(now, targets, prompt_bytes, None, replicas.collect())
+        (Work::Generation { prompt_bytes, is_streamed }, affinity) => {
+            let prefix = if let Some(Affinity::Prefix(key)) = affinity { Some(key) } else { None };
+            for_generation(now, targets, prompt_bytes, is_streamed, prefix, replicas.collect())
         }
     };
     chosen.map(|(id, ..)| id)
@@ -42,11 +40,13 @@ fn for_generation<'a, Id>(
     now: Duration,
     targets: &Targets,
     prompt_bytes: usize,
+    is_streamed: bool,
     prefix: Option<Key>,
     mut replicas: Vec<(Id, &'a Replica, u32)>,
 ) -> Option<(Id, &'a Replica, u32)> {
     let class = |it: &Replica, tier: u32| {
-        let is_full = it.batch.is_full(now, targets, prompt_bytes);
+        let is_at_its_limit = !is_streamed && it.most_in_flight.is_some_and(|most| it.batch.in_flight() >= most);
+        let is_full = is_at_its_limit || it.batch.is_full(now, targets, prompt_bytes);
         (it.is_avoided(now), is_full, if is_full { 0 } else { tier })
     };
     let best = replicas.iter().map(|(_, it, tier)| class(it, *tier)).min()?;
@@ -60,4 +60,17 @@ fn for_generation<'a, Id>(
         let weight = prefix.filter(|_| has_room).map(|key| key.weight(it.name));
         (is_late, std::cmp::Reverse(weight), it.batch.cost(now).to_bits())
     })
+}
+
+#[test]
+fn a_burst_that_is_not_streamed_wakes_a_standby_at_the_profiles_limit() {
+    let mut replicas = [Replica { most_in_flight: Some(3), ..Replica::default() }; 2];
+    let request = Request { work: Work::Generation { prompt_bytes: 100, is_streamed: false }, affinity: None };
+    let send = |()| {
+        let tiers = replicas.iter().enumerate().map(|(index, it)| (index, it, index as u32));
+        let index = choose(Duration::ZERO, &Targets::of(&[]), &request, tiers).unwrap();
+        replicas[index].begin(Duration::ZERO, &request);
+        index
+    };
+    assert_eq!([(); 5].map(send), [0, 0, 0, 1, 1]);
 }

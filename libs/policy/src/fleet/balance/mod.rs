@@ -63,6 +63,8 @@ pub struct Replica {
     queue: Queue,
     batch: Batch,
     avoided_until: Duration,
+    /// An answer that is not streamed shows no token times, so for it the replica is full with this many generations.
+    pub most_in_flight: Option<u32>,
 }
 
 /// A ticket stands for one request at one replica.
