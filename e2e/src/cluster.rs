@@ -1,5 +1,7 @@
 //! kubectl and helm.
 
+use std::time::UNIX_EPOCH;
+
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
@@ -148,15 +150,28 @@ pub struct Tidy {
 
 impl Drop for Tidy {
     fn drop(&mut self) {
-        let name = self.namespace.0;
         if !self.has_passed {
             show_evidence(self.namespace);
         }
         _ = node::shell("systemctl start kubelet");
-        _ = eventually("the namespace has gone", || {
-            kubectl(&format!("delete namespace {name} --ignore-not-found --timeout 60s"))
-        });
+        _ = delete_namespaces(&[self.namespace.0]);
     }
+}
+
+/// Deletes the namespaces, and waits until they have gone.
+pub fn delete_namespaces(names: &[&str]) -> Result<()> {
+    kubectl(&format!("delete namespace {} --ignore-not-found --wait=false", names.join(" ")))?;
+    names
+        .iter()
+        .try_for_each(|name| eventually(&format!("the namespace {name} has gone"), || has_gone(Namespace(name))))
+}
+
+/// Fails while the namespace exists. Kubernetes looks at a namespace that still has pods only after half their grace,
+/// which is minutes for routers and GPU replicas, or when it changes. So each call changes it.
+pub fn has_gone(Namespace(name): Namespace) -> Result<()> {
+    _ = kubectl(&format!("annotate namespace {name} --overwrite awaited={}", UNIX_EPOCH.elapsed()?.as_secs()));
+    ensure!(kubectl(&format!("get namespace {name} --ignore-not-found"))?.is_empty(), "it is still there");
+    Ok(())
 }
 
 pub fn show_evidence(Namespace(name): Namespace) {

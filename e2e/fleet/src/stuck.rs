@@ -3,7 +3,7 @@
 use std::{net::TcpListener, time::Duration};
 
 use anyhow::{Result, ensure};
-use gleaner_e2e::cluster::{Namespace, kubectl};
+use gleaner_e2e::cluster::{Namespace, delete_namespaces, kubectl};
 use serde_json::{Value, json};
 
 use crate::{Fleet, manifests, until};
@@ -42,7 +42,7 @@ impl<'a> Stuck<'a> {
 
     pub fn remove(self) -> Result<()> {
         kubectl("delete validatingwebhookconfiguration hung")?;
-        kubectl(&format!("delete namespace {} {} {} --timeout 120s", BUDGETED.0, HUNG.0, DEAD.0))?;
+        delete_namespaces(&[BUDGETED.0, HUNG.0, DEAD.0])?;
         let node = manifests::node_name(NODE);
         kubectl(&format!("delete --ignore-not-found node/{node} nodeplan/{node}"))?;
         self.fleet.state().agents.remove(&node);

@@ -77,8 +77,6 @@ fn pruning_in_the_worst_order_frees_no_borrower_and_leaves_nothing_stuck() -> Re
     // While the real node was down, a GPU replica may have gone to this one, where no kubelet would ever end it.
     kubectl("delete node a-stand-in")?;
     let delete = || kubectl(&format!("delete namespace {} --wait=false", stage::NAMESPACE.0)).map(drop);
-    recovers("a namespace with live objects is deleted, with no operator", delete, || {
-        kubectl(&format!("wait --for delete namespace/{} --timeout 1s", NAMESPACE.0)).map(drop)
-    })
-    .inspect_err(|_| show_evidence(NAMESPACE))
+    recovers("a namespace with live objects is deleted, with no operator", delete, || cluster::has_gone(NAMESPACE))
+        .inspect_err(|_| show_evidence(NAMESPACE))
 }

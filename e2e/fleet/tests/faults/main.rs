@@ -10,7 +10,7 @@ mod world;
 use std::sync::LazyLock;
 
 use anyhow::Result;
-use gleaner_e2e::cluster::{Namespace, kubectl};
+use gleaner_e2e::cluster::{Namespace, delete_namespaces, kubectl};
 use gleaner_fleet::{Faults, Fleet, Operator, manifests};
 use serde_json::{Value, json};
 
@@ -35,7 +35,7 @@ fn in_namespace<T>(name: &'static str, test: impl FnOnce(Namespace) -> Result<T>
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| test(Namespace(name))));
     kubectl("delete gleanerconfig default --ignore-not-found")?;
     // This also shows that nothing of ours holds up a namespace's deletion.
-    kubectl(&format!("delete namespace {name} --timeout 120s"))?;
+    delete_namespaces(&[name])?;
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 

@@ -5,7 +5,7 @@ use std::{fs, time::Duration};
 use anyhow::{Result, ensure};
 use gleaner_crds::yaml;
 use gleaner_e2e::{
-    cluster::{Namespace, has_condition, kubectl, text},
+    cluster::{Namespace, delete_namespaces, has_condition, kubectl, text},
     process::run,
     repository,
 };
@@ -63,6 +63,6 @@ fn the_first_releases_objects_are_resumed() -> Result<()> {
     NAMESPACES.into_iter().flat_map(manifests::namespace).try_for_each(|object| FLEET.apply([object]))?;
     let outcome = std::panic::catch_unwind(resume);
     kubectl("delete gleanerconfig default --ignore-not-found")?;
-    kubectl(&format!("delete namespace {} --timeout 120s", NAMESPACES.join(" ")))?;
+    delete_namespaces(&NAMESPACES)?;
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

@@ -4,7 +4,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use gleaner_crds::Mode;
-use gleaner_e2e::{chaos::report, cluster::kubectl};
+use gleaner_e2e::{
+    chaos::report,
+    cluster::{delete_namespaces, kubectl},
+};
 use gleaner_fleet::{
     Faults, manifests,
     stuck::{self, Stuck},
@@ -91,7 +94,7 @@ fn a_pod_that_never_schedules_holds_no_room_by_its_annotation() -> Result<()> {
             }
             Ok(())
         });
-        kubectl("delete namespace squatters --timeout 120s").and(outcome)
+        delete_namespaces(&["squatters"]).and(outcome)
     })
 }
 
