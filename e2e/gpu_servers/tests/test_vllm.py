@@ -83,10 +83,9 @@ def replicas(servers):
 @pytest.fixture(scope="module")
 def governed(node, servers):
     """What was seen while one replica, with no profile, was governed under 90 s of load through the router."""
-    server, replica = servers[0], servers[0].replica
+    replica = servers[0].replica
     with agent(node, [replica], SLO) as governor, Router(node, [replica], SLO) as router:
         seen = types.SimpleNamespace(before=replica.page(), clocks=[])
-        began, reads = time.monotonic(), server.metrics_reads()
         # At the lowest clock, such a prompt holds every stream up for 330 ms.
         answers = offer(
             lambda: answer(router.port, [says("user", 400)], 60),
@@ -94,7 +93,6 @@ def governed(node, servers):
             90,
             lambda: seen.clocks.append(node.clock(replica)),
         )
-        seen.reads_per_second = (server.metrics_reads() - reads) / (time.monotonic() - began)
         seen.tokens = 60 * len(answers)
         wait_until(lambda: governor.page().sum("gleaner_service_gpu_requests_total") >= len(answers), "all is counted")
         seen.after, seen.agent, seen.reason = replica.page(), governor.page(), governor.reason(replica)
@@ -122,15 +120,19 @@ def test_tokens_and_their_energy_are_accounted(governed):
     assert joules > 55 * 85
 
 
-def test_reading_costs_at_most_three_percent_of_the_api_process(governed, servers):
-    server, pages = servers[0], 200
+def test_reading_costs_at_most_three_percent_of_the_api_process(node, servers):
+    server, pages = servers[0], 300
+    # For so tight a target, the agent would read a page that cost nothing twenty times a second.
+    with agent(node, [server.replica], [{"metric": "TimeToFirstToken", "percentile": 99, "target": "250ms"}]):
+        began, reads = time.monotonic(), server.metrics_reads()
+        offer(lambda: answer(server.replica.port, [says("user", 20)], 20), 1, 20)
+        rate = (server.metrics_reads() - reads) / (time.monotonic() - began)
     before = server.api_cpu_seconds()
     for _ in range(pages):
         get(server.replica.port, "/metrics")
     page_seconds = (server.api_cpu_seconds() - before) / pages
-    share = governed.reads_per_second * page_seconds
-    print(f"\nvLLM: {governed.reads_per_second:.2f} reads a second at {page_seconds * 1e3:.1f} ms are {share:.1%}")
-    assert 0 < share <= 0.03
+    print(f"\nvLLM: {rate:.2f} reads a second, at {page_seconds * 1e3:.1f} ms of CPU, are {rate * page_seconds:.1%}")
+    assert 0 < rate * page_seconds <= 0.03
 
 
 def chat(ports, system, turns=4, tokens=30):

@@ -135,6 +135,23 @@ fn a_gpu_is_governed_only_with_one_owner_that_does_not_train() {
 }
 
 #[test]
+fn the_tests_with_real_servers_run_on_what_is_planned() {
+    let files = [
+        ("Triton", include_str!("../../../e2e/gpu_servers/mappings/triton.json")),
+        ("VLLM", include_str!("../../../e2e/gpu_servers/mappings/vllm.json")),
+    ];
+    for (server, file) in files {
+        let service = format!(
+            "{{kind: OnlineInference, metadata: {{name: s, namespace: a}},
+              spec: {{slo: [{{target: 1s}}], gpu: {{server: {server}, selector: {{matchLabels: {{app: train}}}}}}}}}}"
+        );
+        let planned = serde_json::json!(plan(&[&service, &trainer("server", "a", 0)]).0.gpu_servers[0]);
+        let expected: serde_json::Value = serde_json::from_str(file).unwrap();
+        assert_eq!([&planned["metrics"], &planned["tritonPort"]], [&expected["metrics"], &expected["tritonPort"]]);
+    }
+}
+
+#[test]
 fn on_the_hosts_network_only_a_port_that_the_pod_declares_is_scraped() {
     let job = JOB.replace("spec: {", "spec: {progress: {prometheus: {port: 9400, metric: steps}}, ");
     let addresses = |port: u16| {
