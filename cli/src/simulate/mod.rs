@@ -1,5 +1,6 @@
 //! `gleaner simulate`: the planner beside simpler rules and two bounds, with no cluster.
 
+mod numbers;
 mod policies;
 mod report;
 mod scenario;

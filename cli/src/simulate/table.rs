@@ -1,29 +1,26 @@
-//! CSV as people and spreadsheets save it: any usual encoding and separator, titles, blank rows, decimal commas.
+//! A whole table in memory, with columns that are found by name.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
+use gleaner_table::{Error, Reader};
+
+use super::numbers::{Mark, Readings};
 
 pub struct Table {
     name: String,
     pub header: Vec<String>,
     pub rows: Vec<Row>,
-    has_decimal_commas: bool,
+    delimiter: u8,
 }
 
 pub struct Row {
     line: u64,
-    cells: Vec<String>,
+    pub cells: Vec<String>,
 }
 
-pub fn decode(bytes: &[u8]) -> String {
-    let is_wide =
-        |parity: usize| bytes.len() > 3 && bytes.iter().skip(parity).step_by(2).take(8).all(|byte| *byte == 0);
-    let encoding = match () {
-        () if is_wide(1) => encoding_rs::UTF_16LE,
-        () if is_wide(0) => encoding_rs::UTF_16BE,
-        () if std::str::from_utf8(bytes).is_ok() => encoding_rs::UTF_8,
-        () => encoding_rs::WINDOWS_1252,
-    };
-    encoding.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n")
+/// Decodes a file. One that is neither UTF-8 nor UTF-16 is taken to be Windows-1252, which can spoil only names.
+pub fn decode(bytes: &[u8]) -> Result<String> {
+    let encoding = std::str::from_utf8(bytes).is_err().then_some(encoding_rs::WINDOWS_1252);
+    Ok(std::io::read_to_string(gleaner_table::decode(bytes, encoding)?)?.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// Returns the form in which names are compared: their letters and digits alone, in lower case.
@@ -32,53 +29,27 @@ pub fn key(name: &str) -> String {
 }
 
 impl Table {
-    /// Parses a table. The header is the first row with several cells, one of which is among `known_columns`.
+    /// Parses a table whose header has several columns, one of which is among `known_columns`.
     pub fn parse(name: &str, text: &str, known_columns: &[&str]) -> Result<Self> {
-        let is_header = |row: &Row| {
-            row.cells.iter().filter(|cell| !cell.is_empty()).count() > 1
-                && position(&row.cells, known_columns).is_some()
+        let is_header = |names: &[String]| {
+            names.iter().filter(|name| !name.is_empty()).count() > 1 && position(names, known_columns).is_some()
         };
-        for separator in [b',', b';', b'\t', b'|'] {
-            let mut reader = csv::ReaderBuilder::new()
-                .delimiter(separator)
-                .has_headers(false)
-                .flexible(true)
-                .from_reader(text.as_bytes());
-            let rows = reader.records().flatten().map(|record| {
-                // The reader's position is that of the end of the row before, with any blank lines still to come.
-                let (line, byte) = record.position().map_or((0, 0), |at| (at.line(), at.byte() as usize));
-                let blank = text.as_bytes()[byte..].iter().take_while(|byte| **byte == b'\n').count() as u64;
-                Row {
-                    line: line + blank,
-                    cells: record.iter().map(|cell| cell.trim().trim_matches('"').to_owned()).collect(),
-                }
-            });
-            let mut rows =
-                rows.filter(|row| row.cells.iter().any(|it| !it.is_empty()) && !row.cells[0].starts_with('#'));
-            if let Some(header) = rows.by_ref().take(50).find(is_header) {
-                let rows: Vec<_> = rows.filter(|row| row.cells != header.cells).collect();
-                let mut cells = rows.iter().flat_map(|row| &row.cells);
-                let has_decimal_commas = cells.any(|cell| is_decimal_comma(cell, separator != b';'));
-                let table = Self { name: name.into(), header: header.cells, rows, has_decimal_commas };
-                return if separator == b';' && !has_decimal_commas { table.unless_ambiguous() } else { Ok(table) };
+        let mut reader = Reader::new(text.as_bytes(), is_header).map_err(|error| match error {
+            Error::NoHeader(_) => anyhow!("{name}: no header row has a column named {}", known_columns.join(" or ")),
+            error => anyhow!("{name}: {error}"),
+        })?;
+        let mut rows = Vec::new();
+        for row in &mut reader {
+            let gleaner_table::Row { line, cells, fault } = row.context(name.to_owned())?;
+            let cells = cells.iter().map(|cell| String::from_utf8_lossy(cell).trim().trim_matches('"').to_owned());
+            let cells: Vec<_> = cells.collect();
+            match fault {
+                _ if is_comment(&cells) => {}
+                Some(fault) => bail!("{name}:{line}: {fault}"),
+                None => rows.push(Row { line, cells }),
             }
         }
-        bail!("{name}: no header row has a column named {}", known_columns.join(" or "))
-    }
-
-    /// Fails if every point could be a thousands separator. Semicolons suggest a country in which it is one, so some
-    /// number must show that it is not.
-    fn unless_ambiguous(self) -> Result<Self> {
-        let cells = self.rows.iter().flat_map(|row| row.cells.iter().map(move |cell| (row, cell)));
-        let pointed: Vec<_> = cells.filter(|(_, cell)| cell.contains('.') && cell.parse::<f64>().is_ok()).collect();
-        let may_group = pointed.iter().all(|(_, cell)| !is_decimal_comma(&cell.replace('.', ","), true));
-        if let Some((row, cell)) = pointed.first().filter(|_| may_group) {
-            bail!(
-                "{}: {cell} may have a decimal point or a thousands point; save numbers without grouping",
-                self.at(row)
-            );
-        }
-        Ok(self)
+        Ok(Self { name: name.into(), header: reader.names, rows, delimiter: reader.delimiter })
     }
 
     pub fn find(&self, names: &[&str]) -> Option<usize> {
@@ -86,51 +57,72 @@ impl Table {
     }
 
     pub fn column(&self, names: &[&str]) -> Result<usize> {
-        self.find(names).with_context(|| format!("{}: no column is named {}", self.name, names.join(" or ")))
+        let column = self.find(names);
+        let column = column.with_context(|| format!("{}: no column is named {}", self.name, names.join(" or ")))?;
+        let name = &self.header[column];
+        if self.header.iter().filter(|other| key(other) == key(name)).count() > 1 {
+            bail!("{}: two columns are named {name}", self.name);
+        }
+        Ok(column)
     }
 
     pub fn at(&self, row: &Row) -> String {
         format!("{}:{}", self.name, row.line)
     }
 
-    pub fn text<'a>(&self, row: &'a Row, column: usize) -> Result<&'a str> {
-        if row.cells.iter().skip(self.header.len()).any(|cell| !cell.is_empty()) {
-            bail!("{}: the row has more cells than the header; quote any number that has a comma", self.at(row));
-        }
-        Ok(row.cells.get(column).map_or("", String::as_str))
+    /// Prepares to read a column of numbers, which may have one of `units` after them. Where `1,500` could be either of
+    /// two numbers, the column's other cells decide, and failing them, those of the columns `beside`.
+    pub fn numbers<'a>(&'a self, column: usize, units: &'a [&'a str], beside: &[usize]) -> Numbers<'a> {
+        let readings = |column: usize| self.rows.iter().filter_map(move |row| Readings::of(&row.cells[column], units));
+        let shown = |columns: &[usize]| {
+            let marks = columns.iter().flat_map(|column| readings(*column)).filter_map(|it| it.shown_mark());
+            Vec::from_iter(marks.collect::<std::collections::BTreeSet<_>>())
+        };
+        let marks = Some(shown(&[column])).filter(|marks| !marks.is_empty()).unwrap_or_else(|| shown(beside));
+        // Semicolons come from countries that group thousands with a point. A spreadsheet there writes 950 and 1.500.
+        let is_point_usual = match self.delimiter {
+            b',' => true,
+            b';' => false,
+            _ => readings(column)
+                .all(|it| it.with(Mark::Point) != it.with(Mark::Comma) || it.with(Mark::Point) == Some(0.0)),
+        };
+        let mark = if let [mark] = marks[..] { Some(mark) } else { None };
+        Numbers { table: self, column, units, mark, is_point_usual: is_point_usual && marks.is_empty() }
     }
+}
 
-    /// Parses a cell as a number, which must not be negative.
-    pub fn number(&self, row: &Row, column: usize) -> Result<f64> {
-        let text = self.text(row, column)?;
-        let (decimal, grouping) = if self.has_decimal_commas { (',', '.') } else { ('.', ',') };
-        let (whole, fraction) = text.split_once(decimal).unwrap_or((text, "0"));
-        let groups: Vec<_> = whole.split([grouping, ' ', '\u{a0}', '\u{202f}', '\'']).collect();
-        let plain =
-            if groups.len() == 1 { text.replace(decimal, ".") } else { format!("{}.{fraction}", groups.concat()) };
-        let number =
-            plain.parse().ok().filter(|it| groups[1..].iter().all(|it| it.len() == 3) && (0.0..1e15).contains(it));
-        number.with_context(|| {
-            format!("{}: {} is {text:?}, which is not a number of zero or more", self.at(row), self.header[column])
+/// Reads one column's numbers, none of which may be negative.
+pub struct Numbers<'a> {
+    table: &'a Table,
+    column: usize,
+    units: &'a [&'a str],
+    /// The table shows that this is its decimal mark.
+    mark: Option<Mark>,
+    is_point_usual: bool,
+}
+
+impl Numbers<'_> {
+    pub fn get(&self, row: &Row) -> Result<f64> {
+        let text = &row.cells[self.column];
+        let describe = || format!("{}: {} is {text:?}", self.table.at(row), self.table.header[self.column]);
+        let readings = Readings::of(text, self.units);
+        let readings = readings.with_context(|| format!("{}, which is not a number of zero or more", describe()))?;
+        let usual = (self.is_point_usual && !text.contains(',')).then_some(Mark::Point);
+        readings.only().or_else(|| readings.with(self.mark.or(usual)?)).with_context(|| {
+            format!(
+                "{}, which may have a decimal mark or a thousands separator; save numbers without grouping",
+                describe()
+            )
         })
     }
 }
 
-fn position(cells: &[String], names: &[&str]) -> Option<usize> {
-    names.iter().find_map(|name| cells.iter().position(|cell| key(cell) == key(name)))
+/// Returns true for a row such as `# the night`. A spreadsheet's error, such as `#REF!` or `#N/A`, is not a comment.
+fn is_comment(cells: &[String]) -> bool {
+    let Some(remark) = cells.first().and_then(|cell| cell.strip_prefix('#')) else { return false };
+    remark.starts_with(|it: char| it == ' ' || it.is_ascii_digit()) || cells[1..].iter().all(String::is_empty)
 }
 
-/// Returns true if a cell is a number whose last comma cannot be a thousands separator. Where semicolons separate
-/// cells, no comma is one.
-fn is_decimal_comma(cell: &str, commas_may_group: bool) -> bool {
-    let is_digits = |text: &str| !text.is_empty() && text.chars().all(|it| it.is_ascii_digit());
-    cell.rsplit_once(',').is_some_and(|(whole, fraction)| {
-        let could_group = fraction.len() == 3
-            && !whole.contains('.')
-            && !whole.starts_with('0')
-            && whole.split(',').all(|it| it.len() <= 3);
-        is_digits(fraction)
-            && is_digits(&whole.replace(['.', ' ', '\u{a0}', '\u{202f}'], ""))
-            && !(commas_may_group && could_group)
-    })
+fn position(cells: &[String], names: &[&str]) -> Option<usize> {
+    names.iter().find_map(|name| cells.iter().position(|cell| key(cell) == key(name)))
 }

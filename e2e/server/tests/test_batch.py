@@ -63,7 +63,7 @@ def test_each_row_appears_once_however_often_it_is_killed(tiny, tmp_path):
 
     assert "11876 rows written" in succeed(*arguments).stdout
     assert [row["id"] for row in read(output)] == [row["id"] for row in rows if "text" in row]
-    assert [row["line"] for row in read(output, "rejected-*")] == [row["id"] + 1 for row in rows if "text" not in row]
+    assert [row["line"] for row in read(output, "_rejected-*")] == [row["id"] + 1 for row in rows if "text" not in row]
     assert kept == {path: path.stat().st_mtime_ns for path in kept} and not list(output.glob(".*"))
 
 
@@ -89,7 +89,7 @@ def test_too_many_rejections_fail_the_run_and_say_where(tiny, tmp_path):
     source.write_text('{"text": "a"}\n\n{"text": null}\nnonsense\n')
     done = run(*command(tiny, source, output))
     assert done.returncode == 1 and "2 of 3 rows were rejected" in done.stderr and not (output / "_SUCCESS").exists()
-    rejections = read(output, "rejected-*")
+    rejections = read(output, "_rejected-*")
     assert [(row["file"], row["line"]) for row in rejections] == [(str(source), 3), (str(source), 4)]
     assert "null" in rejections[0]["reason"] and len(read(output)) == 1
     assert "2 rejected" in succeed(tiny, source, output, "--max-rejected", "70%").stdout
@@ -143,11 +143,8 @@ def test_an_old_shard_marker_or_a_mistyped_column_does_not_spoil_the_next_run(ti
     for index in range(8):
         write_rows(source / f"{index}.jsonl", numbered(1, start=index))
     assert shard(1, "--column", "body") == 1
-    for _ in range(2):
-        assert shard(0) == 0 and not (output / "_SUCCESS").exists()
-        assert shard(1) == 0 and len(read(output)) == 8
-        for path in [output / "_SUCCESS", *output.glob("part-*")]:
-            path.unlink()
+    assert shard(0) == 0 and not (output / "_SUCCESS").exists()
+    assert shard(1) == 0 and len(read(output)) == 8 and (output / "_SUCCESS").exists()
 
 
 def test_parquet_keeps_its_types(tiny, tmp_path):
@@ -177,7 +174,7 @@ def test_jsonl_becomes_typed_parquet(tiny, tmp_path):
         "n": [1, 2],
         "tags": [["x"], None],
         "odd": ['{"k": 1}', "5"],
-        "big": [str(2**64), None],
+        "big": [2**64, None],
     }
 
 

@@ -125,7 +125,7 @@ def test_a_folder_of_images_and_its_bad_files(resnet, tmp_path):
 
     rows = {row["path"]: row for row in read("part-*")}
     assert len(rows) == 21 and "cat" in rows["cat.png"]["label"] and 0 < rows["cat.png"]["score"] <= 1
-    reasons = [(row["file"].rsplit("/")[-1], row["reason"].split(":")[0]) for row in read("rejected-*")]
+    reasons = [(row["file"].rsplit("/")[-1], row["reason"].split(":")[0]) for row in read("_rejected-*")]
     assert reasons == [
         ("cut.jpg", "the image is cut short"),
         ("cut.png", "the image is corrupt"),

@@ -89,6 +89,10 @@ fn decide<'a>(context: &Context<'a>) -> Decision<'a> {
     let planning = || JobState::Blocked("Planning", "listing the input".into());
     let progress = match (jobs::progress(job, &status.conditions), suspension(snapshot, batch)) {
         (JobState::Complete, _) if stage == Stage::Plan => planning(),
+        _ if stage != Stage::Plan && batch.spec.model.is_some() && workers.left_output_incomplete(status.shards) => {
+            let why = "files were removed from the output while the job ran; create the job again to fill them in";
+            JobState::Failed("OutputIncomplete", why.into())
+        }
         (ended, _) if ended.has_ended() => ended,
         // Backups may have finished the shards whose first workers still run.
         _ if stage != Stage::Plan && status.completed_shards == status.shards => JobState::Complete,

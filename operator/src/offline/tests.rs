@@ -107,6 +107,16 @@ fn status_adds_up_finished_and_running_shards() {
 }
 
 #[test]
+fn a_job_is_not_complete_if_no_worker_found_the_output_whole() {
+    let ended = |last: &str| {
+        let first = pod("first", "b-batch", 0, &exited(0, r#"{"rows": 5}"#));
+        [batch(OURS, ""), job("b-batch", 2), first, pod("last", "b-batch", 1, &exited(0, last))]
+    };
+    check(&ended(r#"{"rows": 9, "isWhole": true}"#), |it| assert_eq!(it.progress, JobState::Complete));
+    check(&ended(r#"{"rows": 4}"#), |it| assert!(matches!(it.progress, JobState::Failed("OutputIncomplete", _))));
+}
+
+#[test]
 fn the_deadline_does_not_run_while_the_job_is_suspended() {
     let job = |fields: &str| [batch(&format!("{OURS}, {fields}"), "startTime: '2030-01-01T00:00:00Z'")];
     check(&job("activeDeadlineSeconds: 601"), |it| assert!(it.runs));

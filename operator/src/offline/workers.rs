@@ -54,6 +54,15 @@ impl<'a> Workers<'a> {
         self.regular.iter().find_map(|pod| last_report(pod))
     }
 
+    /// Returns true if every shard has reported its end, and none found the output whole. The last one always does,
+    /// unless what the others wrote has been removed.
+    pub fn left_output_incomplete(&self, shards: i32) -> bool {
+        let reports: Vec<(_, ShardProgress)> =
+            self.all().filter_map(|pod| Some((shard(pod), last_report(pod)?))).collect();
+        let reported: BTreeSet<_> = reports.iter().map(|(shard, _)| shard).collect();
+        reported.len() == shards as usize && reports.iter().all(|(_, report)| !report.is_whole)
+    }
+
     pub fn count_into(&self, status: &mut OfflineInferenceStatus, context: &Context) {
         let mut by_shard = BTreeMap::<_, ShardProgress>::new();
         for pod in self.all() {

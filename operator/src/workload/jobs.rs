@@ -33,7 +33,8 @@ pub fn progress(job: Option<&Job>, owner_conditions: &[Condition]) -> JobState {
     let end = of_owner.chain(of_job).find_map(|condition| match condition {
         ("Complete", "True", ..) => Some(JobState::Complete),
         ("Failed", "True", reason, message) => {
-            let known = ["WorkerFailed", "DeadlineExceeded"].into_iter().find(|known| *known == reason);
+            let known =
+                ["WorkerFailed", "DeadlineExceeded", "OutputIncomplete"].into_iter().find(|known| *known == reason);
             Some(JobState::Failed(known.unwrap_or("JobFailed"), message.into()))
         }
         _ => None,

@@ -5,17 +5,19 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{Options, input::Input};
-use crate::model::hex;
+use super::Options;
+use crate::{model::hex, storage::Entry};
 
 /// The format version covers the manifest, the names of the other files, and the rule by which chunks are cut.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Format {
     Jsonl,
     Parquet,
+    /// Answers to the requests in a file for OpenAI's Batch API
+    Openai,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -38,7 +40,7 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    pub fn new(options: &Options, model_sha256: String, input_sha256: String) -> Self {
+    pub fn new(options: &Options, format: Format, model_sha256: String, input_sha256: String) -> Self {
         Self {
             version: VERSION,
             model: without_credentials(&options.model.model),
@@ -51,9 +53,17 @@ impl Manifest {
             query_column: options.query_column.clone(),
             keep: options.keep.clone(),
             encoding: options.encoding.map(|encoding| encoding.name().into()),
-            format: options.format,
+            format,
             rows_per_part: options.rows_per_part,
         }
+    }
+
+    pub fn is_version_1(&self) -> bool {
+        self.version == 1
+    }
+
+    pub fn model(&self) -> String {
+        self.model.clone()
     }
 
     /// Returns a digest that is the same for every shard of a job, wherever each finds the model and the input.
@@ -72,8 +82,7 @@ impl Manifest {
     }
 
     /// Fails, naming the difference, unless this job can resume from the stored one.
-    pub fn check_against(&self, stored: &[u8]) -> Result<()> {
-        let old: Self = parse(stored)?;
+    pub fn check_against(&self, old: &Self) -> Result<()> {
         ensure!(
             self.model_sha256 == old.model_sha256,
             "it holds the results of another model, or of other files from {}",
@@ -102,29 +111,42 @@ impl Manifest {
 #[serde(rename_all = "camelCase")]
 pub struct Listing {
     version: u32,
+    /// Version 1 did not record where the input was.
+    input: Option<String>,
     input_sha256: String,
     files: Vec<String>,
 }
 
 impl Listing {
-    pub fn new(files: Vec<String>, input_sha256: String) -> Self {
-        Self { version: VERSION, input_sha256, files }
+    pub fn new(input: &str, files: &[Entry], input_sha256: String) -> Self {
+        let files = files.iter().map(|file| file.name.clone()).collect();
+        Self { version: VERSION, input: Some(input.into()), input_sha256, files }
     }
 
     /// Fails unless this listing's job can resume from the results that the manifest describes.
-    pub fn check_against(&self, manifest: &[u8]) -> Result<()> {
-        parse::<Manifest>(manifest)?.check_input(&self.input_sha256)
+    pub fn check_against(&self, manifest: &Manifest) -> Result<()> {
+        manifest.check_input(&self.input_sha256)
     }
 
-    /// Drops from the input the files that were added after the listing, and returns the fingerprint.
-    pub fn narrow(self, input: &mut Input) -> Result<String> {
-        input.files.retain(|file| self.files.binary_search(&file.name).is_ok());
-        ensure!(
-            input.fingerprint()? == self.input_sha256,
-            "a file of {} has changed or gone since the job was planned",
-            input.store
-        );
-        Ok(self.input_sha256)
+    /// Drops the files that were added to the input after the listing.
+    pub fn narrow(&self, files: &mut Vec<Entry>, input: &str) -> Result<()> {
+        let added = files.extract_if(.., |file| self.files.binary_search(&file.name).is_err()).count();
+        let is_elsewhere =
+            self.input.as_ref().is_some_and(|it| it.trim_end_matches('/') != input.trim_end_matches('/'));
+        ensure!(files.len() == self.files.len() && !(is_elsewhere && added > 0), "{}", self.mismatch(input));
+        Ok(())
+    }
+
+    pub fn check_fingerprint(&self, sha256: &str, input: &str) -> Result<()> {
+        ensure!(self.input_sha256 == sha256, "{}", self.mismatch(input));
+        Ok(())
+    }
+
+    fn mismatch(&self, input: &str) -> String {
+        match self.input.as_ref().filter(|planned| *planned != input) {
+            Some(planned) => format!("another job, over {planned}, has been planned in this output folder"),
+            None => format!("a file of {input} has changed or gone since the job was planned"),
+        }
     }
 }
 

@@ -2,15 +2,20 @@
 //!
 //! The input is cut into chunks by a rule that depends on nothing else. Each chunk's results go
 //! into one file whose name says which chunk it is, and that file appears whole or not at all. So
-//! a rerun, or another worker, knows what is done by listing the output.
+//! a rerun, or another worker, knows what is done by comparing the output with the input.
 
+mod columns;
+mod finish;
 mod input;
+mod json;
 mod manifest;
+mod openai;
 mod output;
 mod pipeline;
 mod plan;
 mod progress;
 mod row;
+mod schema;
 
 use std::{net::SocketAddr, path::PathBuf};
 
@@ -49,9 +54,9 @@ pub struct Options {
     /// An input field to copy to the output; may be repeated [default: all of them]
     #[arg(long)]
     keep: Vec<String>,
-    /// The form of the output
-    #[arg(long, value_enum, ignore_case = true, default_value = "jsonl")]
-    format: Format,
+    /// The form of the output [default: openai if the input is OpenAI's requests, and otherwise jsonl]
+    #[arg(long, value_enum, ignore_case = true)]
+    format: Option<Format>,
     /// The encoding of text files that are neither UTF-8 nor UTF-16, such as windows-1252
     #[arg(long, value_parser = input::encoding)]
     encoding: Option<&'static encoding_rs::Encoding>,
@@ -124,26 +129,31 @@ fn job(options: &Options, component: &Component, reports: watch::Sender<ShardPro
     let source = Store::open(&options.input, Access { purpose: "INPUT", endpoint: options.input_endpoint.as_deref() })?;
     let destination =
         Store::open(&options.output, Access { purpose: "OUTPUT", endpoint: options.output_endpoint.as_deref() })?;
-    let mut input = Input::list(source, &destination, options)?;
-    let output = Output::open(destination, options)?;
+    ensure!(destination.stat("")?.is_none(), "the output must be a folder, and {destination} is a file");
     if options.plan {
-        return report(options, &plan::plan(options, &input, &output)?);
+        let input = Input::list(source, &destination, None, options)?;
+        return report(options, &plan::plan(options, &input, &destination)?);
     }
-    let fingerprint = match output.listing()? {
-        Some(listing) => listing.narrow(&mut input)?,
-        None => input.fingerprint()?,
-    };
+    let listing = output::listing(&destination)?;
+    let input = Input::list(source, &destination, listing.as_ref(), options)?;
+    let fingerprint = input.fingerprint()?;
+    listing.iter().try_for_each(|listing| listing.check_fingerprint(&fingerprint, &options.input))?;
     let engine = Engine::start(&options.model, None, options.overrides, component)?;
-    let manifest = Manifest::new(options, engine.model.fingerprint()?, fingerprint);
-    output.claim(&manifest)?;
+    let manifest = Manifest::new(options, input.format, engine.model.fingerprint()?, fingerprint.clone());
+    let output = Output::open(destination, manifest, listing.as_ref(), &input)?;
     component.set_ready(true);
 
-    let tally = Pipeline { options, engine: &engine, input: &input, output: &output }.run(component, reports)?;
-    let whole = output.finish_shard(&manifest, tally)?;
+    let counter =
+        component.counter("gleaner_server_batch_rows_total", "Rows that this run has worked on.", &["outcome"]);
+    let pipeline = Pipeline { options, engine: &engine, input: &input, output: &output, counter };
+    let own = pipeline.run(options.shard, reports)?;
+    let tally = own.tally;
+    let whole = finish::whole_tally(&pipeline, own)?;
     let Tally { rows, rejected } = whole.unwrap_or(tally);
-    let rejections =
-        format!("{rejected} of {rows} rows were rejected; the reasons are in {}", output.describe("rejected-*.jsonl"));
+    let reasons = output.store.describe(&format!("{}*.jsonl", output::REJECTED));
+    let rejections = format!("{rejected} of {rows} rows were rejected; the reasons are in {reasons}");
     if whole.is_some() {
+        input.check_fingerprint(&fingerprint)?;
         ensure!(rows > 0, "{} has no rows", options.input);
         let limit = options.max_rejected;
         ensure!(rejected as f64 <= rows as f64 * limit / 100.0, "{rejections}. That is over --max-rejected {limit}%");

@@ -5,20 +5,24 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use anyhow::{Context, Result, anyhow};
 use gleaner_policy::fleet::shards::Layout;
-use gleaner_telemetry::{Component, reports::ShardProgress};
+use gleaner_telemetry::reports::ShardProgress;
+use prometheus::CounterVec;
 use tokio::sync::watch;
 
 use super::{
     Options,
     input::Input,
-    output::{Answered, ChunkId, Output, Prediction, Rejection, Tally},
+    manifest::Format,
+    openai::{self, Request},
+    output::{Answered, ChunkId, Chunks, Output, Prediction, Rejection, ShardRecord, Tally},
     progress::Progress,
     row::{Row, Rows},
+    schema,
 };
 use crate::{
     engine::{Engine, Pending, cores},
-    failure::{self, Failure},
-    model::{Answer, Item, Task},
+    failure::{self, Failure, require},
+    model::{Item, Task},
 };
 
 /// A chunk ends at `--rows-per-part`, or with the row that takes it past this. Changing it changes
@@ -35,41 +39,54 @@ pub struct Pipeline<'a> {
     pub engine: &'a Engine,
     pub input: &'a Input<'a>,
     pub output: &'a Output<'a>,
+    pub counter: CounterVec,
+}
+
+/// Holds the answers that a row waits for. Only one of OpenAI's requests can have several.
+struct Queued {
+    answers: Vec<Pending>,
+    tokens: usize,
+    dimensions: Option<usize>,
 }
 
 enum Message {
     /// Reports a chunk that needs no work, with its size in bytes.
     Skip(Tally, f64),
     /// Carries some rows of a chunk, with the mean size of a row in bytes.
-    Group(ChunkId, Vec<(Row, failure::Result<Pending>)>, f64),
+    Group(ChunkId, Vec<(Row, failure::Result<Queued>)>, f64),
     EndOfChunk(ChunkId),
 }
 
 impl Pipeline<'_> {
-    pub fn run(&self, component: &Component, reports: watch::Sender<ShardProgress>) -> Result<Tally> {
-        let Options { shard, shards, .. } = *self.options;
+    /// Does whatever is left to do of a shard, and records it as finished.
+    pub fn run(&self, shard: u32, reports: watch::Sender<ShardProgress>) -> Result<ShardRecord> {
+        let shards = self.options.shards;
+        let chunks = Chunks::open(self.output)?;
         let bytes = |table| self.input.table_bytes(table);
         let layout = Layout::new((0..self.input.tables()).map(bytes), shards);
         let tables: Vec<_> = (0..self.input.tables()).filter(|table| layout.reads(shard, *table)).collect();
         let is_ours = |chunk: ChunkId| layout.owner(chunk.table, chunk.index) == shard;
         let own_bytes = (0..self.input.tables()).map(bytes).sum::<u64>() / u64::from(shards);
-        let progress = Progress::new(tables.iter().copied().map(bytes).sum(), own_bytes, component, reports)?;
+        let progress =
+            Progress::new(tables.iter().copied().map(bytes).sum(), own_bytes, self.counter.clone(), reports)?;
 
         // The more rows wait, the better the engine can batch them by length.
         let (sender, receiver) = sync_channel(8 + cores() / 2);
-        std::thread::scope(|scope| {
-            let collector = scope.spawn(|| self.collect(receiver, progress));
+        let tally = std::thread::scope(|scope| {
+            let collector = scope.spawn(|| self.collect(&chunks, receiver, progress));
             let mut is_first = true;
-            let fed = tables.iter().try_for_each(|table| self.feed(*table, is_ours, &mut is_first, &sender));
+            let fed = tables.iter().try_for_each(|table| self.feed(&chunks, *table, is_ours, &mut is_first, &sender));
             drop(sender);
             // If both failed, the collector's failure is what stopped the feeder.
             let tally = collector.join().map_err(|_| anyhow!("the collector panicked"))??;
             fed.map(|()| tally)
-        })
+        })?;
+        self.output.record_shard(shard, shards, tally, chunks.into_stamps())
     }
 
     fn feed(
         &self,
+        chunks: &Chunks,
         table: usize,
         is_ours: impl Fn(ChunkId) -> bool,
         is_first: &mut bool,
@@ -77,9 +94,14 @@ impl Pipeline<'_> {
     ) -> Result<()> {
         let send = |step| steps.send(step).map_err(|_| anyhow!("the collector has stopped"));
         let mut consumed = self.input.consumed();
-        let mut rows = self.input.rows(table)?;
+        // A change is looked for after each read, and before any error of that read, which the change may have caused.
+        let file = self.input.files.get(table).filter(|_| !self.input.is_images());
+        let check_unchanged = || file.map_or(Ok(()), |file| self.input.check_unchanged(file));
+        let rows = self.input.rows(table);
+        let mut rows = check_unchanged().and(rows)?;
         for id in (0..).map(|index| ChunkId { table, index }) {
-            let chunk = next_chunk(&mut rows, self.options)?;
+            let chunk = next_chunk(&mut rows, self.options);
+            let chunk = check_unchanged().and(chunk)?;
             let count = chunk.len();
             let bytes = (self.input.consumed() - std::mem::replace(&mut consumed, self.input.consumed())) as f64;
             if count == 0 {
@@ -90,7 +112,7 @@ impl Pipeline<'_> {
             }
             if !is_ours(id) {
                 send(Message::Skip(Tally::default(), bytes))?;
-            } else if let Some(rejected) = self.output.done_before(id, count)? {
+            } else if let Some(rejected) = chunks.done_before(id, &chunk)? {
                 send(Message::Skip(Tally { rows: count as u64, rejected }, bytes))?;
             } else {
                 let mut chunk = chunk.into_iter();
@@ -108,16 +130,30 @@ impl Pipeline<'_> {
         Ok(())
     }
 
-    fn queue(&self, table: usize, mut rows: Vec<Row>) -> Result<Vec<(Row, failure::Result<Pending>)>> {
+    fn queue(&self, table: usize, mut rows: Vec<Row>) -> Result<Vec<(Row, failure::Result<Queued>)>> {
         if self.input.is_images() {
             self.fetch_images(table, &mut rows)?;
         }
         let queued = rows.into_iter().map(|mut row| {
-            let pending =
-                self.item(&mut row).and_then(|item| self.engine.submit(vec![item], std::time::Instant::now()));
-            (row, pending.map(|mut pending| pending.remove(0)))
+            let queued = self.submit(&mut row);
+            (row, queued)
         });
         Ok(queued.collect())
+    }
+
+    fn submit(&self, row: &mut Row) -> failure::Result<Queued> {
+        let fields = row.fields.as_ref().map_err(Failure::bad_input)?;
+        if self.input.format == Format::Parquet {
+            schema::check_row(fields, self.input.columns).map_err(Failure::BadInput)?;
+        }
+        let (items, dimensions) = if self.input.format == Format::Openai {
+            let Request { texts, dimensions, .. } = Request::parse(fields).map_err(Failure::BadInput)?;
+            (texts.iter().map(|text| self.engine.model.text(text, None)).collect::<failure::Result<_>>()?, dimensions)
+        } else {
+            (vec![self.item(row)?], None)
+        };
+        let tokens = items.iter().map(Item::length).sum();
+        Ok(Queued { answers: self.engine.submit(items, std::time::Instant::now())?, tokens, dimensions })
     }
 
     /// Fetches images in parallel, since each is a round trip to S3. A file that cannot be fetched is no fault of its
@@ -128,7 +164,7 @@ impl Pipeline<'_> {
             if file.size <= MAX_IMAGE_BYTES {
                 row.image = Some(self.input.store.read(file)?.into());
             }
-            Ok(())
+            self.input.check_unchanged(file)
         };
         std::thread::scope(|scope| {
             let fetches: Vec<_> = rows.iter_mut().map(|row| scope.spawn(|| fetch(row))).collect();
@@ -138,7 +174,6 @@ impl Pipeline<'_> {
 
     fn item(&self, row: &mut Row) -> failure::Result<Item> {
         let model = &self.engine.model;
-        let fields = row.fields.as_ref().map_err(Failure::bad_input)?;
         if self.input.is_images() {
             return model.image(
                 row.image
@@ -146,58 +181,77 @@ impl Pipeline<'_> {
                     .ok_or_else(|| Failure::TooLarge(format!("it is over the limit of {MAX_IMAGE_BYTES} bytes")))?,
             );
         }
-        let query = (model.task == Task::Reranking).then(|| fields.text(&self.options.query_column)).transpose();
+        let fields = row.readable();
+        let query = self.input.columns.query.map(|column| fields.text(column)).transpose();
         model.text(
             &fields.text(&self.options.column).map_err(Failure::BadInput)?,
             query.map_err(Failure::BadInput)?.as_deref(),
         )
     }
 
-    fn collect(&self, steps: Receiver<Message>, mut progress: Progress) -> Result<Tally> {
+    fn collect(&self, chunks: &Chunks, steps: Receiver<Message>, mut progress: Progress) -> Result<Tally> {
         let mut answered = Vec::new();
         let mut rejections = Vec::new();
         for step in steps {
             match step {
                 Message::Skip(tally, bytes) => progress.skip(tally, bytes),
                 Message::Group(id, rows, bytes) => {
-                    for (row, pending) in rows {
-                        let outcome = self.settle(id.table, row, pending.and_then(Pending::wait_blocking))?;
+                    for (row, queued) in rows {
+                        let outcome = self.settle(id.table, row, queued.and_then(|queued| self.predict(queued)))?;
                         progress.count_row(outcome.is_err(), bytes);
                         outcome.map(|row| answered.push(row)).unwrap_or_else(|rejection| rejections.push(rejection));
                     }
                 }
                 Message::EndOfChunk(id) => {
-                    self.output.write_chunk(id, &std::mem::take(&mut answered), &std::mem::take(&mut rejections))?;
+                    chunks.write(id, &std::mem::take(&mut answered), &std::mem::take(&mut rejections))?;
                 }
             }
         }
         Ok(progress.tally)
     }
 
-    /// Turns the engine's answer into a result or a rejection. Only a fault of the row rejects it. Any other, such as a
-    /// lack of memory, stops the run, so that a rerun tries the row again.
-    fn settle(&self, table: usize, row: Row, answer: failure::Result<Answer>) -> Result<Result<Answered, Rejection>> {
-        let file = || self.input.store.describe(&self.input.file_of(table, &row).name);
-        let reject = |reason: String| {
-            Ok(Err(Rejection { file: file(), line: Some(row.line).filter(|_| !self.input.is_images()), reason }))
-        };
-        let values = match answer {
-            Ok(answer) if answer.values.iter().all(|value| value.is_finite()) => answer.values,
-            Ok(_) => return reject("the model's result is not a number".into()),
-            Err(Failure::BadInput(reason) | Failure::TooLarge(reason)) => return reject(reason),
-            Err(failure) => {
-                return Err(failure).with_context(|| format!("the model failed on row {} of {}", row.line, file()));
-            }
-        };
-        let prediction = match self.engine.model.task {
+    fn predict(&self, Queued { answers, tokens, dimensions }: Queued) -> failure::Result<Prediction> {
+        let answers = answers.into_iter().map(|answer| answer.wait_blocking().map(|answer| answer.values));
+        let mut vectors = answers.collect::<failure::Result<Vec<_>>>()?;
+        require!(vectors.iter().flatten().all(|value| value.is_finite()), "the model's result is not a number");
+        if self.input.format == Format::Openai {
+            let width = vectors[0].len();
+            require!(dimensions.is_none_or(|asked| asked == width), "this model's embeddings have {width} dimensions");
+            return Ok(Prediction::Response { vectors, tokens });
+        }
+        let values = vectors.remove(0);
+        Ok(match self.engine.model.task {
             Task::Embedding => Prediction::Embedding(values),
             Task::Reranking => Prediction::Score(values[0]),
             _ => {
                 let (label, score) = self.engine.model.top_label(&values);
                 Prediction::Label(label, score)
             }
-        };
-        Ok(Ok(Answered { fields: row.fields.unwrap_or_default(), typed: row.typed, prediction }))
+        })
+    }
+
+    /// Turns the outcome for a row into a result or a rejection. Only a fault of the row rejects it. Any other, such as
+    /// a lack of memory, stops the run, so that a rerun tries the row again.
+    fn settle(
+        &self,
+        table: usize,
+        row: Row,
+        outcome: failure::Result<Prediction>,
+    ) -> Result<Result<Answered, Rejection>> {
+        let file = || self.input.store.describe(&self.input.file_of(table, &row).name);
+        match outcome {
+            Ok(prediction) => Ok(Ok(Answered { row, prediction })),
+            Err(Failure::BadInput(reason) | Failure::TooLarge(reason)) => {
+                let openai = (self.input.format == Format::Openai).then(|| openai::refusal(table, &row, &reason));
+                Ok(Err(Rejection {
+                    file: file(),
+                    line: Some(row.line).filter(|_| !self.input.is_images()),
+                    reason,
+                    openai,
+                }))
+            }
+            Err(failure) => Err(failure).with_context(|| format!("the model failed on row {} of {}", row.line, file())),
+        }
     }
 }
 

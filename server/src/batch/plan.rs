@@ -3,18 +3,16 @@
 use anyhow::Result;
 use gleaner_telemetry::reports::BatchPlan;
 
-use super::{Options, input::Input, manifest::Listing, output::Output, pipeline};
+use super::{Options, input::Input, manifest::Listing, output, pipeline};
+use crate::storage::Store;
 
 /// Checks the input and the output, and fixes which files the job covers.
-pub fn plan(options: &Options, input: &Input, output: &Output) -> Result<BatchPlan> {
+pub fn plan(options: &Options, input: &Input, destination: &Store) -> Result<BatchPlan> {
     let first = pipeline::next_chunk(&mut input.rows(0)?, options)?;
     input.check_columns(0, &first)?;
     let total: u64 = (0..input.tables()).map(|table| input.table_bytes(table)).sum();
     let chunks = total.div_ceil(input.consumed().max(1)).max(input.tables() as u64);
-    output.keep_listing(&Listing::new(
-        input.files.iter().map(|file| file.name.clone()).collect(),
-        input.fingerprint()?,
-    ))?;
+    output::keep_listing(destination, &Listing::new(&options.input, &input.files, input.fingerprint()?))?;
     println!("{} files, in about {chunks} parts", input.files.len());
     Ok(BatchPlan { chunks })
 }

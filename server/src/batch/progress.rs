@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use gleaner_telemetry::{Component, reports::ShardProgress};
+use gleaner_telemetry::reports::ShardProgress;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use prometheus::CounterVec;
 use tokio::sync::watch;
@@ -34,12 +34,10 @@ impl Progress {
     pub fn new(
         total_bytes: u64,
         own_bytes: u64,
-        component: &Component,
+        rows: CounterVec,
         reports: watch::Sender<ShardProgress>,
     ) -> anyhow::Result<Self> {
         let bar = ProgressBar::new(BAR_STEPS).with_style(ProgressStyle::with_template("{wide_bar} {msg}")?);
-        let rows =
-            component.counter("gleaner_server_batch_rows_total", "Rows that this run has worked on.", &["outcome"]);
         let start = Instant::now();
         let total_bytes = total_bytes.max(1) as f64;
         Ok(Self {

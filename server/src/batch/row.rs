@@ -1,17 +1,8 @@
 //! A row of the input, whatever file it came from.
 
-use std::fmt;
-
 use arrow_array::RecordBatch;
 use bytes::Bytes;
-use serde::{
-    Deserialize, Deserializer,
-    de::{MapAccess, Visitor},
-};
-use serde_json::value::RawValue;
 
-/// A row with more bytes than this is rejected, and is never held whole.
-pub const MAX_ROW_BYTES: usize = 16 << 20;
 pub const NOT_UTF8: &str =
     "it is not UTF-8; save the file as UTF-8, or name its encoding, as in --encoding windows-1252";
 
@@ -36,26 +27,33 @@ impl Row {
     pub fn new(line: u64, size: usize, fields: Result<Fields, String>) -> Self {
         Self { line, fields, size, typed: None, image: None }
     }
+
+    /// Returns the fields, of which a row that cannot be read has none.
+    pub fn readable(&self) -> &Fields {
+        static NONE: Fields = Fields(Vec::new());
+        self.fields.as_ref().unwrap_or(&NONE)
+    }
 }
 
-/// Holds a row's fields in their order, each as its original JSON, so that no number loses digits.
+/// Holds a row's fields in their order, each as a name and JSON. A field that the job does not use may be left null.
 #[derive(Debug, Default)]
-pub struct Fields(pub Vec<(String, Box<RawValue>)>);
+pub struct Fields(pub Vec<(String, String)>);
 
 impl Fields {
-    pub fn push(&mut self, name: &str, value: &str) {
-        self.0.push((name.into(), serde_json::value::to_raw_value(value).expect("a string is valid JSON")));
-    }
-
     pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
         self.0.iter().map(|(name, _)| name.as_str())
+    }
+
+    /// Returns the JSON of the field that has exactly this name.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.iter().find(|(own, _)| own == name).map(|(_, json)| json.as_str())
     }
 
     pub fn text(&self, column: &str) -> Result<String, String> {
         let names = || self.names().take(20).collect::<Vec<_>>();
         let index = find_column(self.names(), column)
             .ok_or_else(|| format!("it has no field {column:?}, only {:?}", names()))?;
-        let json = self.0[index].1.get();
+        let json = &self.0[index].1;
         serde_json::from_str(json).map_err(|error| match json.as_bytes()[0] {
             b'"' => format!("its {column:?} is not valid text: {error}"),
             _ => format!("its {column:?} is {json:.40}, which is not text"),
@@ -70,25 +68,4 @@ pub fn find_column<'a>(names: impl Iterator<Item = &'a str> + Clone, column: &st
         let mut alike = names.enumerate().filter(|(_, name)| name.trim().to_lowercase() == column);
         alike.next().filter(|_| alike.next().is_none()).map(|(index, _)| index)
     })
-}
-
-impl<'de> Deserialize<'de> for Fields {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self::default())
-    }
-}
-
-impl<'de> Visitor<'de> for Fields {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a JSON object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(field) = map.next_entry()? {
-            self.0.push(field);
-        }
-        Ok(self)
-    }
 }

@@ -1,5 +1,6 @@
 //! Files on disk, on S3 and on web servers. Everything here blocks, so call it only on threads that may block.
 
+mod retry;
 mod s3;
 mod store;
 pub mod web;
@@ -9,6 +10,7 @@ use std::{io::Read, path::Path};
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
 pub use store::Store;
+use tempfile::NamedTempFile;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
@@ -47,8 +49,17 @@ fn variable(name: &str) -> Option<String> {
 pub const DRAFT_PREFIX: &str = ".draft-";
 
 /// Writes a file so that it appears whole and on disk, or not at all.
-pub fn write_atomically(path: &Path, mut content: impl Read) -> anyhow::Result<()> {
-    let mut write = || {
+pub fn write_atomically(path: &Path, content: impl Read) -> anyhow::Result<()> {
+    write_draft(path, content, |draft| Ok(draft.persist(path)?)).map(drop)
+}
+
+/// Writes a file under a temporary name, which `publish` changes to `path`.
+fn write_draft<T>(
+    path: &Path,
+    mut content: impl Read,
+    publish: impl FnOnce(NamedTempFile) -> std::io::Result<T>,
+) -> anyhow::Result<T> {
+    let write = || {
         use std::os::unix::fs::PermissionsExt;
         let folder = path.parent().unwrap_or(Path::new("."));
         std::fs::create_dir_all(folder)?;
@@ -56,8 +67,8 @@ pub fn write_atomically(path: &Path, mut content: impl Read) -> anyhow::Result<(
         let mut draft = tempfile::Builder::new().prefix(DRAFT_PREFIX).permissions(readable).tempfile_in(folder)?;
         std::io::copy(&mut content, &mut draft)?;
         draft.as_file().sync_all()?;
-        draft.persist(path)?;
-        std::fs::File::open(folder)?.sync_all()
+        let published = publish(draft)?;
+        std::fs::File::open(folder)?.sync_all().map(|()| published)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

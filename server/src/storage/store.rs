@@ -3,7 +3,7 @@
 use std::{
     fmt,
     fs::{File, Metadata},
-    io::{ErrorKind, Read},
+    io::{ErrorKind, Read, Seek, SeekFrom},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 
-use super::{Access, DRAFT_PREFIX, Entry, s3::Bucket, write_atomically};
+use super::{Access, DRAFT_PREFIX, Entry, s3::Bucket, write_draft};
 
 /// A tree deeper than this is taken to be a loop of symbolic links.
 const MAX_DEPTH: usize = 32;
@@ -42,6 +42,44 @@ impl Store {
             Some((scheme, _)) => bail!("{location}: {scheme}:// is not supported here; give a path or s3://"),
         };
         Ok(Self { location: location.into(), backend })
+    }
+
+    /// Returns the folder that holds this one, and this one's name in it.
+    pub fn parent(&self) -> Option<(Self, String)> {
+        match &self.backend {
+            Backend::Disk(root) => {
+                let root = root.canonicalize().ok()?;
+                let parent = root.parent()?;
+                let store = Self { location: parent.display().to_string(), backend: Backend::Disk(parent.into()) };
+                Some((store, root.file_name()?.to_string_lossy().into()))
+            }
+            Backend::S3(_) => {
+                let (parent, name) = self.location.strip_prefix("s3://")?.trim_end_matches('/').rsplit_once('/')?;
+                Some((self.at(&format!("s3://{parent}")).ok()?, name.into()))
+            }
+        }
+    }
+
+    pub fn folder(&self, name: &str) -> Result<Self> {
+        self.at(&self.describe(name))
+    }
+
+    /// Returns another location on the same disk, or in the same bucket.
+    fn at(&self, location: &str) -> Result<Self> {
+        let backend = match &self.backend {
+            Backend::Disk(_) => Backend::Disk(location.trim_start_matches("file://").into()),
+            Backend::S3(bucket) => Backend::S3(bucket.with_prefix(location.splitn(4, '/').nth(3).unwrap_or_default())?),
+        };
+        Ok(Self { location: location.into(), backend })
+    }
+
+    /// Returns a copy that does not wait out an outage, for a caller that has something to fall back on.
+    pub fn without_waiting(&self) -> Self {
+        let mut store = self.clone();
+        if let Backend::S3(bucket) = &mut store.backend {
+            bucket.outage_limit = std::time::Duration::from_secs(1);
+        }
+        store
     }
 
     /// Returns a file's full location, for messages.
@@ -85,10 +123,18 @@ impl Store {
     }
 
     pub fn reader(&self, entry: &Entry) -> Result<Box<dyn Read + Send>> {
+        self.reader_from(entry, 0)
+    }
+
+    pub fn reader_from(&self, entry: &Entry, offset: u64) -> Result<Box<dyn Read + Send>> {
         let failed = || format!("cannot read {}", self.describe(&entry.name));
         Ok(match &self.backend {
-            Backend::S3(bucket) => Box::new(bucket.open_entry(entry).with_context(failed)?),
-            Backend::Disk(root) => Box::new(File::open(join(root, &entry.name)).with_context(failed)?),
+            Backend::S3(bucket) => Box::new(bucket.open_entry(entry, offset).with_context(failed)?),
+            Backend::Disk(root) => {
+                let mut file = File::open(join(root, &entry.name)).with_context(failed)?;
+                file.seek(SeekFrom::Start(offset)).with_context(failed)?;
+                Box::new(file)
+            }
         })
     }
 
@@ -101,13 +147,47 @@ impl Store {
     }
 
     /// Writes a file so that it appears whole, or not at all.
-    pub fn write(&self, name: &str, content: Bytes) -> Result<()> {
+    pub fn write(&self, name: &str, content: Bytes) -> Result<Entry> {
         match &self.backend {
             Backend::S3(bucket) => {
                 bucket.write(name, content).with_context(|| format!("cannot write {}", self.describe(name)))
             }
-            Backend::Disk(root) => write_atomically(&root.join(name), &content[..]),
+            Backend::Disk(root) => {
+                let path = root.join(name);
+                let metadata = write_draft(&path, &content[..], |draft| draft.persist(&path)?.metadata())?;
+                Ok(disk_entry(name.into(), &metadata))
+            }
         }
+    }
+
+    /// Writes a file unless it exists. Of several writers at once, only one's content is stored.
+    pub fn create(&self, name: &str, content: Bytes) -> Result<()> {
+        match &self.backend {
+            Backend::S3(bucket) => {
+                bucket.create(name, content).with_context(|| format!("cannot write {}", self.describe(name)))
+            }
+            Backend::Disk(root) => {
+                let path = root.join(name);
+                write_draft(&path, &content[..], |draft| match draft.persist_noclobber(&path) {
+                    Err(refusal) if refusal.error.kind() == ErrorKind::AlreadyExists || path.exists() => Ok(()),
+                    // A mounted bucket may have neither an exclusive rename nor links.
+                    Err(refusal) => Ok(refusal.file.persist(&path).map(drop)?),
+                    Ok(_) => Ok(()),
+                })
+            }
+        }
+    }
+
+    /// Removes a file, if it exists.
+    pub fn remove(&self, name: &str) -> Result<()> {
+        let removed = match &self.backend {
+            Backend::S3(bucket) => bucket.remove(name),
+            Backend::Disk(root) => match std::fs::remove_file(root.join(name)) {
+                Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
+                _ => Ok(()),
+            },
+        };
+        removed.with_context(|| format!("cannot remove {}", self.describe(name)))
     }
 
     /// Removes the temporary files that killed writers left. This is safe only once nobody is writing.

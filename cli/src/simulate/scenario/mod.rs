@@ -117,7 +117,9 @@ impl Scenario {
         let (curves_name, curves) = open(&file.curves).with_context(|| at(&["curves"]))?;
         let (trace_name, trace) = open(&file.trace).with_context(|| at(&["trace"]))?;
         let curves = parse_curves(&curves_name, &curves)?;
-        let traces = traces::parse(&trace_name, &trace)?;
+        let wanted = Vec::from_iter(file.services.iter().map(|it| it.trace.as_ref().unwrap_or(&it.name).as_str()));
+        let (traces, warnings) = traces::parse(&trace_name, &trace, &wanted)?;
+        warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
 
         let mut services: Vec<Service> = Vec::new();
         for written in &file.services {
@@ -228,16 +230,30 @@ fn parse_curves(name: &str, text: &str) -> Result<Curves> {
     let gpu = table.column(&["gpu"])?;
     let rate = table.column(&["requests_per_s", "rate"])?;
     let watts = table.column(&["server_gpu_watts", "watts"])?;
+    let rates = table.numbers(rate, &[], &[watts]);
+    let powers = table.numbers(watts, &["W"], &[rate]);
     let mut curves = Curves::new();
+    let mut spellings = BTreeMap::new();
     for row in &table.rows {
-        let key = [table.text(row, policy)?, table.text(row, model)?, table.text(row, gpu)?].map(str::to_lowercase);
+        let key = [policy, model, gpu].map(|column| row.cells[column].to_lowercase());
         let is_known = ["default", "dvfs", "scale"].contains(&key[0].as_str());
         ensure!(is_known, "{}: the policy {:?} is not default, dvfs or scale", table.at(row), key[0]);
-        let point = (table.number(row, rate)?, table.number(row, watts)?);
+        for (column, name) in [(model, &key[1]), (gpu, &key[2])] {
+            let other = spellings.entry((column, table::key(name))).or_insert_with(|| name.clone());
+            ensure!(other == name, "{}: it has both {other:?} and {name:?}; spell a name one way", table.at(row));
+        }
+        let point = (rates.get(row)?, powers.get(row)?);
         ensure!(point.1 < 1e8, "{}: no server draws {} W", table.at(row), point.1);
         curves.entry(key).or_default().push(point);
     }
-    curves.values_mut().for_each(|points| points.sort_by(|a, b| a.0.total_cmp(&b.0)));
+    for ([policy, model, gpu], points) in &mut curves {
+        points.sort_by(|a, b| a.0.total_cmp(&b.0));
+        if points.len() == 1 {
+            eprintln!(
+                "warning: {name}: the {policy} curve of {model} on {gpu} has only one point; is a name mistyped?"
+            );
+        }
+    }
     Ok(curves)
 }
 
@@ -246,5 +262,5 @@ fn read(path: &Path) -> Result<String> {
     let read = fs::File::open(path).and_then(|file| file.take(MOST_FILE_BYTES + 1).read_to_end(&mut bytes));
     read.with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(bytes.len() as u64 <= MOST_FILE_BYTES, "{} has more than 64 MiB", path.display());
-    Ok(table::decode(&bytes))
+    table::decode(&bytes).with_context(|| format!("cannot read {}", path.display()))
 }

@@ -1,15 +1,18 @@
 //! The input's files, and the rows in each.
 
 mod csv;
+mod files;
 mod jsonl;
 mod parquet;
+mod partitions;
 #[cfg(test)]
 mod tests;
 mod text;
+mod to_json;
 
 use std::{
+    fs::File,
     io::{Read, Seek},
-    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -17,11 +20,17 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use gleaner_table::peek;
 use sha2::{Digest, Sha256};
 pub use text::encoding;
 
+use self::partitions::Partitions;
 use super::{
     Options,
+    columns::Columns,
+    json,
+    manifest::{Format, Listing},
+    openai,
     row::{Fields, Row, Rows, find_column},
 };
 use crate::{
@@ -29,26 +38,57 @@ use crate::{
     storage::{Entry, Store},
 };
 
-const TABLE_EXTENSIONS: [&str; 8] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet", "pq", "jsonlines"];
-const IMAGE_EXTENSIONS: [&str; 3] = ["jpg", "jpeg", "png"];
 /// Up to this total size, local files are identified by their content, and may be copied or touched between runs.
 const HASHED_BYTES: u64 = 1 << 30;
+const PARQUET_MAGIC: &[u8] = b"PAR1";
 
 pub struct Input<'a> {
     pub store: Store,
     pub files: Vec<Entry>,
+    pub columns: Columns<'a>,
+    /// The output has this format. Unless it was named, it follows from the input's first row.
+    pub format: Format,
     options: &'a Options,
+    partitions: Partitions,
     /// The readers have consumed this many bytes, as stored.
     consumed: Arc<AtomicU64>,
 }
 
 impl<'a> Input<'a> {
-    pub fn list(store: Store, output: &Store, options: &'a Options) -> Result<Self> {
-        let files = match store.stat("")? {
+    /// Lists the input's files. With a listing, those that have come since are left out.
+    pub fn list(store: Store, output: &Store, listing: Option<&Listing>, options: &'a Options) -> Result<Self> {
+        let mut files = match store.stat("")? {
             Some(file) => vec![file],
-            None => wanted_files(&store, output, options.model.task)?,
+            None => files::list(&store, output, options.model.task)?,
         };
-        Ok(Self { store, files, options, consumed: Arc::default() })
+        if let Some(listing) = listing {
+            listing.narrow(&mut files, &options.input)?;
+        }
+        let partitions = Partitions::of(&files);
+        let format = options.format.unwrap_or(Format::Jsonl);
+        let columns = Columns::of(options);
+        let mut input = Self { store, files, columns, format, options, partitions, consumed: Arc::default() };
+        if options.format.is_none() && input.starts_with_request()? {
+            input.format = Format::Openai;
+        }
+        if input.format == Format::Openai {
+            ensure!(options.model.task == Task::Embedding, "OpenAI's batch requests need --task embedding");
+            ensure!(
+                options.keep.is_empty(),
+                "answers to OpenAI's batch requests have only custom_id; leave out --keep"
+            );
+        }
+        input.consumed.store(0, Relaxed);
+        Ok(input)
+    }
+
+    fn starts_with_request(&self) -> Result<bool> {
+        let Some(table) = self.files.iter().position(|file| file.size > 0) else { return Ok(false) };
+        if self.is_images() || self.is_parquet(&self.files[table])? {
+            return Ok(false);
+        }
+        let first = self.rows(table)?.take(16).map_while(Result::ok).find_map(|row| row.fields.ok());
+        Ok(first.is_some_and(|fields| openai::is_request(&fields, self.columns.text)))
     }
 
     pub fn is_images(&self) -> bool {
@@ -73,6 +113,10 @@ impl<'a> Input<'a> {
         &self.files[if self.is_images() { row.line as usize - 1 } else { table }]
     }
 
+    pub fn partition_fields(&self, table: usize) -> Fields {
+        self.partitions.fields(&self.files[table])
+    }
+
     pub fn rows(&self, table: usize) -> Result<Rows<'_>> {
         if self.is_images() {
             return Ok(Box::new((1..).zip(&self.files).map(|(line, file)| Ok(self.image_row(line, file)))));
@@ -80,15 +124,42 @@ impl<'a> Input<'a> {
         let file = &self.files[table];
         let name = self.store.describe(&file.name);
         let rows = self.open_table(file, &name).with_context(|| format!("cannot read {name}"))?;
-        Ok(Box::new(rows.map(move |row| row.with_context(|| format!("cannot read {name}")))))
+        let partitions = self.partition_fields(table);
+        Ok(Box::new(rows.map(move |row| {
+            let mut row = row.with_context(|| format!("cannot read {name}"))?;
+            if let Ok(fields) = &mut row.fields {
+                for partition in &partitions.0 {
+                    if fields.get(&partition.0).is_none() {
+                        fields.0.push(partition.clone());
+                    }
+                }
+            }
+            if self.format == Format::Openai {
+                row.size += openai::result_bytes(&row);
+            }
+            Ok(row)
+        })))
+    }
+
+    /// Reads a table's footer, if it is Parquet.
+    pub fn parquet(&self, table: usize) -> Result<Option<parquet::Table>> {
+        let file = &self.files[table];
+        if self.is_images() || !self.is_parquet(file)? {
+            return Ok(None);
+        }
+        let table = parquet::Table::open(&parquet::Stored(&self.store, file), || self.local_copy(file), self.columns);
+        table.map(Some).with_context(|| format!("cannot read {}", self.store.describe(&file.name)))
     }
 
     /// Checks that the wanted columns exist, so that a mistyped one stops the run before it has rejected a whole file.
     pub fn check_columns(&self, table: usize, first_chunk: &[Row]) -> Result<()> {
-        let options = self.options;
-        let mut wanted: Vec<_> = options.keep.iter().map(|column| ("keep", column)).collect();
-        wanted.extend((!self.is_images()).then_some(("column", &options.column)));
-        wanted.extend((options.model.task == Task::Reranking).then_some(("query-column", &options.query_column)));
+        let Columns { text, query, keep, .. } = self.columns;
+        let mut wanted: Vec<_> = keep.iter().map(|column| ("keep", column.as_str())).collect();
+        match self.format {
+            Format::Openai => wanted.push(("format", "custom_id")),
+            _ => wanted.extend((!self.is_images()).then_some(("column", text))),
+        }
+        wanted.extend(query.map(|column| ("query-column", column)));
         let readable = || first_chunk.iter().flat_map(|row| &row.fields);
         let Some(first) = readable().next() else { return Ok(()) };
         match wanted
@@ -115,75 +186,67 @@ impl<'a> Input<'a> {
             } else {
                 digest.update(&file.version);
             }
+            self.check_unchanged(file)?;
         }
         Ok(hex(&digest.finalize()))
     }
 
+    /// Fails unless what has been read of a file is from the version that was listed. S3 checks each read by itself.
+    pub fn check_unchanged(&self, file: &Entry) -> Result<()> {
+        let is_same = self.store.local_path("").is_none() || self.store.stat(&file.name)?.as_ref() == Some(file);
+        ensure!(is_same, "{}", changed(&self.store.describe(&file.name)));
+        Ok(())
+    }
+
+    /// Fails if the content has changed, even under the same size and time.
+    pub fn check_fingerprint(&self, sha256: &str) -> Result<()> {
+        ensure!(self.fingerprint()? == sha256, "{}", changed(&self.options.input));
+        Ok(())
+    }
+
     fn image_row(&self, line: u64, file: &Entry) -> Row {
         self.consumed.fetch_add(file.size, Relaxed);
-        let mut fields = Fields::default();
-        fields.push("path", if file.name.is_empty() { &self.options.input } else { &file.name });
-        Row::new(line, file.size as usize, Ok(fields))
+        let path = json::string(if file.name.is_empty() { &self.options.input } else { &file.name });
+        Row::new(line, file.size as usize, Ok(Fields(vec![("path".into(), path)])))
+    }
+
+    fn is_parquet(&self, file: &Entry) -> Result<bool> {
+        let start = Entry { size: file.size.min(PARQUET_MAGIC.len() as u64), ..file.clone() };
+        let magic = peek(self.store.reader(&start)?, start.size);
+        Ok(magic.with_context(|| format!("cannot read {}", self.store.describe(&file.name)))?.0 == PARQUET_MAGIC)
     }
 
     fn open_table(&self, file: &Entry, name: &str) -> Result<Rows<'_>> {
-        let Options { column, encoding, .. } = self.options;
-        let (magic, mut content) = text::peek(self.store.reader(file)?, 4)?;
-        if magic != b"PAR1" {
-            return text::rows(Counted(content, self.consumed.clone()), &extension(name), column, *encoding);
+        if !self.is_parquet(file)? {
+            let content = Counted(self.store.reader(file)?, self.consumed.clone());
+            return text::rows(content, &files::extension(name), self.columns, self.options.encoding);
         }
-        // Parquet is read from its end, so a remote file is first copied here.
-        let local = match self.store.local_path(&file.name) {
-            Some(path) => std::fs::File::open(path)?,
-            None => {
-                let folder: PathBuf = self.options.model.cache();
-                let mut copy = std::fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(folder))?;
-                std::io::copy(&mut content, &mut copy).and_then(|_| copy.rewind()).map(|()| copy)?
-            }
-        };
-        let (count, rows) = parquet::rows(local, column)?;
-        let consumed = self.consumed.clone();
+        let local = self.local_copy(file)?;
+        let table = parquet::Table::open(&local, || Ok(local.try_clone()?), self.columns)?;
+        let count = u128::from(table.row_count().max(1));
         let size = u128::from(file.size);
-        let share = move |done: u64| (size * u128::from(done) / u128::from(count.max(1))) as u64;
-        Ok(Box::new(
-            (0..).zip(rows).map(move |(done, row)| (consumed.fetch_add(share(done + 1) - share(done), Relaxed), row).1),
-        ))
+        let share = move |done: u64| (size * u128::from(done) / count) as u64;
+        Ok(Box::new((0..).zip(table.rows(local)?).map(move |(done, row)| {
+            self.consumed.fetch_add(share(done + 1) - share(done), Relaxed);
+            row
+        })))
     }
-}
 
-/// Returns the lower-case extension, ignoring any `.gz`.
-fn extension(name: &str) -> String {
-    let name = name.to_lowercase();
-    name.trim_end_matches(".gz").rsplit_once('.').map(|(_, extension)| extension.into()).unwrap_or_default()
-}
-
-fn wanted_files(store: &Store, output: &Store, task: Task) -> Result<Vec<Entry>> {
-    match store.local_path("").map(|path| path.metadata()) {
-        Some(Err(error)) => bail!("cannot read {store}: {error}"),
-        Some(Ok(metadata)) => {
-            ensure!(metadata.is_dir(), "{store} is a pipe or a device, which a rerun could not read again");
+    /// Opens a file for reads at any offset, for which a remote one is first copied here.
+    fn local_copy(&self, file: &Entry) -> Result<File> {
+        if let Some(path) = self.store.local_path(&file.name) {
+            return Ok(File::open(path)?);
         }
-        None => {}
+        let folder = self.options.model.cache();
+        let mut copy = std::fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(folder))?;
+        std::io::copy(&mut self.store.reader(file)?, &mut copy)?;
+        copy.rewind()?;
+        Ok(copy)
     }
-    let absolute = |store: &Store| {
-        store.local_path("").and_then(|path| path.canonicalize().ok()).unwrap_or_else(|| store.to_string().into())
-    };
-    let root = absolute(store);
-    let output = absolute(output);
-    ensure!(root != output, "the output must not be the input's own folder");
-    let mut files = store.list()?;
-    // Markers such as _SUCCESS are not data, though cameras do name pictures _DSC0001.JPG.
-    let is_marker = |name: &str| task != Task::ImageClassification && name.split('/').any(|part| part.starts_with('_'));
-    let is_output = |name: &str| output.starts_with(&root) && root.join(name).starts_with(&output);
-    files.retain(|file| !is_output(&file.name) && !is_marker(&file.name));
+}
 
-    let extensions: &[_] = if task == Task::ImageClassification { &IMAGE_EXTENSIONS } else { &TABLE_EXTENSIONS };
-    let others: Vec<_> = files.extract_if(.., |file| !extensions.contains(&extension(&file.name).as_str())).collect();
-    ensure!(!files.is_empty(), "{store} has no files that end in .{}", extensions.join(", ."));
-    if let Some(first) = others.first() {
-        tracing::warn!("ignoring {} files of other kinds, such as {}", others.len(), store.describe(&first.name));
-    }
-    Ok(files)
+fn changed(name: &str) -> String {
+    format!("{name} changed while the job ran; restore it and run the same command, or start anew in an empty folder")
 }
 
 struct Counted<R>(R, Arc<AtomicU64>);

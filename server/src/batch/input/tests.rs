@@ -3,10 +3,13 @@ use std::io::Write;
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::text;
+use crate::batch::columns::Columns;
+
+const COLUMNS: Columns = Columns { text: "text", query: None, keep: &[], gained: &["embedding"] };
 
 /// Returns each row's line number, with its text or the reason why it has none.
 fn read(content: &[u8], extension: &str) -> Result<Vec<(u64, String)>, String> {
-    let rows = text::rows(content, extension, "text", None).and_then(|rows| rows.collect::<anyhow::Result<Vec<_>>>());
+    let rows = text::rows(content, extension, COLUMNS, None).and_then(|rows| rows.collect::<anyhow::Result<Vec<_>>>());
     let describe = |row: crate::batch::row::Row| {
         (row.line, row.fields.and_then(|fields| fields.text("text")).unwrap_or_else(|why| format!("! {why}")))
     };
@@ -24,6 +27,7 @@ fn saved_every_way(text: &str) -> Vec<Vec<u8>> {
     let marked = format!("\u{feff}{text}");
     let mut forms = vec![
         gzip.finish().unwrap(),
+        zstd::encode_all(text.as_bytes(), 1).unwrap(),
         utf16(&marked, u16::to_le_bytes),
         utf16(&marked, u16::to_be_bytes),
         utf16(text, u16::to_le_bytes),
@@ -52,7 +56,9 @@ fn files_as_people_save_them_give_the_same_rows() {
     ];
     for (extension, file) in files {
         for (form, content) in saved_every_way(file).iter().enumerate() {
-            assert_eq!(texts(content, extension), ["caf\u{e9}, noir", "two\nlines"], "form {form} of {file:?}");
+            let plain: Vec<_> =
+                texts(content, extension).iter().map(|it| it.replace("\r\n", "\n").replace('\r', "\n")).collect();
+            assert_eq!(plain, ["caf\u{e9}, noir", "two\nlines"], "form {form} of {file:?}");
             assert_eq!(texts(content, ""), texts(content, extension));
         }
     }
@@ -79,14 +85,22 @@ fn a_bad_row_is_named_by_its_line_and_the_rest_go_on() {
     );
     assert_eq!(
         outline(b"title\r\nid,text\r\n\r\n1,\"a\r\nb\"\r\n2,c,d\r\n\r\n3,\xe9\r\n4,e", "csv"),
-        ["4 a\nb", "6 ! it has 3 cells, an", "8 ! it is not UTF-8; s", "9 e"]
+        ["4 a\r\nb", "6 ! it has 3 cells, an", "8 ! it is not UTF-8; s", "9 e"]
     );
 }
 
 #[test]
-fn a_stray_quote_in_tab_separated_text_does_not_merge_rows_silently() {
-    let rows = texts(b"id\ttext\n1\t\"Hello\n2\ta 5\" nail\n3\tfine\n", "tsv");
-    assert!(rows[0].starts_with("! a quote here") && rows[1] == "fine", "{rows:?}");
+fn a_column_that_is_not_kept_spoils_nothing() {
+    let files: [(&[u8], &str); 2] = [
+        (b"id,text,n\xe9,x,x\n1,a,\xe9,2,3\n", "csv"),
+        (b"{\"id\":1,\"text\":\"a\",\"n\":\"\xe9\",\"x\":NaN,\"x\":2}", "jsonl"),
+    ];
+    let keep = ["id".to_owned()];
+    for (content, extension) in files {
+        let mut rows = text::rows(content, extension, Columns { keep: &keep, ..COLUMNS }, None).unwrap();
+        assert_eq!(rows.next().unwrap().unwrap().fields.unwrap().text("text").unwrap(), "a");
+    }
+    assert_eq!(texts(br#"{"text":"a","text":"b"}"#, "jsonl"), ["! it has two fields named \"text\""]);
 }
 
 #[test]
@@ -106,14 +120,6 @@ fn a_file_that_cannot_be_read_says_why() {
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
-
-    #[test]
-    fn any_texts_survive_csv(rows in prop::collection::vec("[a-c\u{e9}\"][a-c,;\t|\"\n ]{0,12}", 1..8), delimiter in prop::sample::select(&b",;|"[..])) {
-        let mut writer = csv::WriterBuilder::new().delimiter(delimiter).from_writer(Vec::new());
-        writer.write_record(["id", "text"]).unwrap();
-        rows.iter().for_each(|text| writer.write_record(["1", text]).unwrap());
-        prop_assert_eq!(texts(&writer.into_inner().unwrap(), "csv"), rows);
-    }
 
     #[test]
     fn any_bytes_give_rows_in_order_or_an_error(

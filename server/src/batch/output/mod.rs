@@ -1,28 +1,38 @@
-//! The output folder: which chunks are done, and the files that say so.
+//! The output folder, and the files in it.
 
-mod jsonl;
+mod arrays;
+mod chunks;
+mod claim;
+mod encoder;
 mod parquet;
+mod shards;
 
-use std::{
-    collections::HashMap,
-    fmt,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
-};
+use std::{collections::BTreeMap, fmt};
 
 use anyhow::{Context, Result, ensure};
+use arrow_array::RecordBatch;
+use arrow_schema::SchemaRef;
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+pub use self::{chunks::Chunks, shards::ShardRecord};
+use self::{claim::Claim, encoder::Encoder};
 use super::{
-    Options,
+    input::Input,
     manifest::{Format, Listing, Manifest, parse},
-    row::{Fields, find_column},
+    row::Row,
+    schema,
 };
 use crate::storage::{Entry, Store};
 
-const MANIFEST: &str = "_manifest.json";
+/// Every other file's name starts with an underscore, so that pandas and Spark pass it over.
+const PART: &str = "part-";
+pub const REJECTED: &str = "_rejected-";
 const LISTING: &str = "_listing.json";
+const SCHEMA: &str = "_schema";
 const SUCCESS: &str = "_SUCCESS";
-const SHARDS: &str = "_shards";
+/// The stored schema has the digest of its job under this key.
+const JOB_KEY: &str = "gleaner:job";
 
 /// Identifies a chunk. Part files are named after it, so that they sort in the input's order.
 #[derive(Clone, Copy, Debug)]
@@ -48,179 +58,113 @@ pub enum Prediction {
     Embedding(Vec<f32>),
     Label(String, f32),
     Score(f32),
-}
-
-impl Prediction {
-    fn names(&self) -> &'static [&'static str] {
-        match self {
-            Self::Embedding(_) => &["embedding"],
-            Self::Label(..) => &["label", "score"],
-            Self::Score(_) => &["score"],
-        }
-    }
+    /// One of OpenAI's requests has a vector for each of its texts.
+    Response {
+        vectors: Vec<Vec<f32>>,
+        tokens: usize,
+    },
 }
 
 pub struct Answered {
-    pub fields: Fields,
-    pub typed: Option<arrow_array::RecordBatch>,
+    pub row: Row,
     pub prediction: Prediction,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Rejection {
     pub file: String,
     /// An image has no line number.
     pub line: Option<u64>,
     pub reason: String,
+    #[serde(flatten, skip_deserializing)]
+    pub openai: Option<serde_json::Value>,
+}
+
+/// Maps the names of files to their [`stamp`]s.
+type Stamps = BTreeMap<String, String>;
+
+/// Returns a text that changes when a file does. Not every S3 server quotes an ETag in all of its answers.
+fn stamp(file: &Entry) -> String {
+    format!("{} {}", file.size, file.version.trim_matches('"'))
 }
 
 pub struct Output<'a> {
-    store: Store,
-    options: &'a Options,
-    /// The folder held these files when this run began.
-    found: HashMap<String, Entry>,
-    /// This shard has this many parts, whichever run wrote them.
-    parts: AtomicUsize,
-}
-
-/// Marks a shard as finished, with enough detail to tell if that is no longer so.
-#[derive(Serialize, Deserialize)]
-struct ShardMarker {
+    pub store: Store,
+    claim: Claim,
+    encoder: Encoder<'a>,
+    /// This is the manifest's digest.
     job: String,
-    parts: usize,
-    #[serde(flatten)]
-    tally: Tally,
 }
 
 impl<'a> Output<'a> {
-    pub fn open(store: Store, options: &'a Options) -> Result<Self> {
-        ensure!(store.stat("")?.is_none(), "the output must be a folder, and {store} is a file");
-        let found = store.list()?.into_iter().map(|entry| (entry.name.clone(), entry)).collect();
-        Ok(Self { store, options, found, parts: 0.into() })
-    }
-
-    pub fn describe(&self, name: &str) -> String {
-        self.store.describe(name)
-    }
-
-    /// Claims the folder for this job. One with no results in it is free to take, so a run that failed
-    /// at once can be corrected.
-    pub fn claim(&self, manifest: &Manifest) -> Result<()> {
-        if self.can_go_on(|stored| manifest.check_against(stored))? {
-            return Ok(());
+    /// Opens a folder that is free, or that holds results of the same job.
+    pub fn open(store: Store, manifest: Manifest, listing: Option<&Listing>, input: &Input<'a>) -> Result<Self> {
+        let owner = claim::owner(&store, |stored| {
+            manifest.check_against(stored)?;
+            if stored.is_version_1() { check_version_1(input) } else { Ok(()) }
+        })?;
+        let job = manifest.digest();
+        let mut encoder =
+            Encoder { format: input.format, columns: input.columns, schema: None, model: manifest.model() };
+        let mut claim = Claim::new(store.clone(), manifest);
+        if input.format == Format::Parquet {
+            let (schema, file) = schema_of(&store, &job, input)?;
+            encoder.schema = Some(schema);
+            claim.companions.push((SCHEMA, file));
         }
-        self.store.write(MANIFEST, serde_json::to_vec_pretty(manifest)?.into())
-    }
-
-    pub fn keep_listing(&self, listing: &Listing) -> Result<()> {
-        self.can_go_on(|stored| listing.check_against(stored))?;
-        self.store.write(LISTING, serde_json::to_vec(listing)?.into())
-    }
-
-    pub fn listing(&self) -> Result<Option<Listing>> {
-        let read = |entry| parse(&self.store.read(entry)?).with_context(|| self.describe(LISTING));
-        self.found.get(LISTING).map(read).transpose()
-    }
-
-    /// Returns true if the stored manifest passes `check`. If it does not and there are results, that is an error.
-    fn can_go_on(&self, check: impl FnOnce(&[u8]) -> Result<()>) -> Result<bool> {
-        let stored = self.store.stat(MANIFEST)?.map(|entry| self.store.read(&entry)).transpose()?;
-        let verdict = stored.context(format!("it holds results but no {MANIFEST}")).and_then(|stored| check(&stored));
-        let has_results =
-            self.found.keys().any(|name| ["part-", "rejected-", SUCCESS].iter().any(|start| name.starts_with(start)));
-        if verdict.is_err() && !has_results {
-            return Ok(false);
+        // A rival's plan may have replaced the listing since it was read.
+        claim.companions.extend(listing.map(serde_json::to_vec).transpose()?.map(|it| (LISTING, it.into())));
+        if owner.is_some_and(|stored| stored.is_version_1()) {
+            claim.upgrade()?;
         }
-        verdict
-            .map(|()| true)
-            .with_context(|| format!("cannot go on in {}; empty it, or choose another --output", self.store))
-    }
-
-    /// Returns the number of a chunk's rejected rows if an earlier run finished it, and otherwise `None`.
-    pub fn done_before(&self, chunk: ChunkId, rows: usize) -> Result<Option<u64>> {
-        let rejections =
-            self.found.get(&rejected_name(chunk)).map(|entry| self.store.read(entry)).transpose()?.unwrap_or_default();
-        let rejected = rejections.iter().filter(|byte| **byte == b'\n').count();
-        let has_part = self.found.contains_key(&self.part_name(chunk));
-        self.parts.fetch_add(has_part.into(), Relaxed);
-        Ok((has_part || rejected == rows).then_some(rejected as u64))
-    }
-
-    /// Writes a chunk's rejections and results. The part file comes last, since it is what marks the chunk as done.
-    pub fn write_chunk(&self, chunk: ChunkId, answered: &[Answered], rejections: &[Rejection]) -> Result<()> {
-        if !rejections.is_empty() || self.found.contains_key(&rejected_name(chunk)) {
-            self.store.write(&rejected_name(chunk), jsonl::rejections(rejections)?.into())?;
-        }
-        if answered.is_empty() {
-            return Ok(());
-        }
-        let content = match self.options.format {
-            Format::Jsonl => jsonl::part(answered, &self.options.keep),
-            Format::Parquet => parquet::part(answered, &self.options.keep),
-        };
-        self.parts.fetch_add(1, Relaxed);
-        self.store.write(&self.part_name(chunk), content?.into())
-    }
-
-    /// Marks this shard as finished, and returns the whole job's tally if every shard now is.
-    pub fn finish_shard(&self, manifest: &Manifest, tally: Tally) -> Result<Option<Tally>> {
-        let Options { shard, shards, .. } = *self.options;
-        if shards == 1 {
-            return Ok(Some(tally));
-        }
-        let marker = |shard: u32| format!("{SHARDS}/{shard}-of-{shards}.json");
-        let own = ShardMarker { job: manifest.digest(), parts: self.parts.load(Relaxed), tally };
-        self.store.write(&marker(shard), serde_json::to_vec(&own)?.into())?;
-        let mut whole = Tally::default();
-        let mut parts = 0;
-        for shard in (0..shards).rev() {
-            let Some(entry) = self.store.stat(&marker(shard))? else { return Ok(None) };
-            let other: ShardMarker =
-                serde_json::from_slice(&self.store.read(&entry)?).with_context(|| self.describe(&entry.name))?;
-            if other.job != own.job {
-                return Ok(None);
-            }
-            whole = Tally { rows: whole.rows + other.tally.rows, rejected: whole.rejected + other.tally.rejected };
-            parts += other.parts;
-        }
-        let present = self.store.list()?.iter().filter(|entry| entry.name.starts_with("part-")).count();
-        Ok((present >= parts).then_some(whole))
+        Ok(Self { store, claim, encoder, job })
     }
 
     pub fn mark_success(&self, whole: Tally) -> Result<()> {
+        self.claim.hold()?;
         // Two shards that end together both get here, and one may delete the other's temporary file.
         let write = || self.store.write(SUCCESS, format!("{}\n", serde_json::json!(whole)).into());
         write().or_else(|_| write())?;
         self.store.sweep("");
         Ok(())
     }
+}
 
-    fn part_name(&self, chunk: ChunkId) -> String {
-        format!("part-{chunk}.{}", if self.options.format == Format::Jsonl { "jsonl" } else { "parquet" })
+/// Fails if version 1 gave wrong results that its parts do not show. Its other faults are found and mended part by part.
+fn check_version_1(input: &Input) -> Result<()> {
+    for table in 0..input.tables() {
+        ensure!(
+            !input.parquet(table)?.is_some_and(|file| file.has_text_as_bytes()),
+            "an earlier release wrote it, which gave the model the hex digits of the text in {}, as that is stored as bytes",
+            input.store.describe(&input.files[table].name)
+        );
     }
+    Ok(())
 }
 
-fn rejected_name(chunk: ChunkId) -> String {
-    format!("rejected-{chunk}.jsonl")
-}
-
-/// Returns the index and the output name of each field that is kept. One whose name a result needs, such as a true
-/// `label`, is kept as `input_label`.
-fn kept<'a>(names: impl Iterator<Item = &'a str> + Clone, keep: &[String], gained: &[&str]) -> Vec<(usize, String)> {
-    let wanted: Vec<_> = keep.iter().filter_map(|column| find_column(names.clone(), column)).collect();
-    let rename = |name: &str| {
-        let mut name = name.to_owned();
-        if gained.contains(&name.as_str()) {
-            while names.clone().any(|taken| taken == name) {
-                name.insert_str(0, "input_");
-            }
-        }
-        name
+/// Returns the schema of the kept columns, and a file that stores it, so that the input is surveyed only once.
+fn schema_of(store: &Store, job: &str, input: &Input) -> Result<(SchemaRef, Bytes)> {
+    let read = |file: Bytes| {
+        let mut schema = parquet::decode(file.clone()).ok()?.schema().as_ref().clone();
+        (schema.metadata.remove(JOB_KEY)? == job).then(|| (schema.into(), file))
     };
-    names
-        .clone()
-        .enumerate()
-        .filter(|(index, _)| keep.is_empty() || wanted.contains(index))
-        .map(|(index, name)| (index, rename(name)))
-        .collect()
+    let stored = store.stat(SCHEMA)?.and_then(|file| read(store.read(&file).ok()?.into()));
+    if let Some(stored) = stored {
+        return Ok(stored);
+    }
+    let mut schema = schema::survey(input)?;
+    schema.metadata.insert(JOB_KEY, job);
+    read(parquet::encode(&RecordBatch::new_empty(schema.into()))?.into())
+        .context("Parquet cannot hold the kept columns")
+}
+
+/// Returns the files that the job in a folder was planned to cover, if it was planned.
+pub fn listing(store: &Store) -> Result<Option<Listing>> {
+    let read = |entry| parse(&store.read(&entry)?).with_context(|| store.describe(LISTING));
+    store.stat(LISTING)?.map(read).transpose()
+}
+
+pub fn keep_listing(store: &Store, listing: &Listing) -> Result<()> {
+    claim::owner(store, |stored| listing.check_against(stored))?;
+    store.write(LISTING, serde_json::to_vec(listing)?.into()).map(drop)
 }

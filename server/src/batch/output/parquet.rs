@@ -1,103 +1,102 @@
-//! Writes Parquet. Parquet input keeps its own types. For JSONL and CSV, each part's types are inferred from its rows.
+//! Parts as Parquet, all with one schema.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use arrow_array::{ArrayRef, Float32Array, ListArray, RecordBatch, StringArray, types::Float32Type};
-use arrow_json::{ReaderBuilder, reader::infer_json_schema_from_iterator};
-use arrow_schema::{DataType, Field, Schema};
-use parquet::{arrow::ArrowWriter, basic::Compression, file::properties::WriterProperties};
-use serde_json::{Value, json, value::RawValue};
+use arrow_array::{Array, ArrayRef, Float32Array, ListArray, RecordBatch, StringArray, types::Float32Type};
+use arrow_cast::{CastOptions, cast_with_options};
+use arrow_schema::{DataType, Field, Schema, SchemaRef};
+use arrow_select::concat::{concat, concat_batches};
+use bytes::Bytes;
+use parquet::{
+    arrow::{ArrowWriter, arrow_reader::ParquetRecordBatchReaderBuilder},
+    basic::Compression,
+    file::properties::WriterProperties,
+};
 
-use super::{Answered, Prediction, kept};
+use super::{Answered, Prediction, arrays};
+use crate::batch::{columns::Columns, row::Row};
 
-type Column = (String, ArrayRef);
+/// Encodes rows as a Parquet file. `kept` is the schema of the columns that are copied from the input.
+pub fn part(answered: &[Answered], kept: &Schema, columns: Columns) -> Result<Vec<u8>> {
+    let rows: Vec<_> = answered.iter().map(|it| &it.row).collect();
+    let gained = columns.gained.iter().map(|name| {
+        let values = gained_column(answered, name);
+        (Field::new(*name, values.data_type().clone(), true), values)
+    });
+    let (fields, values): (Vec<_>, Vec<_>) = kept_columns(&rows, kept, columns)?.into_iter().chain(gained).unzip();
+    encode(&RecordBatch::try_new(Schema::new_with_metadata(fields, kept.metadata().clone()).into(), values)?)
+}
 
-/// Encodes rows as a Parquet file. There must be at least one row.
-pub(super) fn part(rows: &[Answered], keep: &[String]) -> Result<Vec<u8>> {
-    let inputs = if rows[0].typed.is_some() { own_columns(rows)? } else { inferred_columns(rows) };
-    let kept = kept(inputs.iter().map(|(name, _)| name.as_str()), keep, rows[0].prediction.names());
-    let columns = kept.into_iter().map(|(index, name)| (name, inputs[index].1.clone())).chain(gained_columns(rows));
-    let batch = RecordBatch::try_from_iter_with_nullable(columns.map(|(name, values)| (name, values, true)))?;
+/// Returns true if a part is whole, and has these rows with the types that they would be given now.
+pub fn holds(part: Bytes, rows: &[&Row], kept: &Schema, columns: Columns) -> bool {
+    let (Ok(found), Ok(expected)) = (decode(part), kept_columns(rows, kept, columns)) else { return false };
+    let is_same = |(index, (field, values)): (usize, &(Field, ArrayRef))| {
+        found.schema_ref().field(index).name() == field.name() && found.column(index) == values
+    };
+    found.num_rows() == rows.len()
+        && found.num_columns() == expected.len() + columns.gained.len()
+        && expected.iter().enumerate().all(is_same)
+}
 
+pub fn encode(batch: &RecordBatch) -> Result<Vec<u8>> {
     let properties =
         WriterProperties::builder().set_compression(Compression::SNAPPY).set_dictionary_enabled(false).build();
     let mut writer = ArrowWriter::try_new(Vec::new(), batch.schema(), Some(properties))?;
-    writer.write(&batch)?;
+    writer.write(batch)?;
     Ok(writer.into_inner()?)
 }
 
-fn own_columns(rows: &[Answered]) -> Result<Vec<Column>> {
-    let slices: Vec<_> = rows.iter().flat_map(|row| &row.typed).collect();
-    let batch = arrow_select::concat::concat_batches(&slices[0].schema(), slices)?;
-    Ok(batch.schema().fields().iter().map(|field| field.name().clone()).zip(batch.columns().iter().cloned()).collect())
+pub fn decode(file: Bytes) -> Result<RecordBatch> {
+    let builder = ParquetRecordBatchReaderBuilder::try_new(file)?;
+    let schema: SchemaRef = builder.schema().clone();
+    let batches = builder.with_batch_size(1 << 16).build()?.collect::<Result<Vec<_>, _>>()?;
+    Ok(concat_batches(&schema, &batches)?)
 }
 
-fn inferred_columns(rows: &[Answered]) -> Vec<Column> {
-    let mut columns = Vec::<(&str, Vec<Option<&RawValue>>)>::new();
-    for (index, row) in rows.iter().enumerate() {
-        for (name, value) in &row.fields.0 {
-            let known = columns.iter().position(|(known, _)| known == name).unwrap_or(columns.len());
-            if known == columns.len() {
-                columns.push((name, vec![None; rows.len()]));
-            }
-            columns[known].1[index] = Some(&**value).filter(|value| value.get() != "null");
-        }
-    }
-    // Values that share no type are kept as their JSON text.
-    let as_text = |values: &[Option<&RawValue>]| {
-        Arc::new(values.iter().map(|value| value.map(RawValue::get)).collect::<StringArray>())
-    };
-    columns
-        .into_iter()
-        .map(|(name, values)| (name.into(), typed(&values).unwrap_or_else(|_| as_text(&values))))
-        .collect()
-}
-
-fn typed(values: &[Option<&RawValue>]) -> Result<ArrayRef> {
-    let is_huge = |json: &str| {
-        json.trim_start_matches('-').bytes().all(|byte| byte.is_ascii_digit()) && json.parse::<i64>().is_err()
-    };
-    ensure!(!values.iter().flatten().any(|value| is_huge(value.get())), "a float would lose digits of this integer");
-    let objects = values
-        .iter()
-        .map(|value| Ok(json!({"v": serde_json::from_str::<Value>(value.map_or("null", RawValue::get))?})));
-    let objects = objects.collect::<Result<Vec<_>>>()?;
-    let datatype = match infer_json_schema_from_iterator(objects.iter().map(Ok))?.field_with_name("v")?.data_type() {
-        DataType::Null => DataType::Utf8,
-        datatype => datatype.clone(),
-    };
-    let schema = Arc::new(Schema::new(vec![Field::new("v", datatype, true)]));
-    // Parquet cannot hold everything that Arrow can, such as an object with no fields.
-    parquet::arrow::ArrowSchemaConverter::new().convert(&schema)?;
-    let mut decoder =
-        ReaderBuilder::new(schema).with_batch_size(values.len()).with_coerce_primitive(true).build_decoder()?;
-    decoder.serialize(&objects)?;
-    Ok(decoder.flush()?.context("there are no rows")?.column(0).clone())
-}
-
-fn gained_columns(rows: &[Answered]) -> Vec<Column> {
-    let gains = || rows.iter().map(|row| &row.prediction);
-    let column = |name: &&str| -> Column {
-        let values: ArrayRef = match *name {
-            "embedding" => {
-                Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>(gains().map(
-                    |prediction| match prediction {
-                        Prediction::Embedding(vector) => Some(vector.iter().copied().map(Some)),
-                        _ => None,
-                    },
-                )))
-            }
-            "label" => Arc::new(StringArray::from_iter(gains().map(|prediction| match prediction {
-                Prediction::Label(label, _) => Some(label),
-                _ => None,
-            }))),
-            _ => Arc::new(Float32Array::from_iter(gains().map(|prediction| match prediction {
-                Prediction::Label(_, score) | Prediction::Score(score) => Some(*score),
-                Prediction::Embedding(_) => None,
-            }))),
+fn kept_columns(rows: &[&Row], kept: &Schema, columns: Columns) -> Result<Vec<(Field, ArrayRef)>> {
+    let names = kept.fields().iter().map(|field| field.name().as_str());
+    let column = |field: &Field| {
+        let name = field.name();
+        let typed = rows.iter().map(|row| Some(row.typed.as_ref()?.column_by_name(name)?.as_ref()));
+        let values = match typed.collect::<Option<Vec<_>>>() {
+            Some(slices) => concat(&slices).map_err(Into::into).and_then(|values| convert(values, field.data_type())),
+            None => arrays::build(field, rows.iter().map(|row| row.readable().get(name)).collect()),
         };
-        (name.to_string(), values)
+        let values = values.with_context(|| format!("cannot keep the column {name:?}"))?;
+        Ok((field.clone().with_name(columns.output_name(name, names.clone())), values))
     };
-    rows[0].prediction.names().iter().map(column).collect()
+    kept.fields().iter().map(|field| column(field)).collect()
+}
+
+/// Converts a file's column to the type that it shares with other files, and fails if that would change a value.
+fn convert(values: ArrayRef, datatype: &DataType) -> Result<ArrayRef> {
+    if values.data_type() == datatype {
+        return Ok(values);
+    }
+    let strictly = CastOptions { safe: false, ..CastOptions::default() };
+    let converted = cast_with_options(&values, datatype, &strictly)?;
+    // Types that cannot be cast back, such as that of a column of nulls, have nothing to lose.
+    let is_exact = cast_with_options(&converted, values.data_type(), &CastOptions::default())
+        .map_or(true, |back| *back == *values);
+    ensure!(is_exact, "other files make it {datatype}, which would change some of its values; use --format jsonl");
+    Ok(converted)
+}
+
+fn gained_column(answered: &[Answered], name: &str) -> ArrayRef {
+    let predictions = answered.iter().map(|it| &it.prediction);
+    match name {
+        "embedding" => Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>(predictions.map(|it| match it {
+            Prediction::Embedding(vector) => Some(vector.iter().copied().map(Some)),
+            _ => None,
+        }))),
+        "label" => Arc::new(StringArray::from_iter(predictions.map(|it| match it {
+            Prediction::Label(label, _) => Some(label),
+            _ => None,
+        }))),
+        _ => Arc::new(Float32Array::from_iter(predictions.map(|it| match it {
+            Prediction::Label(_, score) | Prediction::Score(score) => Some(*score),
+            _ => None,
+        }))),
+    }
 }

@@ -1,0 +1,40 @@
+//! Decides whether the output is whole. The worker that finds every shard finished compares the folder with what the
+//! shards wrote, and goes again over any whose files have changed or gone.
+
+use anyhow::{Result, ensure};
+use tokio::sync::watch;
+
+use super::{
+    output::{ShardRecord, Tally},
+    pipeline::Pipeline,
+};
+
+const MAX_REPAIRS: usize = 3;
+
+/// Returns the tally of the whole job, or `None` if a shard has yet to finish. `own` describes this worker's shard.
+pub fn whole_tally(pipeline: &Pipeline, own: ShardRecord) -> Result<Option<Tally>> {
+    let Pipeline { options, output, .. } = pipeline;
+    let mut records = Vec::new();
+    // The last shards start last, so they are the likeliest to be missing.
+    for shard in (0..options.shards).rev().filter(|shard| *shard != options.shard) {
+        let Some(record) = output.shard_record(shard, options.shards)? else { return Ok(None) };
+        records.push(record);
+    }
+    records.reverse();
+    records.insert(options.shard as usize, own);
+
+    for repairs in 0.. {
+        let disturbed = output.disturbed_shards(&records)?;
+        if disturbed.is_empty() {
+            break;
+        }
+        ensure!(repairs < MAX_REPAIRS, "something else keeps changing the files in {}", output.store);
+        for shard in disturbed {
+            tracing::info!("checking shard {shard}, whose files are not as it left them");
+            // These rows have been reported already.
+            records[shard as usize] = pipeline.run(shard, watch::Sender::default())?;
+        }
+    }
+    let sum = |of: fn(&Tally) -> u64| records.iter().map(|record| of(&record.tally)).sum();
+    Ok(Some(Tally { rows: sum(|it| it.rows), rejected: sum(|it| it.rejected) }))
+}
