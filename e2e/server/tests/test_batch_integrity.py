@@ -46,7 +46,7 @@ def frozen_midway(model, source, output, *more):
 @pytest.mark.parametrize("change", ["emptied", "overwritten", "appended", "overwritten under its old time"])
 def test_an_input_that_changes_fails_the_run_and_leaves_no_damage(tiny, tmp_path, change):
     source, output = write_rows(tmp_path / "in.jsonl", short_rows()), tmp_path / "out"
-    arguments, before = (tiny, source, output, "--rows-per-part", 10), source.stat()
+    arguments, before = (tiny, source, output, "--rows-per-part", 4), source.stat()
     with frozen_midway(*arguments) as job:
         rows = {"emptied": [], "appended": short_rows(ROWS + 1)}.get(change, short_rows(word="two"))
         write_rows(source, rows)
@@ -70,7 +70,7 @@ def test_of_two_jobs_on_one_folder_one_is_refused(tiny, tmp_path):
 
 
 def test_two_workers_on_one_shard_both_succeed(tiny, tmp_path):
-    arguments = (tiny, write_rows(tmp_path / "in.jsonl", short_rows()), tmp_path / "out", "--rows-per-part", 10)
+    arguments = (tiny, write_rows(tmp_path / "in.jsonl", short_rows()), tmp_path / "out", "--rows-per-part", 4)
     with frozen_midway(*arguments) as slow:
         succeed(*arguments)
     assert slow.returncode == 0, slow.log
@@ -79,7 +79,7 @@ def test_two_workers_on_one_shard_both_succeed(tiny, tmp_path):
 
 def test_a_job_whose_folder_was_emptied_and_taken_stops(tiny, tmp_path):
     source, output = write_rows(tmp_path / "in.jsonl", short_rows()), tmp_path / "out"
-    with frozen_midway(tiny, source, output, "--rows-per-part", 10) as job:
+    with frozen_midway(tiny, source, output, "--rows-per-part", 4) as job:
         shutil.rmtree(output)
         succeed(tiny, write_rows(tmp_path / "other.jsonl", short_rows(5, "two")), output)
     assert job.returncode == 1 and [row["text"] for row in read(output)] == [f"two {index}" for index in range(5)]
@@ -87,7 +87,7 @@ def test_a_job_whose_folder_was_emptied_and_taken_stops(tiny, tmp_path):
 
 def test_parts_that_are_disturbed_during_a_run_are_written_again(tiny, tmp_path):
     output = tmp_path / "out"
-    with frozen_midway(tiny, write_rows(tmp_path / "in.jsonl", short_rows()), output, "--rows-per-part", 10) as job:
+    with frozen_midway(tiny, write_rows(tmp_path / "in.jsonl", short_rows()), output, "--rows-per-part", 4) as job:
         first, second, third = sorted(output.glob("part-*"))[:3]
         first.unlink()
         shutil.copy(third, second)

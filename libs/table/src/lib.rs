@@ -46,7 +46,7 @@ pub enum Error {
 pub enum Fault {
     #[error("it has {cells} cells, and the header has {columns}; a cell that holds the delimiter needs quotes")]
     TooManyCells { cells: usize, columns: usize },
-    #[error("it has {cells} cells, and the header has {columns}, so they may be in the wrong columns")]
+    #[error("it has only {cells} of the header's {columns} cells, so some may be in the wrong column")]
     TooFewCells { cells: usize, columns: usize },
     #[error("a quoted cell has a quote inside it that is not doubled")]
     LoneQuote,
@@ -84,8 +84,10 @@ impl<'a> Reader<'a> {
         let header::Header { offset, line, delimiter } = header::find(&head, &has_column)?;
         let text: Box<dyn Read> = Box::new(Cursor::new(head.split_off(offset)).chain(text));
         let mut records = Records::new(BufReader::new(text), delimiter, line);
-        let names = records.next().transpose()?.map(|record| record.names()).unwrap_or_default();
-        Ok(Self { names, delimiter, header_line: line, records, pending: Vec::new().into_iter() })
+        let header = records.next().transpose()?.unwrap_or_default();
+        // A header such as `id, text` shows that the file was typed with a space after each delimiter.
+        records.skips_space = header.cells.iter().skip(1).all(|cell| cell.starts_with(b" "));
+        Ok(Self { names: header.names(), delimiter, header_line: line, records, pending: Vec::new().into_iter() })
     }
 
     fn rows_of(&self, record: Record) -> Vec<Row> {

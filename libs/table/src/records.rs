@@ -58,6 +58,8 @@ pub struct Records<R> {
     text: Chain<R, &'static [u8]>,
     parser: csv_core::Reader,
     delimiter: u8,
+    /// If true, a space after the delimiter is not part of the next cell.
+    pub skips_space: bool,
     line: u64,
     is_after_return: bool,
     has_failed: bool,
@@ -67,7 +69,15 @@ impl<R: BufRead> Records<R> {
     /// Starts to read text whose first line has the number `line`.
     pub fn new(text: R, delimiter: u8, line: u64) -> Self {
         let parser = ReaderBuilder::new().delimiter(delimiter).build();
-        Self { text: text.chain(&b"\n"[..]), parser, delimiter, line, is_after_return: false, has_failed: false }
+        Self {
+            text: text.chain(&b"\n"[..]),
+            parser,
+            delimiter,
+            skips_space: false,
+            line,
+            is_after_return: false,
+            has_failed: false,
+        }
     }
 
     fn read(&mut self) -> Result<Option<Record>, Error> {
@@ -87,6 +97,10 @@ impl<R: BufRead> Records<R> {
 
     /// Adds a cell to a record, and returns true if it was the last.
     fn read_cell(&mut self, record: &mut Record) -> Result<bool, Error> {
+        if self.skips_space && !record.cells.is_empty() && self.text.fill_buf()?.starts_with(b" ") {
+            record.raw.push(b' ');
+            self.text.consume(1);
+        }
         let start = record.raw.len();
         let mut cell = Vec::new();
         let mut buffer = [0; 1024];

@@ -68,6 +68,8 @@ fn cells_keep_their_line_endings_and_their_own_quotes() {
     assert_eq!(texts("id,text\r\n1,\"a\r\nb\rc\nd\"\r\n2,\"Yes\" she said\r\n"), ["a\r\nb\rc\nd", "\"Yes\" she said"]);
     assert_eq!(texts("id,text\n1,\"Thanks\nBest, John\"\nx1,\"Hi\nyes,no\"\n"), ["Thanks\nBest, John", "Hi\nyes,no"]);
     assert_eq!(texts("text,label\n\"Hi John,\nthanks\",pos\n"), ["Hi John,\nthanks"]);
+    assert_eq!(texts("id, text\n1, a\n2, \"b, c\"\n"), ["a", "b, c"]);
+    assert_eq!(texts("id,text\n1, a \n"), [" a "]);
     assert_eq!(texts("text\na\n\"\"\n\ntext\n"), ["a", "", "text"]);
     assert_eq!(texts("id,text,\n1,a\n,,\n\u{feff}\"id\",text,\n2,b,,\n\x1a"), ["a", "b"]);
 }

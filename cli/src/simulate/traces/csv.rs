@@ -41,7 +41,8 @@ pub fn read(name: &str, text: &str, is_wanted: impl Fn(&str) -> bool) -> Result<
             ensure!(!series.is_empty() && !series.starts_with('#'), "{}: {series:?} is not a service", table.at(row));
             let cell = row.cells[column].as_str();
             let rate = match rates.as_ref().filter(|_| is_wanted(series)) {
-                _ if ABSENT.contains(&cell) => f64::NAN,
+                // A row that is there only for one sample has lost it if the cell is empty.
+                _ if ABSENT.contains(&cell) && !(service.is_some() && cell.is_empty()) => f64::NAN,
                 Some(rates) => rates.get(row)?,
                 None => Readings::of(cell, &UNITS).map_or(f64::NAN, |_| 0.0),
             };

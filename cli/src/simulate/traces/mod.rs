@@ -48,6 +48,11 @@ pub fn parse(name: &str, text: &str, wanted: &[&str]) -> Result<(Traces, Vec<Str
         let absences: Vec<_> = samples.extract_if(.., |(_, rate)| rate.is_nan()).map(|(time, _)| time).collect();
         samples.dedup();
         check(samples).with_context(|| format!("{name}: {service}"))?;
+        if let Some(time) = absences.first().filter(|time| **time < 0.0) {
+            let lead = -time;
+            warnings
+                .push(format!("{name}: {service} has no samples from the first {lead} s, so time starts after them"));
+        }
         let gaps = gaps::find(samples, &absences, end);
         gaps::empty(samples, &gaps);
         for (is_bridged, outcome) in [(false, "it has no load there"), (true, "its load there is interpolated")] {

@@ -43,6 +43,7 @@ fn a_series_has_no_load_where_its_file_has_none() {
         rates(r#"[{"metric":{"job":"a"},"values":[[0,"9"],[600,"9"],[6600,"9"],[7200,"9"]]}]"#),
         [9.0, 0.0, 9.0]
     );
+    assert_eq!(rates("time,a\n0,\n600,9\n7800,9"), [9.0; 3]);
     // A table that just has no rows for a while may have been written by hand.
     assert_eq!(rates("time,a\n0,9\n60,9\n120,9\n180,9\n240,9\n7200,9"), [9.0; 3]);
     assert_eq!(trace("time,a\n0,5\n1799,5\n1800,25\n3600,25").len(), 4);
@@ -52,10 +53,11 @@ fn a_series_has_no_load_where_its_file_has_none() {
 fn a_bad_trace_names_the_line_and_the_cause() {
     let cases = [
         ("time,a\n0,1\n\n60,lots", "t:4: a is \"lots\""),
+        ("time,service,rate\n0,a,", "t:2: rate is \"\""),
         ("time,a\n0,-1", "t:2: a is \"-1\""),
         ("time,a\n0,950 req/m", "t:2: a is \"950 req/m\""),
         ("time,a\n0,1,5", "t:2: it has 3 cells"),
-        ("time,b,a\n0,1,2\n60,2", "t:3: it has 2 cells"),
+        ("time,b,a\n0,1,2\n60,2", "t:3: it has only 2"),
         ("time,a,A\n0,1,2", "two columns are named a"),
         ("time,a\n#REF!,1\n60,1", "t:2: the time \"#REF!\""),
         ("service,time,rate\na,0,1\n#N/A,60,1", "t:3: \"#N/A\" is not a service"),
