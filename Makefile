@@ -20,7 +20,7 @@ unoptimised = $(foreach it,operator agent router server,--config profile.release
 on_data = $(CARGO_TARGET_DIR)/release/bench-$(1) \
 	--data $(or $(DATA),$(error set DATA to the folder of measurements)) --output target/bench/$(1).json $(BENCH_FLAGS)
 
-.PHONY: help demo check test test-all lint test-unit test-server test-api test-faults test-lab test-ranks test-old-kernel test-torchrun test-platform test-resilience test-gpus chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-energy lab-up lab-down image dist crds tools stage benchmarks
+.PHONY: help demo check test test-all lint test-unit test-server test-models test-api test-faults test-lab test-ranks test-old-kernel test-torchrun test-platform test-resilience test-gpus chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-energy lab-up lab-down image dist crds tools stage benchmarks
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand --tabs 18
@@ -35,7 +35,7 @@ check: tools ## The quick loop: rustfmt, clippy and the unit tests, unoptimised
 
 test: lint test-unit test-server test-api test-faults test-lab test-platform ## Everything that CI runs
 
-test-all: test test-old-kernel test-torchrun test-resilience test-gpus chaos ## Every test there is
+test-all: test test-models test-old-kernel test-torchrun test-resilience test-gpus chaos ## Every test there is
 
 lint: tools ## rustfmt, clippy, shellcheck, ruff, mypy, the chart and its alerts
 	cargo fmt --all --check
@@ -49,6 +49,9 @@ test-unit: tools ## The Rust tests that need no cluster
 
 test-server: stage ## gleaner-server against real clients, Python's ONNX Runtime and S3
 	scripts/python-env tests pytest --quiet
+
+test-models: stage ## gleaner-server against Transformers and sentence-transformers, on models from the hub
+	scripts/test-models
 
 test-api: stage ## The CRDs and the docs' manifests, on a control plane with no guest
 	$(call in_lab,api,--no-node)

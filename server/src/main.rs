@@ -3,6 +3,7 @@
 mod batch;
 mod engine;
 mod failure;
+mod memory;
 mod model;
 mod runtime;
 mod serve;
@@ -25,6 +26,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    memory::return_large_blocks();
     let command = Command::parse();
     gleaner_telemetry::init_logging();
     gleaner_telemetry::exit_code(run(command))

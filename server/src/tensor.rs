@@ -164,6 +164,15 @@ impl Tensor {
         self.data.chunks_exact(size_of::<T>()).map(T::read)
     }
 
+    pub fn is_finite(&self) -> bool {
+        match self.datatype {
+            DataType::Fp16 => self.values().all(f16::is_finite),
+            DataType::Fp32 => self.values().all(f32::is_finite),
+            DataType::Fp64 => self.values().all(f64::is_finite),
+            _ => true,
+        }
+    }
+
     /// Returns the complete elements of a `BYTES` tensor.
     pub fn strings(&self) -> impl Iterator<Item = &[u8]> {
         let mut rest = &self.data[..];

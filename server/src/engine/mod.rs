@@ -19,6 +19,7 @@ use tokio::sync::oneshot;
 use self::{metrics::Metrics, state::State};
 use crate::{
     failure::{Failure, Result},
+    memory::Reservation,
     model::{self, Answer, Item, Model},
     serving::{capacity::Estimate, queue::Entry},
 };
@@ -60,6 +61,8 @@ fn stopped() -> Failure {
 struct Job {
     item: Item,
     reply: oneshot::Sender<Result<Answer>>,
+    /// Offline items hold their memory here. A request holds it for its own.
+    _reservation: Option<Arc<Reservation>>,
 }
 
 pub struct Engine {
@@ -95,6 +98,10 @@ impl Engine {
         overrides: Overrides,
         component: &Component,
     ) -> anyhow::Result<Arc<Self>> {
+        anyhow::ensure!(
+            target.is_some() || options.prompts.is_empty() || options.prompt_name.is_some(),
+            "--prompt only defines a prompt; choose it with --prompt-name"
+        );
         let (model, session) = Model::load(options, overrides.threads.map_or(1, NonZeroUsize::get))?;
         let mut state = State::new(session);
         if target.is_some() {
@@ -113,15 +120,18 @@ impl Engine {
         self.deadline(&self.state(), Instant::now(), &[]).map(drop)
     }
 
-    /// Queues all of a request's items, or none of them.
+    /// Queues all of a request's items, or none of them. Offline work waits until there is memory for them.
     pub fn submit(&self, items: Vec<Item>, arrived: Instant) -> Result<Vec<Pending>> {
+        let reserve = || Arc::new(self.model.memory.requests.reserve(items.iter().map(Item::bytes).sum()));
+        let reservation = self.target.is_none().then(reserve);
         let mut state = self.state();
         let costs: Vec<_> = items.iter().map(|item| state.cost(item.length())).collect();
         let deadline = self.deadline(&state, arrived, &costs)?;
         let enqueue = |(item, cost): (Item, Duration)| {
             let (reply, pending) = oneshot::channel();
             state.note_length(item.length());
-            state.queue.push(Entry { length: item.length(), cost, deadline, item: Job { item, reply } });
+            let job = Job { item, reply, _reservation: reservation.clone() };
+            state.queue.push(Entry { length: job.item.length(), cost, deadline, item: job });
             self.wake.notify_one();
             Pending(pending)
         };
@@ -140,7 +150,7 @@ impl Engine {
     fn deadline(&self, state: &State, arrived: Instant, costs: &[Duration]) -> Result<Option<Duration>> {
         let Some(target) = self.target else { return Ok(None) };
         if state.queue.len() + costs.len() > MAX_QUEUED_ITEMS {
-            return Err(Failure::Overloaded { retry_after: Duration::ZERO });
+            return Err(Failure::Full("its queue is at its limit of items"));
         }
         let admitted =
             state.queue.admit(&state.outlook(self.now()), arrived.saturating_duration_since(self.epoch), target, costs);

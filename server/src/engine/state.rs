@@ -12,6 +12,7 @@ use crate::{
     serving::{
         capacity::Capacity,
         costs::Costs,
+        freezes::Freezes,
         queue::{Outlook, Queue},
     },
 };
@@ -30,6 +31,7 @@ pub(super) struct State {
     /// Costs are keyed by the count of threads.
     pub costs: BTreeMap<usize, Costs>,
     pub capacity: Capacity,
+    pub freezes: Freezes,
     /// The pace is the ratio of two moving averages: batches' real times and their estimated times.
     pace: (f64, f64),
     recent_lengths: VecDeque<usize>,
@@ -45,6 +47,7 @@ impl State {
             running: BTreeMap::new(),
             costs: BTreeMap::new(),
             capacity: Capacity::default(),
+            freezes: Freezes::default(),
             pace: (0.0, 0.0),
             recent_lengths: VecDeque::new(),
         }
@@ -68,7 +71,7 @@ impl State {
         Outlook { now, instances: self.instances, running, pace }
     }
 
-    /// Adds a batch to the pace. One that took far longer than its estimate was frozen, so its time is capped.
+    /// Adds a batch to the pace. One that took far longer than its estimate was preempted, so its time is capped.
     pub fn note_pace(&mut self, took: Duration, estimate: Duration) {
         let follow = |average: f64, time: Duration| average + PACE_WEIGHT * (time.as_secs_f64() - average);
         self.pace = (follow(self.pace.0, took.min(estimate * 4)), follow(self.pace.1, estimate));

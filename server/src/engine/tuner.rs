@@ -33,9 +33,13 @@ pub(super) fn profile(model: &Model, session: &Session) -> Costs {
     let mut costs = Costs::default();
     let start = Instant::now();
     for item in [8, 32, 128].into_iter().filter_map(|words| model.sample(words)) {
+        if !costs.is_empty() && start.elapsed() > PROFILE_BUDGET {
+            break;
+        }
+        // The quicker of the two runs counts, so a freeze during one does no harm.
         for _ in 0..2 {
             let run = Instant::now();
-            if (costs.is_empty() || start.elapsed() < PROFILE_BUDGET) && model.run(session, &[&item]).is_ok() {
+            if model.run(session, &[&item]).is_ok() {
                 costs.record(item.length(), 1, run.elapsed());
             }
         }
@@ -70,10 +74,13 @@ impl Tuner {
         let cores = cores();
         let built = self.finished_session();
         let mut state = engine.state();
+        state.freezes.count(engine.now());
         // The old session is dropped after the lock is released, since freeing the weights takes a while.
         let retired = built.map(|session| std::mem::replace(&mut state.session, session.into()));
         let threads = state.session.threads;
         let instances = engine.overrides.instances.map_or(threads::instances(cores, threads), Into::into);
+        let typical_bytes = state.recent_length(0.5).map_or(0, |length| engine.model.run_bytes(length));
+        let instances = engine.model.memory.budget.instances(instances, typical_bytes);
         if (cores, instances) != (state.cores, state.instances) || retired.is_some() {
             tracing::info!(cores, instances, threads, "tuned");
             (state.cores, state.instances) = (cores, instances);
@@ -110,7 +117,8 @@ impl Tuner {
     fn wanted_threads(&mut self, state: &mut State) -> usize {
         let present = state.session.threads;
         let is_on_trial = self.last_switch.elapsed() < TRIAL && present <= state.cores;
-        if self.engine.overrides.threads.is_some() || self.building.is_some() || is_on_trial {
+        let is_fixed = self.engine.overrides.threads.is_some() || !self.engine.model.has_room_for_session();
+        if is_fixed || self.building.is_some() || is_on_trial {
             return present;
         }
         if self.last_switch.elapsed() > FORGET_AFTER {

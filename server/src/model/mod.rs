@@ -1,86 +1,35 @@
 //! A model and its task: how an input becomes tensors, and tensors become a result.
 
+mod footprint;
 mod head;
 mod image;
-mod resize;
+mod options;
 mod source;
 mod text;
 
-use std::path::PathBuf;
-
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
-use clap::{Args, ValueEnum};
+pub use options::{Options, Task};
 pub use source::hex;
+pub use text::TextOptions;
 
 use self::{head::Head, image::ImageEncoder, source::Source, text::TextEncoder};
 use crate::{
     failure::{Failure, Result},
+    memory::Memory,
     runtime::{self, Runtime, Session},
     storage::Access,
     tensor::{Signature, Tensor},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-pub enum Task {
-    /// A vector for each text
-    Embedding,
-    /// A label and its score for each text
-    #[value(alias = "classification")]
-    TextClassification,
-    /// A score for each pair of a query and a text
-    #[value(alias = "rerank")]
-    Reranking,
-    /// A label and its score for each JPEG or PNG
-    ImageClassification,
-    /// The model's own inputs and outputs
-    #[value(alias = "raw")]
-    Tensors,
-}
-
-impl std::fmt::Display for Task {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.to_possible_value().map_or(Ok(()), |value| f.write_str(value.get_name()))
-    }
-}
-
-#[derive(Args, Clone)]
-#[group(id = "model options")]
-#[command(next_help_heading = "Model")]
-pub struct Options {
-    /// hf://owner/name[@revision], s3://bucket/folder, https://host/folder, a folder, or an .onnx file
-    #[arg(long)]
-    pub model: String,
-    /// The ONNX file within the model's folder [default: onnx/model.onnx, or model.onnx]
-    #[arg(long)]
-    file: Option<String>,
-    #[arg(long, value_enum, ignore_case = true, default_value = "tensors")]
-    pub task: Task,
-    /// Cut texts to this many tokens [default: the model's own limit]
-    #[arg(long, value_parser = clap::value_parser!(u32).range(8..))]
-    pub max_length: Option<u32>,
-    /// An S3-compatible server, or a Hugging Face mirror
-    #[arg(long, env = "GLEANER_MODEL_ENDPOINT")]
-    model_endpoint: Option<String>,
-    /// Where downloads are kept [default: ~/.cache/gleaner/downloads]
-    #[arg(long, env = "GLEANER_MODEL_CACHE")]
-    cache: Option<PathBuf>,
-}
-
-impl Options {
-    pub fn cache(&self) -> PathBuf {
-        let user_cache = || {
-            std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")))
-        };
-        self.cache.clone().unwrap_or_else(|| user_cache().unwrap_or_else(std::env::temp_dir).join("gleaner/downloads"))
-    }
-}
-
 /// An item is one unit of work.
 pub enum Item {
     Text(text::Tokens),
     /// An image is still encoded. The instances decode it, so that the work is spread and accounted for.
-    Image(Bytes),
+    Image {
+        encoded: Bytes,
+        decoding_bytes: usize,
+    },
     /// Raw tensors are a whole request. Nothing says that its rows are independent, so it is never batched.
     Tensors {
         inputs: Vec<Tensor>,
@@ -93,8 +42,17 @@ impl Item {
     pub fn length(&self) -> usize {
         match self {
             Self::Text(tokens) => tokens.len(),
-            Self::Image(_) => image::LENGTH,
+            Self::Image { .. } => image::LENGTH,
             Self::Tensors { inputs, .. } => inputs.iter().map(Tensor::len).sum::<usize>().max(1),
+        }
+    }
+
+    /// Returns the memory that an item holds while it waits.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Text(tokens) => 2 * size_of::<u32>() * tokens.len(),
+            Self::Image { encoded, .. } => encoded.len(),
+            Self::Tensors { inputs, .. } => inputs.iter().map(|input| input.data.len()).sum(),
         }
     }
 }
@@ -115,6 +73,9 @@ pub struct Model {
     pub task: Task,
     pub inputs: Vec<Signature>,
     pub outputs: Vec<Signature>,
+    /// Each answer has this many values, unless the model takes raw tensors.
+    pub width: usize,
+    pub memory: Memory,
     /// A model that takes raw tensors has no pipeline.
     pipeline: Option<(Encoder, Head)>,
     runtime: Runtime,
@@ -124,6 +85,7 @@ pub struct Model {
 impl Model {
     /// Loads a model, and returns it with its first session. A trial run proves that the model fits its task.
     pub fn load(options: &Options, threads: usize) -> anyhow::Result<(Self, Session)> {
+        options.check()?;
         let runtime = Runtime::load()?;
         let access = Access { purpose: "MODEL", endpoint: options.model_endpoint.as_deref() };
         let mut source = Source::open(&options.model, options.file.as_deref(), access, &options.cache())?;
@@ -134,28 +96,41 @@ impl Model {
         ensure!(!outputs.is_empty(), "{} has no output that is a tensor", source.describe_model());
 
         let unfit = format!("{} cannot be used with --task {task}", source.describe_model());
-        let encoder = match task {
-            Task::Tensors => Ok(None),
-            Task::ImageClassification => {
-                ImageEncoder::load(&mut source, &inputs).map(|encoder| Some(Encoder::Image(encoder)))
-            }
-            _ => TextEncoder::load(&mut source, &inputs, options.max_length)
-                .map(|encoder| Some(Encoder::Text(encoder.into()))),
-        };
-        let pipeline = encoder.and_then(|encoder| {
-            encoder.map(|encoder| Ok((encoder, Head::load(&mut source, task, &outputs)?))).transpose()
-        });
-        let model = Self { task, inputs, outputs, pipeline: pipeline.context(unfit.clone())?, runtime, source };
+        let pipeline = pipeline(&mut source, options, &inputs, &outputs).context(unfit.clone())?;
+        let mut model = Self { task, inputs, outputs, width: 0, memory: Memory::uncapped(), pipeline, runtime, source };
         if let Some(sample) = model.sample(1) {
-            model.run(&session, &[&sample]).context(unfit)?;
+            model.width = model.run(&session, &[&sample]).context(unfit)?[0].values.len();
         }
+        model.memory = Memory::remaining(options.memory(), task == Task::ImageClassification)?;
+        tracing::info!("loaded {}", model.source.describe_model());
         Ok((model, session))
     }
 
+    /// Returns true if the memory cap has room to load another session beside the present one.
+    pub fn has_room_for_session(&self) -> bool {
+        !self.memory.is_capped || self.loading_bytes() <= self.memory.budget.scratch
+    }
+
     pub fn open_session(&self, threads: usize) -> anyhow::Result<Session> {
+        let _reservation = self.memory.is_capped.then(|| self.memory.scratch.reserve(self.loading_bytes()));
         open(&self.runtime, &self.source, threads)
     }
 
+    /// ONNX Runtime holds the file's weights and its own packed copy while it loads.
+    fn loading_bytes(&self) -> usize {
+        2 * self.source.weight_bytes
+    }
+
+    /// Returns an estimate of the memory that running an item of this length takes.
+    pub fn run_bytes(&self, length: usize) -> usize {
+        match &self.pipeline {
+            Some((Encoder::Text(encoder), _)) => encoder.run_bytes(length),
+            Some((Encoder::Image(encoder), _)) => encoder.run_bytes(),
+            None => footprint::tensors_run_bytes(length),
+        }
+    }
+
+    /// Returns a digest of the model's files and settings, which changes when its results do.
     pub fn fingerprint(&self) -> anyhow::Result<String> {
         self.source.fingerprint()
     }
@@ -168,27 +143,50 @@ impl Model {
 
     /// Returns true if padding leaves an item's result as it is.
     pub fn can_pad(&self) -> bool {
-        matches!(&self.pipeline, Some((Encoder::Text(encoder), _)) if encoder.has_mask())
+        matches!(&self.pipeline, Some((Encoder::Text(encoder), _)) if encoder.can_pad)
     }
 
     /// Returns a made-up item of about this many words, to time the model before any real one comes.
     pub fn sample(&self, words: usize) -> Option<Item> {
         match &self.pipeline.as_ref()?.0 {
             Encoder::Text(_) => self.text(&"the ".repeat(words), (self.task == Task::Reranking).then_some("the")).ok(),
-            Encoder::Image(_) => image::sample().map(Item::Image),
+            Encoder::Image(_) => self.image(image::sample()?).ok(),
         }
     }
 
     /// Tokenizes a text into an item. `query` is given only for reranking.
     pub fn text(&self, text: &str, query: Option<&str>) -> Result<Item> {
-        match &self.pipeline {
-            Some((Encoder::Text(encoder), _)) => encoder.tokenize(text, query).map(Item::Text),
-            _ => Err(Failure::bad_input(format!("this model's task is {}, which takes no text", self.task))),
-        }
+        self.text_with(text, query, TextOptions::default())
+    }
+
+    pub fn text_with(&self, text: &str, query: Option<&str>, options: TextOptions) -> Result<Item> {
+        let Some((Encoder::Text(encoder), _)) = &self.pipeline else {
+            return Err(Failure::bad_input(format!("this model's task is {}, which takes no text", self.task)));
+        };
+        let tokens = encoder.tokenize(text, query, options, &self.memory)?;
+        self.memory.check(encoder.run_bytes(tokens.len()), || format!("a text of {} tokens", tokens.len()))?;
+        Ok(Item::Text(tokens))
     }
 
     pub fn image(&self, encoded: Bytes) -> Result<Item> {
-        image::check(&encoded).map(|()| Item::Image(encoded))
+        let decoding_bytes = image::decoding_bytes(&encoded)?;
+        self.memory.check(decoding_bytes, || "decoding the image".into())?;
+        Ok(Item::Image { encoded, decoding_bytes })
+    }
+
+    /// Fails unless the model's embeddings may be cut to this many dimensions.
+    pub fn check_dimensions(&self, dimensions: usize) -> Result<()> {
+        let embedding = self.pipeline.as_ref().and_then(|(_, head)| head.embedding());
+        embedding
+            .ok_or_else(|| Failure::bad_input("only embeddings have dimensions"))?
+            .check_dimensions(dimensions, self.width)
+    }
+
+    /// Cuts an embedding to dimensions that [`Self::check_dimensions`] has allowed.
+    pub fn shorten(&self, values: &mut Vec<f32>, dimensions: usize) {
+        if let Some(embedding) = self.pipeline.as_ref().and_then(|(_, head)| head.embedding()) {
+            embedding.shorten(values, dimensions);
+        }
     }
 
     /// Returns the best label and its score.
@@ -206,7 +204,7 @@ impl Model {
         };
         let inputs = match encoder {
             Encoder::Text(encoder) => encoder.batch(items)?,
-            Encoder::Image(encoder) => encoder.batch(items)?,
+            Encoder::Image(encoder) => encoder.batch(items, &self.memory)?,
         };
         let output = session.run(&inputs, &[head.output()]).map_err(Failure::internal)?;
         let rows = head.finish(&output[0], items)?;
@@ -214,10 +212,27 @@ impl Model {
     }
 }
 
+fn pipeline(
+    source: &mut Source,
+    options: &Options,
+    inputs: &[Signature],
+    outputs: &[Signature],
+) -> anyhow::Result<Option<(Encoder, Head)>> {
+    let encoder = match options.task {
+        Task::Tensors => return Ok(None),
+        Task::ImageClassification => Encoder::Image(ImageEncoder::load(source, inputs)?),
+        _ => Encoder::Text(TextEncoder::load(source, inputs, options)?.into()),
+    };
+    let has_prompts = matches!(&encoder, Encoder::Text(encoder) if !encoder.prompts.are_all_empty());
+    Ok(Some((encoder, Head::load(source, options, outputs, has_prompts)?)))
+}
+
 fn open(runtime: &Runtime, source: &Source, threads: usize) -> anyhow::Result<Session> {
-    runtime
+    source.check_unchanged()?;
+    let session = runtime
         .open(source.model_path(), threads)
-        .map_err(|error| anyhow!("{} is not a model that ONNX Runtime can load: {error}", source.describe_model()))
+        .map_err(|error| anyhow!("{} is not a model that ONNX Runtime can load: {error}", source.describe_model()))?;
+    source.check_unchanged().map(|()| session)
 }
 
 fn run_tensors(session: &Session, item: &Item) -> Result<Answer> {

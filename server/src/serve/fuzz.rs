@@ -23,7 +23,13 @@ fn tensors() -> impl Strategy<Value = Tensor> {
 
 /// Builds a request from a rendered response, which has the same form except for the name of its list.
 fn rest_request(tensor: &Tensor, is_binary: bool) -> (Vec<u8>, Option<usize>) {
-    let asked = wire::InferRequest { id: None, inputs: vec![], outputs: vec![], binary_by_default: is_binary };
+    let asked = wire::InferRequest {
+        id: None,
+        inputs: vec![],
+        outputs: vec![],
+        binary_by_default: is_binary,
+        prompt_name: None,
+    };
     let (mut body, json_length) = wire::render("m", &asked, std::slice::from_ref(tensor)).unwrap();
     let at = body.windows(9).position(|window| window == b"\"outputs\"").unwrap();
     body[at..at + 9].copy_from_slice(b" \"inputs\"");

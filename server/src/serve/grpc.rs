@@ -16,7 +16,7 @@ use self::api::{
     Verdict,
     grpc_inference_service_server::{GrpcInferenceService, GrpcInferenceServiceServer},
 };
-use super::{App, MAX_BODY_BYTES, http::read_body, inference, wire::write_integer};
+use super::{App, MAX_BODY_BYTES, http::read_body, inference, room::Room, wire::write_integer};
 use crate::{
     failure::{Failure, Result, require},
     tensor::{DataType, Element, Signature, Tensor, write_string},
@@ -25,6 +25,8 @@ use crate::{
 pub mod api {
     tonic::include_proto!("inference");
 }
+
+const MAX_NAMES_BYTES: usize = 16 << 10;
 
 type Reply<T> = std::result::Result<Response<T>, Status>;
 
@@ -42,8 +44,14 @@ async fn within_limits(
     next: Next,
 ) -> axum::response::Response {
     let (head, body) = request.into_parts();
-    match read_body(&service, body).await {
-        Ok((body, _room)) => next.run(axum::extract::Request::from_parts(head, body.into())).await,
+    // The other methods must answer while the model loads, or the server is full. Their messages are a few names.
+    let body = if head.uri.path().ends_with("/ModelInfer") {
+        read_body(&service, axum::extract::Request::from_parts(head.clone(), body)).await.map(|(body, _)| body)
+    } else {
+        axum::body::to_bytes(body, MAX_NAMES_BYTES).await.map_err(Failure::bad_input)
+    };
+    match body {
+        Ok(body) => next.run(axum::extract::Request::from_parts(head, body.into())).await,
         Err(failure) => Status::from(failure).into_http(),
     }
 }
@@ -95,16 +103,22 @@ impl GrpcInferenceService for Grpc {
     async fn model_infer(&self, request: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
         let arrived = Instant::now();
         let service = &self.0;
+        let room: Room = request.extensions().get().cloned().unwrap_or_default();
         let request = request.into_inner();
         let size = request.encoded_len();
-        let ModelInferRequest { model_name, model_version, id, inputs, outputs, raw_input_contents } = request;
+        let ModelInferRequest { model_name, model_version, id, parameters, inputs, outputs, raw_input_contents } =
+            request;
         service.check_name(&model_name, &model_version)?;
-        let (answers, wanted) = (service.answer(arrived, size, move |_, model| {
+        let (answers, wanted) = (service.answer(&room, arrived, size, move |_, model| {
             let requested: Vec<_> = outputs.iter().map(|output| output.name.as_str()).collect();
-            inference::prepare(model, tensors(inputs, raw_input_contents)?, &requested)
+            let prompt_name = parameters.get("prompt_name").map(|parameter| parameter.string_param.as_str());
+            inference::prepare(model, tensors(inputs, raw_input_contents)?, &requested, prompt_name)
         }))
         .await?;
-        let tensors = inference::respond(&service.engine()?.model, answers, &wanted);
+        let model = &service.engine()?.model;
+        let tensors = inference::respond(model, answers, &wanted);
+        // The size of raw tensors is known only now, and encoding copies them.
+        room.resize(&model.memory, tensors.iter().map(|tensor| 2 * tensor.data.len()).sum())?;
         let (outputs, raw_output_contents) =
             tensors.into_iter().map(|it| (header(&it.name, it.datatype, &it.shape), it.data)).unzip();
         Ok(Response::new(ModelInferResponse {
@@ -170,9 +184,9 @@ impl From<Failure> for Status {
     fn from(failure: Failure) -> Self {
         let code = match failure {
             Failure::BadInput(_) => Code::InvalidArgument,
-            Failure::TooLarge(_) => Code::OutOfRange,
+            Failure::TooLarge(_) | Failure::OverCap(_) => Code::OutOfRange,
             Failure::NotFound(_) => Code::NotFound,
-            Failure::Overloaded { .. } | Failure::Loading => Code::Unavailable,
+            Failure::Overloaded { .. } | Failure::Full(_) | Failure::Loading => Code::Unavailable,
             Failure::Internal(_) => Code::Internal,
         };
         let mut status = Self::new(code, format!("{:.1000}", failure.to_string()));

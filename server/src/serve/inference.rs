@@ -3,10 +3,10 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 
-use super::check_count;
+use super::{check_count, items};
 use crate::{
     failure::{Failure, Result, require},
-    model::{Answer, Item, Model, Task},
+    model::{Answer, Item, Model, Task, TextOptions},
     tensor::{DataType, Signature, Tensor, match_up},
 };
 
@@ -41,7 +41,12 @@ pub fn outputs(model: &Model) -> Vec<Signature> {
 }
 
 /// Returns the items to run and the outputs to give. A request that names no output gets them all.
-pub fn prepare(model: &Model, tensors: Vec<Tensor>, requested: &[&str]) -> Result<(Vec<Item>, Vec<Signature>)> {
+pub fn prepare(
+    model: &Model,
+    tensors: Vec<Tensor>,
+    requested: &[&str],
+    prompt_name: Option<&str>,
+) -> Result<(Vec<Item>, Vec<Signature>)> {
     let signatures = inputs(model);
     let offered = outputs(model);
     let tensors = match_up(tensors, &signatures)?;
@@ -57,6 +62,8 @@ pub fn prepare(model: &Model, tensors: Vec<Tensor>, requested: &[&str]) -> Resul
     }
     let wanted = if wanted.is_empty() { offered } else { wanted };
 
+    let takes_text = !matches!(model.task, Task::Tensors | Task::ImageClassification);
+    require!(takes_text || prompt_name.is_none(), "prompt_name does not apply to the task {}", model.task);
     if model.task == Task::Tensors {
         signatures.iter().zip(&tensors).try_for_each(|(signature, tensor)| signature.check_shape(&tensor.shape))?;
         return Ok((vec![Item::Tensors { inputs: tensors, outputs: wanted.clone() }], wanted));
@@ -66,24 +73,23 @@ pub fn prepare(model: &Model, tensors: Vec<Tensor>, requested: &[&str]) -> Resul
         require!(matches!(shape[..], [_] | [_, 1]), "input {name:?} has the shape {shape:?}, and the model takes [-1]");
         check_count(shape[0] as usize)?;
     }
+    let options = TextOptions { prompt_name, ..TextOptions::default() };
     let items = match &tensors[..] {
-        [images] if model.task == Task::ImageClassification => {
-            images.strings().map(|image| model.image(image_bytes(images, image))).collect()
-        }
-        [queries, texts] => pairs(model, &queries.texts()?, &texts.texts()?),
-        [texts, ..] => texts.texts()?.into_iter().map(|text| model.text(text, None)).collect(),
+        [images] if !takes_text => items(images.strings(), |image| model.image(image_bytes(images, image))),
+        [queries, texts] => pairs(model, &queries.texts()?, &texts.texts()?, options),
+        [texts, ..] => items(texts.texts()?, |text| model.text_with(text, None, options)),
         [] => Ok(Vec::new()),
     };
     Ok((items?, wanted))
 }
 
-pub fn pairs(model: &Model, queries: &[&str], texts: &[&str]) -> Result<Vec<Item>> {
+fn pairs(model: &Model, queries: &[&str], texts: &[&str], options: TextOptions) -> Result<Vec<Item>> {
     require!(
         queries.len() == 1 || queries.len() == texts.len(),
         "give one query, or one for each of the {} texts",
         texts.len()
     );
-    texts.iter().zip(queries.iter().cycle()).map(|(text, query)| model.text(text, Some(query))).collect()
+    items(texts.iter().zip(queries.iter().cycle()), |(text, query)| model.text_with(text, Some(query), options))
 }
 
 /// Returns an image's bytes. JSON can carry an image only as base64, which no JPEG or PNG can be mistaken for.

@@ -1,12 +1,15 @@
 //! `gleaner-server serve`: every protocol on one port.
 
+mod connections;
 #[cfg(test)]
 mod fuzz;
 mod grpc;
 mod http;
 mod inference;
 mod openai;
+mod rerank;
 mod rest;
+mod room;
 mod routes;
 mod wire;
 
@@ -17,20 +20,20 @@ use std::{
 };
 
 use anyhow::Context;
-use axum::serve::ListenerExt;
 use clap::Args;
 use gleaner_telemetry::Component;
 use tokio::{net::TcpSocket, sync::Semaphore};
 
+use self::room::Room;
 use crate::{
-    engine::{Engine, Overrides},
+    engine::{Engine, Overrides, cores},
     failure::{Failure, Result},
     model::{self, Answer, Item, Model, Task},
 };
 
 const MAX_BODY_BYTES: usize = 32 << 20;
-/// The bodies of all the requests in progress may take this many bytes together.
-const BUFFER_BYTES: usize = 256 << 20;
+/// Each value of an answer takes about this much memory, as a number and then as JSON.
+const ANSWER_VALUE_BYTES: usize = 18;
 const MAX_ITEMS: usize = 2048;
 /// A request larger than this is parsed and tokenized off the threads that accept others.
 const INLINE_BYTES: usize = 16 << 10;
@@ -66,7 +69,8 @@ struct App {
     name: String,
     /// The engine is unset while the model loads.
     engine: OnceLock<Arc<Engine>>,
-    buffer: Semaphore,
+    /// Large requests take turns to be parsed and tokenized, so that a burst of them cannot take every CPU.
+    preparers: Arc<Semaphore>,
     component: Component,
 }
 
@@ -77,12 +81,10 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
     let service = Arc::new(App {
         name,
         engine: OnceLock::new(),
-        buffer: Semaphore::new(BUFFER_BYTES),
+        preparers: Semaphore::new(cores().clamp(4, 16)).into(),
         component: component.clone(),
     });
-    let server = axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), routes::routes(&service));
-    let server =
-        tokio::spawn(server.with_graceful_shutdown(component.shutdown.clone().cancelled_owned()).into_future());
+    let server = tokio::spawn(connections::serve(listener, routes::routes(&service), component.clone()));
 
     let for_loader = component.clone();
     let loading = tokio::task::spawn_blocking(move || {
@@ -137,6 +139,7 @@ impl App {
     /// whatever else the answer will need.
     async fn answer<T: Send + 'static>(
         self: &Arc<Self>,
+        room: &Room,
         arrived: Instant,
         size: usize,
         prepare: impl FnOnce(&App, &Model) -> Result<(Vec<Item>, T)> + Send + 'static,
@@ -144,20 +147,35 @@ impl App {
         let service = self.clone();
         let engine = self.engine()?.clone();
         let is_heavy = size > INLINE_BYTES || engine.model.task == Task::Reranking;
+        let mut turn = None;
         if is_heavy {
             engine.check_room()?;
+            turn = self.preparers.clone().acquire_owned().await.ok();
+            engine.check_room()?;
         }
+        let room = room.clone();
         let submit = move || {
-            prepare(&service, &engine.model).and_then(|(items, extra)| Ok((engine.submit(items, arrived)?, extra)))
+            let _turn = turn;
+            let model = &engine.model;
+            let (items, extra) = prepare(&service, model)?;
+            let bytes: usize = items.iter().map(|item| item.bytes() + model.width * ANSWER_VALUE_BYTES).sum();
+            // Items and `extra` may keep parts of the body, and so all of it.
+            room.resize(&model.memory, size + bytes)?;
+            Ok::<_, Failure>((engine.submit(items, arrived)?, extra))
         };
         let (pending, extra) =
             if is_heavy { tokio::task::spawn_blocking(submit).await.map_err(Failure::internal)? } else { submit() }?;
         let mut answers = Vec::with_capacity(pending.len());
-        for item in pending {
-            answers.push(item.wait().await?);
+        for (index, item) in pending.into_iter().enumerate() {
+            answers.push(item.wait().await.map_err(|failure| failure.of_item(index))?);
         }
         Ok((answers, extra))
     }
+}
+
+/// Makes a request's items. A failure names the item that it is about.
+fn items<T>(inputs: impl IntoIterator<Item = T>, make: impl Fn(T) -> Result<Item>) -> Result<Vec<Item>> {
+    inputs.into_iter().enumerate().map(|(index, input)| make(input).map_err(|failure| failure.of_item(index))).collect()
 }
 
 fn check_count(items: usize) -> Result<()> {

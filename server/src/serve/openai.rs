@@ -1,37 +1,33 @@
-//! OpenAI's embeddings API, and the `/v1/rerank` that its imitators have settled on.
+//! OpenAI's embeddings API.
 
 use std::{sync::Arc, time::Instant};
 
 use axum::{
     Json, Router,
-    body::Body,
-    extract::State,
+    extract::{Request, State},
     response::{IntoResponse, Response},
     routing::{get, post},
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
-use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
 
 use super::{
-    App, check_count,
-    http::{parse_json, read_body, refusal},
-    inference,
+    App,
+    http::{elements, parse_json, parse_text, read_body, refusal},
+    items,
 };
 use crate::{
     failure::{Failure, Result, require},
-    model::{Item, Model, Task},
+    model::{Item, Model, Task, TextOptions},
 };
 
 pub(super) fn routes() -> Router<Arc<App>> {
-    Router::new()
-        .route("/v1/embeddings", post(embeddings))
-        .route("/v1/rerank", post(rerank))
-        .route("/v1/models", get(models))
+    Router::new().route("/v1/embeddings", post(embeddings)).route("/v1/models", get(models))
 }
 
 /// Renders a failure in the form that OpenAI's clients read.
-struct ApiError(Failure);
+pub(super) struct ApiError(Failure);
 
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
@@ -41,7 +37,7 @@ impl From<Failure> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let is_ours = matches!(self.0, Failure::Overloaded { .. } | Failure::Loading | Failure::Internal(_));
+        let is_ours = self.0.retry_after().is_some() || matches!(self.0, Failure::Internal(_));
         let kind = if is_ours { "server_error" } else { "invalid_request_error" };
         refusal(&self.0, json!({"error": {"message": self.0.to_string(), "type": kind, "param": null, "code": null}}))
     }
@@ -60,6 +56,7 @@ struct EmbeddingRequest<'a> {
     input: &'a RawValue,
     encoding_format: Option<Format>,
     dimensions: Option<usize>,
+    prompt_name: Option<String>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -91,27 +88,23 @@ enum Vector {
     Base64(String),
 }
 
-async fn embeddings(State(service): State<Arc<App>>, body: Body) -> std::result::Result<Response, ApiError> {
-    let (body, _room) = read_body(&service, body).await?;
+async fn embeddings(State(service): State<Arc<App>>, request: Request) -> std::result::Result<Response, ApiError> {
+    let (body, room) = read_body(&service, request).await?;
     let (answers, (format, dimensions, tokens)) =
-        (service.answer(Instant::now(), body.len(), move |service, model| {
+        (service.answer(&room, Instant::now(), body.len(), move |service, model| {
             let request: EmbeddingRequest = parse_json(&body)?;
             check_model(service, model, request.model.as_deref(), Task::Embedding)?;
-            let items =
-                texts(request.input, "input")?.iter().map(|text| model.text(text, None)).collect::<Result<Vec<_>>>()?;
+            request.dimensions.map_or(Ok(()), |dimensions| model.check_dimensions(dimensions))?;
+            let options = TextOptions { prompt_name: request.prompt_name.as_deref(), ..TextOptions::default() };
+            let items = items(texts(request.input)?, |text| model.text_with(&parse_text(text)?, None, options))?;
             let tokens: usize = items.iter().map(Item::length).sum();
             Ok((items, (request.encoding_format, request.dimensions, tokens)))
         }))
         .await?;
 
-    let width = answers.first().map_or(0, |answer| answer.values.len());
-    if dimensions.is_some_and(|asked| asked != width) {
-        return Err(Failure::bad_input(format!(
-            "this model's embeddings have {width} dimensions, and cannot be shortened"
-        ))
-        .into());
-    }
-    let data = answers.into_iter().enumerate().map(|(index, answer)| {
+    let model = &service.engine()?.model;
+    let data = answers.into_iter().enumerate().map(|(index, mut answer)| {
+        model.shorten(&mut answer.values, dimensions.unwrap_or(model.width));
         let embedding = match format {
             Some(Format::Base64) => Vector::Base64(
                 BASE64_STANDARD.encode(answer.values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>()),
@@ -124,51 +117,21 @@ async fn embeddings(State(service): State<Arc<App>>, body: Body) -> std::result:
     Ok(Json(EmbeddingList { object: "list", model: &service.name, data: data.collect(), usage }).into_response())
 }
 
-#[derive(Deserialize)]
-struct RerankRequest<'a> {
-    model: Option<String>,
-    query: String,
-    #[serde(borrow)]
-    documents: &'a RawValue,
-    top_n: Option<usize>,
-}
-
-async fn rerank(State(service): State<Arc<App>>, body: Body) -> std::result::Result<Json<Value>, ApiError> {
-    let (body, _room) = read_body(&service, body).await?;
-    let (answers, top_n) = (service.answer(Instant::now(), body.len(), move |service, model| {
-        let request: RerankRequest = parse_json(&body)?;
-        check_model(service, model, request.model.as_deref(), Task::Reranking)?;
-        let documents = texts(request.documents, "documents")?;
-        Ok((
-            inference::pairs(model, &[&request.query], &Vec::from_iter(documents.iter().map(String::as_str)))?,
-            request.top_n,
-        ))
-    }))
-    .await?;
-    let mut ranked: Vec<_> = answers.iter().map(|answer| answer.values[0]).enumerate().collect();
-    ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-    let results = ranked
-        .iter()
-        .take(top_n.unwrap_or(usize::MAX))
-        .map(|(index, score)| json!({"index": index, "relevance_score": score}));
-    Ok(Json(json!({"model": service.name, "results": Vec::from_iter(results)})))
-}
-
 /// Checks a request's model name and task. A request may leave the model unnamed, since there is only one.
-fn check_model(service: &App, model: &Model, name: Option<&str>, task: Task) -> Result<()> {
+pub(super) fn check_model(service: &App, model: &Model, name: Option<&str>, task: Task) -> Result<()> {
     name.map_or(Ok(()), |name| service.check_name(name, ""))?;
     require!(model.task == task, "this route needs --task {task}, and the model's task is {}", model.task);
     Ok(())
 }
 
-fn texts(json: &RawValue, field: &str) -> Result<Vec<String>> {
-    if let Ok(text) = serde_json::from_str(json.get()) {
-        return Ok(vec![text]);
-    }
-    // Some clients send OpenAI's own token IDs, which mean nothing to another model.
-    let unfit =
-        |_| Failure::bad_input(format!("{field} must be a string or a list of strings; token IDs are not accepted"));
-    // The strings are counted first, since millions of empty ones take far more memory than their JSON.
-    check_count(serde_json::from_str::<Vec<IgnoredAny>>(json.get()).map_err(unfit)?.len())?;
-    serde_json::from_str(json.get()).map_err(unfit)
+fn texts(input: &RawValue) -> Result<Vec<&RawValue>> {
+    let json = input.get();
+    let first = json.trim_start_matches(|symbol: char| symbol == '[' || symbol.is_whitespace());
+    // These are the IDs of OpenAI's own tokenizer, which mean nothing to another model.
+    require!(
+        !(json.starts_with('[') && first.starts_with(|symbol: char| symbol.is_ascii_digit())),
+        "input has token IDs, and must be text; with LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
+    );
+    require!(json.starts_with(['[', '"']), "input must be a string or a list of strings, and not {json:.40}");
+    Ok(elements(input)?.unwrap_or_else(|| vec![input]))
 }

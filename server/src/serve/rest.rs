@@ -4,9 +4,8 @@ use std::{sync::Arc, time::Instant};
 
 use axum::{
     Json, Router,
-    body::Body,
-    extract::{Path, State},
-    http::{HeaderMap, StatusCode, header},
+    extract::{Path, Request, State},
+    http::{StatusCode, header},
     response::{IntoResponse, Response},
     routing::{get, post},
 };
@@ -15,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::{App, http::read_body, inference, wire};
 use crate::{
-    failure::{Failure, Result, require},
+    failure::{Failure, Result},
     tensor::Signature,
 };
 
@@ -76,33 +75,28 @@ async fn metadata(State(service): State<Arc<App>>, Path(path): Path<ModelPath>) 
     Ok(Json(json!({"name": name, "versions": ["1"], "platform": platform, "inputs": inputs, "outputs": outputs})))
 }
 
-async fn infer(
-    State(service): State<Arc<App>>,
-    Path(path): Path<ModelPath>,
-    headers: HeaderMap,
-    body: Body,
-) -> Result<Response> {
-    let (body, _room) = read_body(&service, body).await?;
+async fn infer(State(service): State<Arc<App>>, Path(path): Path<ModelPath>, request: Request) -> Result<Response> {
+    let json_length = request.headers().get(JSON_LENGTH).map(|value| value.to_str().ok()?.parse().ok());
+    let (body, room) = read_body(&service, request).await?;
     let arrived = Instant::now();
     service.check_name(&path.name, &path.version)?;
-    require!(
-        headers.get(header::CONTENT_ENCODING).is_none_or(|coding| coding == "identity"),
-        "compressed requests are not supported"
-    );
-    let json_length = headers.get(JSON_LENGTH).map(|value| value.to_str().ok().and_then(|text| text.parse().ok()));
     let json_length = json_length
         .map(|length| length.ok_or_else(|| Failure::bad_input("Inference-Header-Content-Length is not a number")))
         .transpose()?;
 
-    let (answers, (request, wanted)) = (service.answer(arrived, body.len(), move |_, model| {
+    let (answers, (request, wanted)) = (service.answer(&room, arrived, body.len(), move |_, model| {
         let mut request = wire::parse(&body, json_length)?;
         let requested: Vec<_> = request.outputs.iter().map(|(name, _)| name.as_str()).collect();
-        let (items, wanted) = inference::prepare(model, std::mem::take(&mut request.inputs), &requested)?;
+        let inputs = std::mem::take(&mut request.inputs);
+        let (items, wanted) = inference::prepare(model, inputs, &requested, request.prompt_name.as_deref())?;
         Ok((items, (request, wanted)))
     }))
     .await?;
-    let tensors = inference::respond(&service.engine()?.model, answers, &wanted);
+    let model = &service.engine()?.model;
+    let tensors = inference::respond(model, answers, &wanted);
     let (body, json_length) = wire::render(&service.name, &request, &tensors)?;
+    // The size of raw tensors is known only now.
+    room.resize(&model.memory, body.len())?;
     let content_type = if json_length.is_some() { "application/octet-stream" } else { "application/json" };
     Ok(([(header::CONTENT_TYPE, content_type)], json_length.map(|length| [(JSON_LENGTH, length)]), body)
         .into_response())

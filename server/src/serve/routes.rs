@@ -13,7 +13,7 @@ use axum::{
 use prometheus::HistogramVec;
 use serde_json::{Value, json};
 
-use super::{App, grpc, openai, rest};
+use super::{App, grpc, openai, rerank, rest};
 use crate::failure::{Failure, Result};
 
 pub(super) fn routes(service: &Arc<App>) -> Router {
@@ -22,18 +22,26 @@ pub(super) fn routes(service: &Arc<App>) -> Router {
         service.component.latency_histogram("gleaner_server_request_duration_seconds", help, &["route", "code"]);
     let no_route =
         async |method: Method, uri: Uri| Failure::NotFound(format!("there is no route {method} {:.128}", uri.path()));
-    (rest::routes().merge(openai::routes()).route("/v1/capacity", get(capacity)).with_state(service.clone()))
-        .merge(grpc::routes(service.clone()))
-        .route_layer(middleware::from_fn_with_state(durations, time))
-        .merge(service.component.routes())
-        .fallback(no_route)
+    (rest::routes()
+        .merge(openai::routes())
+        .merge(rerank::routes())
+        .route("/v1/capacity", get(capacity))
+        .with_state(service.clone()))
+    .merge(grpc::routes(service.clone()))
+    .route_layer(middleware::from_fn_with_state(durations, time))
+    .merge(service.component.routes())
+    .fallback(no_route)
 }
 
 async fn time(State(durations): State<HistogramVec>, request: Request, next: Next) -> Response {
     // Only the routes that run the model are timed, so that labels stay few.
     let routes =
-        [("/v1/embeddings", "embeddings"), ("/v1/rerank", "rerank"), ("/infer", "infer"), ("/ModelInfer", "grpc")];
-    let Some((_, route)) = routes.into_iter().find(|(end, _)| request.uri().path().ends_with(end)) else {
+        [("/v1/embeddings", "embeddings"), ("/rerank", "rerank"), ("/infer", "infer"), ("/ModelInfer", "grpc")];
+    let Some((_, route)) = routes
+        .into_iter()
+        .find(|(end, _)| request.uri().path().ends_with(end))
+        .filter(|_| request.method() == Method::POST)
+    else {
         return next.run(request).await;
     };
     let arrived = Instant::now();

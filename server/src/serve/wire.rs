@@ -10,7 +10,7 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-use super::http::parse_json;
+use super::http::{explain, parse_json};
 use crate::{
     failure::{Failure, Result, require},
     tensor::{DataType, Element, Tensor, write_string},
@@ -25,6 +25,7 @@ pub struct InferRequest {
     /// Each output that was asked for is listed with whether it should be binary.
     pub outputs: Vec<(String, bool)>,
     pub binary_by_default: bool,
+    pub prompt_name: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -52,11 +53,12 @@ struct RequestedOutput {
     parameters: Option<Parameters>,
 }
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Default, Deserialize)]
 struct Parameters {
     binary_data_size: Option<usize>,
     binary_data: Option<bool>,
     binary_data_output: Option<bool>,
+    prompt_name: Option<String>,
 }
 
 /// Parses an inference request. `json_length` is the header `Inference-Header-Content-Length`.
@@ -86,7 +88,7 @@ pub fn parse(body: &Bytes, json_length: Option<usize>) -> Result<InferRequest> {
                 let mut bytes = Vec::new();
                 let outcome = Flatten { datatype, out: &mut bytes }.deserialize(json);
                 outcome.map_err(|error| {
-                    Failure::bad_input(format!("the data of input {name:.64?}: {:.300}", error.to_string()))
+                    Failure::bad_input(format!("the data of input {name:.64?}: {}", explain(&error)))
                 })?;
                 bytes.into()
             }
@@ -98,11 +100,12 @@ pub fn parse(body: &Bytes, json_length: Option<usize>) -> Result<InferRequest> {
     }
     require!(binary.is_empty(), "the body has {} bytes that belong to no input", binary.len());
 
-    let binary_by_default = header.parameters.unwrap_or_default().binary_data_output.unwrap_or(false);
+    let Parameters { binary_data_output, prompt_name, .. } = header.parameters.unwrap_or_default();
+    let binary_by_default = binary_data_output.unwrap_or(false);
     let outputs = header.outputs.into_iter().flatten();
     let outputs = outputs
         .map(|output| (output.name, output.parameters.unwrap_or_default().binary_data.unwrap_or(binary_by_default)));
-    Ok(InferRequest { id: header.id, inputs, outputs: outputs.collect(), binary_by_default })
+    Ok(InferRequest { id: header.id, inputs, outputs: outputs.collect(), binary_by_default, prompt_name })
 }
 
 /// Writes flat or nested JSON straight into a tensor's bytes.
@@ -167,8 +170,8 @@ impl<'de> Visitor<'de> for Flatten<'_> {
 
     fn visit_f64<E: de::Error>(self, value: f64) -> std::result::Result<(), E> {
         match self.datatype {
-            DataType::Fp16 => f16::from_f64(value).write(self.out),
-            DataType::Fp32 => (value as f32).write(self.out),
+            DataType::Fp16 if f16::from_f64(value).is_finite() => f16::from_f64(value).write(self.out),
+            DataType::Fp32 if (value as f32).is_finite() => (value as f32).write(self.out),
             DataType::Fp64 => value.write(self.out),
             _ => return Err(E::invalid_value(de::Unexpected::Other(&format!("the number {value}")), &self)),
         }
@@ -236,6 +239,13 @@ pub fn render(model_name: &str, request: &InferRequest, tensors: &[Tensor]) -> R
             .find(|(name, _)| *name == tensor.name)
             .map_or(request.binary_by_default, |(_, binary)| *binary)
     };
+    for tensor in tensors.iter().filter(|tensor| !is_binary(tensor)) {
+        require!(
+            tensor.is_finite(),
+            "output {:?} has NaN or an infinity, which JSON cannot carry; ask for it as binary_data",
+            tensor.name
+        );
+    }
     let outputs = tensors.iter().map(|tensor| Output {
         name: &tensor.name,
         datatype: tensor.datatype.to_string(),

@@ -57,8 +57,15 @@ struct Taps {
 
 fn taps(filter: Filter, old_size: u32, new_size: u32, wanted: Range<u32>) -> Vec<Taps> {
     let scale = f64::from(old_size) / f64::from(new_size);
+    if filter == Filter::Nearest {
+        // Pillow adds the steps up, and its rounding errors decide between two pixels that are equally near.
+        let centres = std::iter::successors(Some(scale * 0.5), |centre| Some(centre + scale));
+        let nearest =
+            |centre: f64| Taps { first: (centre as usize).min(old_size as usize - 1), weights: vec![1 << PRECISION] };
+        return centres.take(wanted.end as usize).skip(wanted.start as usize).map(nearest).collect();
+    }
     // When shrinking, the filter widens, so that every source pixel counts.
-    let stretch = if filter == Filter::Nearest { 1.0 } else { scale.max(1.0) };
+    let stretch = scale.max(1.0);
     let taps_of = |position: u32| {
         let centre = (f64::from(position) + 0.5) * scale;
         let reach = filter.radius() * stretch;
@@ -78,11 +85,16 @@ fn to_byte(sum: i32) -> u8 {
     (sum >> PRECISION).clamp(0, 255) as u8
 }
 
-/// Resizes an image to `size`, and returns the middle `crop` as rows of RGB bytes. The rest is never computed.
-pub fn resize_and_crop(image: &RgbImage, filter: Filter, size: (u32, u32), crop: (u32, u32)) -> Vec<u8> {
-    let middle = |side: u32, kept: u32| (side - kept) / 2..(side - kept) / 2 + kept;
-    let across = taps(filter, image.width(), size.0, middle(size.0, crop.0));
-    let down = taps(filter, image.height(), size.1, middle(size.1, crop.1));
+/// Resizes an image to `size`, and returns these columns and rows of it as RGB bytes. The rest is never computed.
+pub fn resize_region(
+    image: &RgbImage,
+    filter: Filter,
+    size: (u32, u32),
+    columns: Range<u32>,
+    rows: Range<u32>,
+) -> Vec<u8> {
+    let across = taps(filter, image.width(), size.0, columns);
+    let down = taps(filter, image.height(), size.1, rows);
     let top = down.first().map_or(0, |taps| taps.first);
     let bottom = down.iter().map(|taps| taps.first + taps.weights.len()).max().unwrap_or(top);
 

@@ -1,0 +1,105 @@
+//! The flags that say which model to run, and how. `serve` and `batch` share them.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::{Args, ValueEnum};
+
+use super::head::Pooling;
+use crate::memory::parse_size;
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Task {
+    /// A vector for each text
+    Embedding,
+    /// A label and its score for each text
+    #[value(alias = "classification")]
+    TextClassification,
+    /// A score for each pair of a query and a text
+    #[value(alias = "rerank")]
+    Reranking,
+    /// A label and its score for each JPEG or PNG
+    ImageClassification,
+    /// The model's own inputs and outputs
+    #[value(alias = "raw")]
+    Tensors,
+}
+
+impl std::fmt::Display for Task {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.to_possible_value().map_or(Ok(()), |value| f.write_str(value.get_name()))
+    }
+}
+
+#[derive(Args, Clone)]
+#[group(id = "model options")]
+#[command(next_help_heading = "Model")]
+pub struct Options {
+    /// hf://owner/name[@revision], s3://bucket/folder, https://host/folder, a folder, or an .onnx file
+    #[arg(long)]
+    pub model: String,
+    /// The ONNX file within the model's folder [default: onnx/model.onnx, or model.onnx]
+    #[arg(long)]
+    pub(super) file: Option<String>,
+    #[arg(long, value_enum, ignore_case = true, default_value = "tensors")]
+    pub task: Task,
+    /// Cut texts to this many tokens [default: the model's own limit]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(8..))]
+    pub max_length: Option<u32>,
+    /// The prompt to put before each text, unless a request names another [default: the model's own, if it has one]
+    #[arg(long, value_name = "NAME")]
+    pub prompt_name: Option<String>,
+    /// Add a prompt to those in the model's files, as in --prompt 'query=query: '; may be repeated
+    #[arg(long = "prompt", value_name = "NAME=TEXT", value_parser = named_prompt)]
+    pub prompts: Vec<(String, String)>,
+    /// How to pool an embedding, where the model's files do not say [default: mean]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub(super) pooling: Option<Pooling>,
+    /// Let requests shorten embeddings with `dimensions`, where the model's files do not say that it was trained so
+    #[arg(long)]
+    pub(super) matryoshka: bool,
+    /// The memory to stay within, such as 1Gi [default: the cgroup's limit, which also applies if it is lower]
+    #[arg(long, env = "GLEANER_MEMORY", value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<usize>,
+    /// An S3-compatible server, or a Hugging Face mirror
+    #[arg(long, env = "GLEANER_MODEL_ENDPOINT")]
+    pub(super) model_endpoint: Option<String>,
+    /// Where downloads are kept [default: ~/.cache/gleaner/downloads]
+    #[arg(long, env = "GLEANER_MODEL_CACHE")]
+    cache: Option<PathBuf>,
+}
+
+fn named_prompt(text: &str) -> anyhow::Result<(String, String)> {
+    let parts = text.split_once('=').filter(|(name, _)| !name.is_empty());
+    let (name, prompt) = parts.context("write it as NAME=TEXT; to choose a prompt, use --prompt-name")?;
+    Ok((name.into(), prompt.into()))
+}
+
+impl Options {
+    pub fn cache(&self) -> PathBuf {
+        let user_cache = || {
+            std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")))
+        };
+        self.cache.clone().unwrap_or_else(|| user_cache().unwrap_or_else(std::env::temp_dir).join("gleaner/downloads"))
+    }
+
+    pub(super) fn memory(&self) -> Option<usize> {
+        self.memory.filter(|bytes| *bytes < usize::MAX)
+    }
+
+    /// Refuses flags that would do nothing for the task.
+    pub(super) fn check(&self) -> anyhow::Result<()> {
+        let is_embedding = self.task == Task::Embedding;
+        let takes_text = !matches!(self.task, Task::ImageClassification | Task::Tensors);
+        let unused = [
+            ("pooling", self.pooling.is_some() && !is_embedding),
+            ("matryoshka", self.matryoshka && !is_embedding),
+            ("prompt", !self.prompts.is_empty() && !takes_text),
+            ("prompt-name", self.prompt_name.is_some() && !takes_text),
+        ];
+        for (flag, is_unused) in unused {
+            anyhow::ensure!(!is_unused, "--{flag} does not apply to --task {}", self.task);
+        }
+        Ok(())
+    }
+}
