@@ -23,8 +23,47 @@ pub struct Model {
     /// What the model does. Tensors serves its own inputs and outputs as they are.
     #[serde(default)]
     pub task: Task,
+    /// How to pool an embedding, where the model's files do not say. By default Mean.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pooling: Option<Pooling>,
+    /// The prompt to put before each text, unless a request names another. By default the model's own, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 64))]
+    pub prompt_name: Option<String>,
+    /// Prompts to add to those in the model's files.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16))]
+    pub prompts: Vec<Prompt>,
+    /// Lets requests shorten embeddings with dimensions, where the model's files do not say that it was trained so.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub matryoshka: Option<bool>,
+    /// A claim in which pods share their downloads, so that each file is fetched once. Across nodes it must be ReadWriteMany.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253), pattern("^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"))]
+    pub cache_claim: Option<String>,
     #[serde(flatten)]
     pub access: Access,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Pooling {
+    #[serde(rename = "CLS")]
+    Cls,
+    Max,
+    Mean,
+    MeanSqrtLenTokens,
+    WeightedMean,
+    LastToken,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Prompt {
+    /// The name by which promptName and requests choose it.
+    #[schemars(length(max = 64), pattern("^[^=]+$"))]
+    pub name: String,
+    /// What goes before the text, with any space that it needs.
+    #[schemars(length(max = 2048))]
+    pub text: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

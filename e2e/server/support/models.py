@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 from safetensors.numpy import load_file
@@ -19,6 +20,19 @@ def save(graph: onnx.GraphProto, folder: Path) -> Path:
         helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), folder / "model.onnx"
     )
     return folder
+
+
+def save_pixel_sampler(folder: Path, stride: int) -> Path:
+    """An image classifier whose logits are its input values, one in every `stride`."""
+    bounds = {"start": 0, "end": 1 << 30, "axis": 1, "stride": stride}
+    nodes = [
+        helper.make_node("Flatten", ["pixel_values"], ["flat"]),
+        helper.make_node("Slice", ["flat", *bounds], ["logits"]),
+    ]
+    inputs = [helper.make_tensor_value_info("pixel_values", TensorProto.FLOAT, ["batch", 3, "height", "width"])]
+    outputs = [helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", "values"])]
+    initializers = [numpy_helper.from_array(np.array([value]), name) for name, value in bounds.items()]
+    return save(helper.make_graph(nodes, "sampler", inputs, outputs, initializers), folder)
 
 
 def export_resnet(folder: Path) -> Path:

@@ -22,12 +22,13 @@ TYPES = [np.dtype(name) for name in ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i
 PROTOCOLS = ["json", "binary", "grpc"]
 
 
-def infer(server, protocol, arrays, outputs=(), model="m"):
+def infer(server, protocol, arrays, outputs=(), model="m", binary_output=True):
     library = tritonclient.grpc if protocol == "grpc" else tritonclient.http
     form = {} if protocol == "grpc" else {"binary_data": protocol == "binary"}
     inputs = [library.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)) for name, array in arrays.items()]
     for tensor, array in zip(inputs, arrays.values(), strict=True):
         tensor.set_data_from_numpy(array, **form)
+    form = form if binary_output else {"binary_data": False}
     wanted = [library.InferRequestedOutput(name, **form) for name in outputs]
     with library.InferenceServerClient(server.address) as client:
         return client.infer(model, inputs, outputs=wanted or None, request_id="42")
@@ -181,3 +182,27 @@ def test_a_truncated_or_oversized_body_is_refused(lookup, promised, answer):
 def test_limits_are_named(minilm, texts, cause):
     status, reply, _ = post(minilm, "/v1/embeddings", {"input": texts})
     assert status == 413 and cause in reply["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("texts", "cause"),
+    [
+        (["fine", "cut \ud83d"], "item 1: a string has half of a UTF-16 surrogate pair"),
+        ("\ude00 cut", "surrogate"),
+        (["fine", None], "item 1: null is not a string"),
+        ([[791, 52650]], "check_embedding_ctx_length=False"),
+        ({"text": "a"}, "must be a string or a list of strings"),
+    ],
+    ids=range(5),
+)
+def test_a_refused_text_gets_its_true_cause(minilm, texts, cause):
+    status, reply, _ = post(minilm, "/v1/embeddings", {"input": texts})
+    assert status == 400 and cause in reply["error"]["message"]
+
+
+def test_a_raw_output_that_json_cannot_carry_is_refused_as_json_and_sent_as_binary(echo):
+    arrays = {it.name: strings(["", ""]).reshape(1, 2) if it.kind == "O" else np.zeros((1, 2), it) for it in TYPES}
+    arrays["float32"][0, 0] = np.nan
+    assert np.isnan(infer(echo, "binary", arrays, ["same_float32"]).as_numpy("same_float32")[0, 0])
+    with pytest.raises(InferenceServerException, match="JSON cannot carry"):
+        infer(echo, "binary", arrays, ["same_float32"], binary_output=False)

@@ -57,6 +57,22 @@ def test_reranking(tmp_path):
     np.testing.assert_allclose([it["relevance_score"] for it in reply["results"]], sorted(expected)[:-4:-1], atol=1e-4)
 
 
+def test_coheres_forms_of_reranking_are_honoured_or_refused(tmp_path):
+    def rerank(route="/v1/rerank", **fields):
+        reply = post(server, route, {"query": "ship"} | fields)[1]
+        return reply.get("results") or reply["error"]["message"]
+
+    with Server("--model", tiny_text_model(tmp_path, labels=1), "--task", "reranking", "--latency", "5m") as server:
+        [plain] = rerank(documents=["a boat"])
+        assert rerank("/v2/rerank", documents=["a boat at sea"], max_tokens_per_doc=2) == [plain]
+        assert rerank(documents=["a boat"], return_documents=True) == [plain | {"document": {"text": "a boat"}}]
+        document = {"text": "a boat", "id": 2**70}
+        assert rerank(documents=[document], return_documents=True) == [plain | {"document": document}]
+        assert "field named text" in rerank(documents=[{"title": "a boat"}])
+        assert "rank_fields" in rerank(documents=[document], rank_fields=["title", "text"])
+        assert "max_chunks_per_doc" in rerank(documents=[document], max_chunks_per_doc=2)
+
+
 def test_an_item_that_fails_in_the_model_does_not_harm_its_batch_mates(tmp_path):
     """ "zebra" is past the end of this model's vocabulary."""
     folder = tiny_text_model(tmp_path, vocabulary=5000)

@@ -1,8 +1,9 @@
 //! Pods that run `gleaner-server`, and the storage that they reach.
 
-use gleaner_crds::{Access, Model, Task};
+use gleaner_crds::{Access, Model, Pooling, Task, names};
 use k8s_openapi::api::core::v1::{
-    EmptyDirVolumeSource, EnvFromSource, PersistentVolumeClaimVolumeSource, SecretEnvSource, Volume, VolumeMount,
+    EmptyDirVolumeSource, EnvFromSource, EnvVar, EnvVarSource, ObjectFieldSelector, PersistentVolumeClaimVolumeSource,
+    SecretEnvSource, Volume, VolumeMount,
 };
 
 use super::{Defaults, Template, literal, variable};
@@ -22,11 +23,8 @@ pub enum Purpose {
 pub fn template(defaults: &Defaults, command: &str, model: &Model) -> Template {
     let mut template = Template::of_program(defaults, "server", "gleaner-server");
     template.main().args = Some(vec![command.into()]);
-    template.mount(
-        CACHE,
-        Volume { name: "gleaner-cache".into(), empty_dir: Some(EmptyDirVolumeSource::default()), ..Volume::default() },
-    );
-    template.default_variables(&[variable("GLEANER_MODEL_CACHE", CACHE)]);
+    let cache = mount_cache(&mut template, model);
+    template.default_variables(&[variable("GLEANER_MODEL_CACHE", cache), memory_cap()]);
     if let Some(mirror) = &defaults.hugging_face_endpoint {
         template.default_variables(&[variable("HF_ENDPOINT", mirror)]);
     }
@@ -45,7 +43,49 @@ pub fn template(defaults: &Defaults, command: &str, model: &Model) -> Template {
     if let Some(file) = &model.file {
         template.flag("file", file);
     }
+    model.pooling.iter().for_each(|pooling| template.flag("pooling", pooling_name(*pooling)));
+    model.prompts.iter().for_each(|prompt| template.flag("prompt", format!("{}={}", prompt.name, prompt.text)));
+    model.prompt_name.iter().for_each(|name| template.flag("prompt-name", name));
     template
+        .main()
+        .args
+        .get_or_insert_default()
+        .extend((model.matryoshka == Some(true)).then(|| "--matryoshka".into()));
+    template
+}
+
+fn pooling_name(pooling: Pooling) -> &'static str {
+    match pooling {
+        Pooling::Cls => "cls",
+        Pooling::Max => "max",
+        Pooling::Mean => "mean",
+        Pooling::MeanSqrtLenTokens => "mean_sqrt_len_tokens",
+        Pooling::WeightedMean => "weightedmean",
+        Pooling::LastToken => "lasttoken",
+    }
+}
+
+/// Gives the pod a volume for downloads, and returns their folder.
+fn mount_cache(template: &mut Template, model: &Model) -> String {
+    if let Some(claim) = &model.cache_claim {
+        // The dot hides it from a job whose input is on the same claim.
+        return format!("{}/.gleaner-cache", template.mount_claim(claim, true));
+    }
+    template.mount(
+        CACHE,
+        Volume { name: "gleaner-cache".into(), empty_dir: Some(EmptyDirVolumeSource::default()), ..Volume::default() },
+    );
+    CACHE.into()
+}
+
+/// Tells a borrower its cap. The agent sets that on the pod's cgroup, which a container cannot see.
+fn memory_cap() -> EnvVar {
+    let field_path = format!("metadata.annotations['{}']", names::MEMORY_ANNOTATION);
+    let source = EnvVarSource {
+        field_ref: Some(ObjectFieldSelector { field_path, api_version: None }),
+        ..EnvVarSource::default()
+    };
+    EnvVar { name: "GLEANER_MEMORY".into(), value: None, value_from: Some(source) }
 }
 
 impl Template {
@@ -113,5 +153,27 @@ impl Template {
         let mount = VolumeMount { name: volume.name.clone(), mount_path: folder.into(), ..VolumeMount::default() };
         self.main().volume_mounts.get_or_insert_default().push(mount);
         self.spec.volumes.get_or_insert_default().push(volume);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_models_settings_and_its_cap_reach_the_server() {
+        let model = json!({
+            "uri": "pvc://data/e5", "pooling": "CLS", "matryoshka": true, "cacheClaim": "data",
+            "promptName": "query", "prompts": [{"name": "query", "text": "$(HOME): "}],
+        });
+        let mut template = template(&Defaults::example(), "serve", &serde_json::from_value(model).unwrap());
+        let main = json!(template.main());
+        let flags = ["--pooling=cls", "--prompt=query=$$(HOME): ", "--prompt-name=query", "--matryoshka"];
+        assert_eq!(main["args"].as_array().unwrap()[3..], flags);
+        assert_eq!(main["env"][0]["value"], "/mnt/gleaner/data/.gleaner-cache");
+        assert_eq!(main["env"][1]["valueFrom"]["fieldRef"]["fieldPath"], "metadata.annotations['gleaner.dev/memory']");
+        assert_eq!(json!(template.spec.volumes)[0]["persistentVolumeClaim"], json!({"claimName": "data"}));
     }
 }

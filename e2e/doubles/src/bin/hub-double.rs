@@ -1,5 +1,5 @@
 //! Stands for the Hugging Face hub, which the lab cannot reach: `hub-double ADDRESS FOLDER` serves
-//! `FOLDER/owner/name/file` at every revision.
+//! `FOLDER/owner/name/file` at every revision, as of one commit.
 
 use std::path::{Component, PathBuf};
 
@@ -11,6 +11,8 @@ use axum::{
     response::IntoResponse,
     routing::get,
 };
+
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
@@ -28,5 +30,5 @@ async fn resolve(
     let path = PathBuf::from_iter([owner, name, file]);
     let is_inside = path.components().all(|part| matches!(part, Component::Normal(_)));
     let bytes = is_inside.then(|| std::fs::read(folder.join(path)).ok()).flatten().ok_or(StatusCode::NOT_FOUND)?;
-    Ok(([("etag", format!("\"{}\"", bytes.len()))], bytes))
+    Ok(([("etag", format!("\"{}\"", bytes.len())), ("x-repo-commit", COMMIT.into())], bytes))
 }
