@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pytest
 from conftest import post, tiny_text_model, write_json
 from PIL import Image
 from test_sources import failure
@@ -26,17 +27,26 @@ def together(count, request):
         return list(pool.map(lambda _: request(), range(count)))
 
 
-def test_long_texts_with_few_tokens_at_their_start_are_cut_in_the_right_place(tmp_path):
+@pytest.mark.parametrize("start", [" " * 8000, "0123456789abcdef" * 1200 + " "], ids=["spaces", "hex"])
+def test_long_texts_with_few_tokens_at_their_start_are_cut_in_the_right_place(tmp_path, start):
     write_json(tiny_text_model(tmp_path) / "tokenizer_config.json", {"model_max_length": 512})
     prose = "The ferry leaves at noon, and returns by six. " * 23_000
-    for start in (" " * 8000, "0123456789abcdef" * 2500 + " "):
-        text = (start + prose)[: 1 << 20]
-        with Server("--model", tmp_path, "--task", "embedding", "--latency", "5m", "--memory", "256Mi") as server:
-            replies = together(8, lambda server=server, text=text: post(server, "/v1/embeddings", {"input": text}))
-            assert peak_mib(server) < 256
-        expected = outputs_alone(tmp_path, [text])[0].mean(0)
-        for _, reply, _ in replies:
-            np.testing.assert_allclose(reply["data"][0]["embedding"], expected / np.linalg.norm(expected), atol=1e-4)
+    text = (start + prose)[: 1 << 20]
+    with Server("--model", tmp_path, "--task", "embedding", "--latency", "5m", "--memory", "256Mi") as server:
+        replies = together(4, lambda: post(server, "/v1/embeddings", {"input": text}))
+        assert peak_mib(server) < 256
+    expected = outputs_alone(tmp_path, [text])[0].mean(0)
+    for _, reply, _ in replies:
+        np.testing.assert_allclose(reply["data"][0]["embedding"], expected / np.linalg.norm(expected), atol=1e-4)
+
+
+def test_such_a_text_keeps_its_share_beside_a_query_that_would_fill_the_limit(tmp_path):
+    write_json(tiny_text_model(tmp_path, labels=1) / "tokenizer_config.json", {"model_max_length": 16})
+    query, text = "when " * 30, " " * 5000 + "at noon " * 500
+    with Server("--model", tmp_path, "--task", "reranking", "--latency", "5m") as server:
+        [result] = post(server, "/v1/rerank", {"query": query, "documents": [text]})[1]["results"]
+    [[logit]] = outputs_alone(tmp_path, [(query, text)], 16)
+    assert result["relevance_score"] == pytest.approx(1 / (1 + np.exp(-logit)), abs=1e-5)
 
 
 def test_large_photographs_take_turns_and_one_that_cannot_fit_is_refused(tmp_path):

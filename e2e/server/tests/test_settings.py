@@ -167,7 +167,7 @@ def test_what_cannot_be_applied_is_refused_by_name(tmp_path, task, files, flags,
 @pytest.mark.parametrize("name", ["onnx/model.onnx", "onnx/"])
 def test_the_settings_at_a_models_root_are_found_from_its_onnx_folder(tmp_path, name):
     root = model_with(tmp_path / "model", POOLED | {POOLING: {"pooling_mode": "max"}})
-    tiny_text_model(root / "onnx")
+    (root / "onnx").symlink_to(tiny_text_model(tmp_path / "elsewhere"))
     assert batch(f"{root}/{name}", tmp_path) == batch(root, tmp_path)
 
 

@@ -49,7 +49,14 @@ pub(super) fn profile(model: &Model, session: &Session) -> Costs {
 
 pub(super) fn start(engine: &Arc<Engine>) -> std::io::Result<()> {
     let now = Instant::now();
-    let mut tuner = Tuner { engine: engine.clone(), spawned: 0, building: None, last_switch: now, last_metrics: now };
+    let mut tuner = Tuner {
+        engine: engine.clone(),
+        spawned: 0,
+        building: None,
+        last_switch: now,
+        last_metrics: now,
+        has_warned_of_memory: false,
+    };
     tuner.tick()?;
     thread::Builder::new().name("tuner".into()).spawn(move || {
         loop {
@@ -66,6 +73,7 @@ struct Tuner {
     building: Option<JoinHandle<anyhow::Result<Session>>>,
     last_switch: Instant,
     last_metrics: Instant,
+    has_warned_of_memory: bool,
 }
 
 impl Tuner {
@@ -78,11 +86,18 @@ impl Tuner {
         // The old session is dropped after the lock is released, since freeing the weights takes a while.
         let retired = built.map(|session| std::mem::replace(&mut state.session, session.into()));
         let threads = state.session.threads;
-        let instances = engine.overrides.instances.map_or(threads::instances(cores, threads), Into::into);
+        let for_cores = engine.overrides.instances.map_or(threads::instances(cores, threads), Into::into);
         let typical_bytes = state.recent_length(0.5).map_or(0, |length| engine.model.run_bytes(length));
-        let instances = engine.model.memory.budget.instances(instances, typical_bytes);
-        if (cores, instances) != (state.cores, state.instances) || retired.is_some() {
+        let instances = engine.model.memory.budget.instances(for_cores, typical_bytes);
+        if instances < for_cores && !std::mem::replace(&mut self.has_warned_of_memory, true) {
+            tracing::warn!(
+                "the memory cap has room for {instances} of {for_cores} instances; raise it to use them all"
+            );
+        }
+        if cores != state.cores || retired.is_some() {
             tracing::info!(cores, instances, threads, "tuned");
+        }
+        if (cores, instances) != (state.cores, state.instances) {
             (state.cores, state.instances) = (cores, instances);
             engine.wake.notify_all();
         }

@@ -28,14 +28,14 @@ impl Layer {
     /// Returns the bytes for a text of this many tokens. A few copies of each activation are alive at once, and
     /// attention grows with the square of the length.
     pub fn run_bytes(self, tokens: usize) -> usize {
-        let per_token = 8 * self.width + 3 * self.inner_width + 3 * self.heads * tokens;
+        let per_token = 8 * self.width + 3 * self.inner_width + 2 * self.heads * tokens;
         (FLOAT_BYTES * per_token).saturating_mul(tokens)
     }
 }
 
 /// Returns the bytes for an image of this many pixels, as the model sees it. The figure covers ResNet-50 and ViT-base.
 pub fn image_run_bytes(pixels: usize) -> usize {
-    400 * pixels
+    300 * pixels
 }
 
 /// Returns the bytes for raw tensors of this many elements. Nothing is known of the graph, so this covers only their

@@ -104,7 +104,9 @@ async fn embeddings(State(service): State<Arc<App>>, request: Request) -> std::r
 
     let model = &service.engine()?.model;
     let data = answers.into_iter().enumerate().map(|(index, mut answer)| {
-        model.shorten(&mut answer.values, dimensions.unwrap_or(model.width));
+        if let Some(dimensions) = dimensions {
+            model.shorten(&mut answer.values, dimensions);
+        }
         let embedding = match format {
             Some(Format::Base64) => Vector::Base64(
                 BASE64_STANDARD.encode(answer.values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>()),

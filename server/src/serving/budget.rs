@@ -31,8 +31,9 @@ impl Budget {
     pub fn within(cap: usize, used: usize, decodes_images: bool) -> Self {
         let free = ((cap as f64 * (1.0 - MARGIN)) as usize).saturating_sub(used).clamp(LEAST_FREE, UNLIMITED);
         let percent = |count: usize| free / 100 * count;
-        let [requests, runs, scratch] = if decodes_images { [20, 25, 55] } else { [30, 40, 30] }.map(percent);
-        Self { requests: requests.min(MOST_FOR_REQUESTS), runs, scratch, largest: percent(80) }
+        let shares = if decodes_images { [20, 25, 55, 65] } else { [30, 40, 30, 80] };
+        let [requests, runs, scratch, largest] = shares.map(percent);
+        Self { requests: requests.min(MOST_FOR_REQUESTS), runs, scratch, largest }
     }
 
     /// Returns how many of these instances can each run an item that takes `item_bytes`.

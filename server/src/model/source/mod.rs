@@ -205,7 +205,7 @@ fn locate(uri: &str, file: Option<&str>, access: Access, cache: &Path) -> Result
         _ => (location, names(file)),
     };
     let mut named = Folder::open(location, query, access, cache)?;
-    let absolute = std::fs::canonicalize(location).ok().and_then(|path| path.into_os_string().into_string().ok());
+    let absolute = absolute_folder(location);
     if let Some((root, subfolder)) = split_root(absolute.as_deref().unwrap_or(location))
         && named.fetch(ROOT_FILES[0], false)?.is_none()
     {
@@ -217,6 +217,13 @@ fn locate(uri: &str, file: Option<&str>, access: Access, cache: &Path) -> Result
         }
     }
     Ok((named, names))
+}
+
+/// Returns a local folder's full path. Links are followed only to get past `..`, since `onnx/` may itself be one.
+fn absolute_folder(location: &str) -> Option<String> {
+    let path = std::path::absolute(location).ok().filter(|_| !location.contains("://"))?;
+    let path = if path.iter().any(|part| part == "..") { path.canonicalize().ok()? } else { path };
+    path.into_os_string().into_string().ok()
 }
 
 /// Splits a folder's location into the folder that may be its model's root, and the rest.

@@ -1,20 +1,25 @@
 //! Text to tensors, with the model's own tokenizer, prompts and length limit.
 
 mod architecture;
+mod inputs;
 mod prompts;
 mod settings;
 
-use anyhow::{Context, anyhow, bail};
-use ort::value::DynValue;
+use anyhow::{Context, anyhow};
 use serde_json::Value;
 use tokenizers::{EncodeInput, Encoding, Tokenizer, TruncationDirection, TruncationParams};
 
-use self::{architecture::Architecture, prompts::Prompts, settings::Settings};
-use super::{Item, Options, Task, footprint::Layer, source::Source};
+use self::{
+    architecture::Architecture,
+    inputs::{Role, role},
+    prompts::Prompts,
+    settings::Settings,
+};
+use super::{Options, Task, footprint::Layer, source::Source};
 use crate::{
     failure::{Failure, Result, require},
-    memory::Memory,
-    tensor::{DataType, Signature},
+    memory::{Memory, Reservation},
+    tensor::Signature,
 };
 
 const MAX_TEXT_BYTES: usize = 1 << 20;
@@ -46,14 +51,6 @@ pub struct TextOptions<'a> {
     pub prompt_name: Option<&'a str>,
     /// A text that is paired with a query is first cut to this many tokens.
     pub max_document_tokens: Option<usize>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Role {
-    Ids,
-    Mask,
-    TypeIds,
-    Positions,
 }
 
 pub struct TextEncoder {
@@ -133,9 +130,13 @@ impl TextEncoder {
         let prompt = self.prompts.get(options.prompt_name)?;
         let first = [&prompt.text, query.unwrap_or(text)].concat();
         let encoding = match query {
-            None => self.encode_enough(&first, memory, |text| encode(&self.tokenizer, text, true)),
-            Some(_) => self.encode_enough(text, memory, |text| self.encode_pair(&first, text, options)),
-        }?;
+            None => self.encode_enough(&first, memory)?.1,
+            Some(_) => {
+                let text = if self.is_short(text) { text } else { self.encode_enough(text, memory)?.0 };
+                let _reservation = reserve_for(text, memory)?;
+                self.encode_pair(&first, text, options)?
+            }
+        };
         require!(!encoding.is_empty(), "the text has no tokens");
         let type_ids = if self.has_type_ids { encoding.get_type_ids().into() } else { vec![0; encoding.len()] };
         Ok(Tokens { ids: encoding.get_ids().into(), type_ids, prompt_length: prompt.tokens })
@@ -151,72 +152,37 @@ impl TextEncoder {
         self.tokenizer.post_process(query, Some(text), true).map_err(Failure::internal)
     }
 
-    /// Encodes only as much of a text as the token limit keeps, since a whole book would take longer than the model,
-    /// and far more memory. The part is doubled until it fills the limit and doubling it changes nothing.
-    fn encode_enough(&self, text: &str, memory: &Memory, run: impl Fn(&str) -> Result<Encoding>) -> Result<Encoding> {
-        let mut size = self.truncation.max_length * BYTES_PER_TOKEN;
+    fn is_short(&self, text: &str) -> bool {
+        text.len() < 2 * self.truncation.max_length * BYTES_PER_TOKEN
+    }
+
+    /// Returns enough of a text to fill the token limit, with its encoding. A whole book would take longer than the
+    /// model, and far more memory. The part is doubled until it fills the limit and doubling it changes nothing.
+    fn encode_enough<'a>(&self, text: &'a str, memory: &Memory) -> Result<(&'a str, Encoding)> {
+        let limit = self.truncation.max_length;
+        let mut size = if self.is_short(text) { text.len() } else { limit * BYTES_PER_TOKEN };
         let mut previous = Vec::new();
         loop {
             let part = match self.truncation.direction {
-                _ if text.len() < 2 * size && previous.is_empty() => text,
                 TruncationDirection::Right => &text[..text.floor_char_boundary(size)],
                 TruncationDirection::Left => &text[text.ceil_char_boundary(text.len().saturating_sub(size))..],
             };
-            let bytes = part.len() * TOKENIZER_BYTES;
-            memory.check(bytes, || format!("tokenizing {} bytes of text", part.len()))?;
-            let _reservation = (part.len() > SHORT_TEXT_BYTES).then(|| memory.scratch.reserve(bytes));
-            let encoding = run(part)?;
-            if part.len() == text.len()
-                || (previous.len() >= self.truncation.max_length && previous == encoding.get_ids())
-            {
-                return Ok(encoding);
+            let _reservation = reserve_for(part, memory)?;
+            let encoding = encode(&self.tokenizer, part, true)?;
+            if part.len() == text.len() || (previous.len() >= limit && previous == encoding.get_ids()) {
+                return Ok((part, encoding));
             }
             previous = encoding.get_ids().into();
             size *= 2;
         }
     }
-
-    /// Builds the input tensors for a batch, padded on the right to the longest item or to the graph's fixed length.
-    pub fn batch(&self, items: &[&Item]) -> Result<Vec<(&str, DynValue)>> {
-        let length = self.fixed_length.or(items.iter().map(|item| item.length()).max()).unwrap_or(0);
-        let tensor = |input: &Signature, role: Role| {
-            let mut values = vec![if role == Role::Ids { i64::from(self.pad_id) } else { 0 }; items.len() * length];
-            for (row, item) in values.chunks_mut(length).zip(items) {
-                let Item::Text(tokens) = item else { continue };
-                for (index, value) in row[..tokens.len()].iter_mut().enumerate() {
-                    *value = match role {
-                        Role::Ids => tokens.ids[index].into(),
-                        Role::TypeIds => tokens.type_ids[index].into(),
-                        Role::Mask => 1,
-                        Role::Positions => self.first_position + index as i64,
-                    };
-                }
-            }
-            let shape = [items.len(), length];
-            match input.datatype {
-                DataType::Int32 => {
-                    let values: Vec<_> = values.into_iter().map(|value| value as i32).collect();
-                    ort::value::Tensor::from_array((shape, values)).map(|tensor| tensor.into_dyn())
-                }
-                _ => ort::value::Tensor::from_array((shape, values)).map(|tensor| tensor.into_dyn()),
-            }
-        };
-        self.inputs
-            .iter()
-            .map(|(input, role)| Ok((input.name.as_str(), tensor(input, *role).map_err(Failure::internal)?)))
-            .collect()
-    }
 }
 
-fn role(input: &Signature) -> anyhow::Result<Role> {
-    let is_token_matrix = matches!(input.datatype, DataType::Int64 | DataType::Int32) && input.shape.len() == 2;
-    match input.name.as_str() {
-        "input_ids" if is_token_matrix => Ok(Role::Ids),
-        "attention_mask" | "input_mask" if is_token_matrix => Ok(Role::Mask),
-        "token_type_ids" | "segment_ids" if is_token_matrix => Ok(Role::TypeIds),
-        "position_ids" if is_token_matrix => Ok(Role::Positions),
-        name => bail!("its input {name:?}, {} {:?}, is not one that a tokenizer makes", input.datatype, input.shape),
-    }
+/// Waits for the memory to tokenize a text, unless it is short.
+fn reserve_for(text: &str, memory: &Memory) -> Result<Option<Reservation>> {
+    let bytes = text.len() * TOKENIZER_BYTES;
+    memory.check(bytes, || format!("tokenizing {} bytes of text", text.len()))?;
+    Ok((text.len() > SHORT_TEXT_BYTES).then(|| memory.scratch.reserve(bytes)))
 }
 
 fn encode<'a>(tokenizer: &Tokenizer, input: impl Into<EncodeInput<'a>>, adds_special_tokens: bool) -> Result<Encoding> {
