@@ -126,6 +126,12 @@ spec:
                 description: The model that gleaner-server runs.
                 nullable: true
                 properties:
+                  cacheClaim:
+                    description: A claim in which pods share their downloads, so that each file is fetched once. Across nodes it must be ReadWriteMany.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    type: string
                   endpoint:
                     description: The address of an S3-compatible server, or of a Hugging Face mirror, with no credentials in it.
                     maxLength: 1024
@@ -138,6 +144,47 @@ spec:
                     minLength: 1
                     nullable: true
                     type: string
+                  matryoshka:
+                    description: Lets requests shorten embeddings with dimensions, where the model's files do not say that it was trained so.
+                    nullable: true
+                    type: boolean
+                  pooling:
+                    description: How to pool an embedding, where the model's files do not say. By default Mean.
+                    enum:
+                    - CLS
+                    - Max
+                    - Mean
+                    - MeanSqrtLenTokens
+                    - WeightedMean
+                    - LastToken
+                    - null
+                    nullable: true
+                    type: string
+                  promptName:
+                    description: The prompt to put before each text, unless a request names another. By default the model's own, if it has one.
+                    maxLength: 64
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  prompts:
+                    description: Prompts to add to those in the model's files.
+                    items:
+                      properties:
+                        name:
+                          description: The name by which promptName and requests choose it.
+                          maxLength: 64
+                          pattern: ^[^=]+$
+                          type: string
+                        text:
+                          description: What goes before the text, with any space that it needs.
+                          maxLength: 2048
+                          type: string
+                      required:
+                      - name
+                      - text
+                      type: object
+                    maxItems: 16
+                    type: array
                   secretRef:
                     description: A Secret of this namespace that holds HF_TOKEN, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
                     nullable: true
