@@ -83,7 +83,7 @@ impl Governor {
         let moment = Moment { clock: self.clock, is_idle, reaction_seconds: self.reaction_seconds };
         let needed = if is_late { Clock::Default } else { self.server.needed(moment) };
         let (since, highest) = self.lower.map_or((now, needed), |(since, highest)| (since, highest.max(needed)));
-        let hold = self.server.hold(self.hold, Duration::from_secs_f64(self.reaction_seconds));
+        let hold = self.server.hold(self.hold, self.reaction_seconds);
         if needed >= self.clock {
             self.set(now, needed);
         } else if now - since >= hold && self.switches_done_at <= now + SWITCHES.0 * SWITCHES.1 {

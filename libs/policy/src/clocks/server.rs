@@ -15,7 +15,7 @@ pub(super) trait Server: Send + Sync {
     fn needed(&self, moment: Moment) -> Clock;
 
     /// Returns for how long a lower clock must go on being enough, after the reading that first showed it.
-    fn hold(&self, least: Duration, reaction: Duration) -> Duration;
+    fn hold(&self, least: Duration, reaction_seconds: f64) -> Duration;
 
     /// Forgets whatever depends on readings that follow one another.
     fn skip_gap(&mut self);

@@ -99,8 +99,8 @@ impl Server for BatchServer {
     }
 
     /// A lower clock is not worth it unless it lasts for longer than it takes to get there and back.
-    fn hold(&self, least: Duration, reaction: Duration) -> Duration {
-        least.max(reaction * 3)
+    fn hold(&self, least: Duration, reaction_seconds: f64) -> Duration {
+        least.max(Duration::from_secs_f64(3.0 * reaction_seconds))
     }
 
     fn skip_gap(&mut self) {

@@ -167,7 +167,7 @@ impl Server for LlmServer {
     }
 
     /// The clock is raised for single prompts, so it must fall again at the next reading.
-    fn hold(&self, least: Duration, _: Duration) -> Duration {
+    fn hold(&self, least: Duration, _: f64) -> Duration {
         least.saturating_sub(Duration::from_secs_f64(self.last.seconds))
     }
 
