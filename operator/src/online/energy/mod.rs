@@ -134,6 +134,9 @@ impl Planner {
                 let (_, past) = self.services.entry(planned.context.service.uid()).or_default();
                 past.remember(snapshot, &sites, service, counts);
                 let is_held = planned.rate.is_none_or(|rate| rate != service.rate);
+                // A plan is reused while the load moves, and the next step makes up for that. It is no shortage.
+                let is_outgrown = service.shortfall(counts) < service.shortfall(plan);
+                let plan = if is_outgrown { counts } else { plan };
                 let mut condition = explain::condition(&fleet, service, plan, &sites, is_held);
                 condition.message += &past.failed_starts.explain(now);
                 let is_unplanned = is_held || planned.core_seconds.is_none();

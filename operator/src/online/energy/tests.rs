@@ -273,3 +273,27 @@ async fn a_service_that_stays_late_has_its_clocks_released_and_then_gets_a_repli
     steps.dedup();
     assert_eq!(steps, [(false, 1), (true, 1), (true, 2)]);
 }
+
+#[tokio::test]
+async fn a_load_that_outgrows_the_last_plan_is_no_shortage_while_gpus_are_free() {
+    let config = "{kind: GleanerConfig, metadata: {name: default}, spec: {energy: {leadTime: 6s}}}".to_owned();
+    let documents = [config, service(""), node("n", "lean", 8, ""), ready("r", "router")];
+    let mut snapshot = Snapshot::from_yaml(&documents.join("\n---\n"));
+    let mut planner = Planner::default();
+    let mut replicas = Vec::new();
+    for rate in [10.0, 10.0, 10.0, 10.0, 400.0, 400.0] {
+        snapshot.advance(Duration::from_secs(1));
+        let loads = Answers::new([("r", RouterLoad { gpu_requests_per_second: rate, ..Default::default() })]);
+        let context = Context {
+            snapshot: &snapshot,
+            defaults: &Defaults::example(),
+            service: &snapshot.all.services[0],
+            revisions: &Default::default(),
+            loads: Some(&loads),
+        };
+        let assignment = planner.assign(&snapshot, &[context]).await.remove(&Some("s".into())).unwrap();
+        assert!(!assignment.needs_scale_up && assignment.condition.holds != Some(false), "{assignment:?}");
+        replicas.push(assignment.gpus[0].1);
+    }
+    assert!(replicas[0] == 1 && replicas[5] >= 3, "{replicas:?}");
+}
