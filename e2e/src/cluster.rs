@@ -159,7 +159,7 @@ impl Drop for Tidy {
 }
 
 /// Deletes the namespaces, and waits until they have gone.
-pub fn delete_namespaces(names: &[&str]) -> Result<()> {
+pub fn delete_namespaces(names: &[&'static str]) -> Result<()> {
     kubectl(&format!("delete namespace {} --ignore-not-found --wait=false", names.join(" ")))?;
     names
         .iter()

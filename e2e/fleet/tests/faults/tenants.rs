@@ -4,10 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use gleaner_crds::Mode;
-use gleaner_e2e::{
-    chaos::report,
-    cluster::{delete_namespaces, kubectl},
-};
+use gleaner_e2e::{chaos::report, cluster::delete_namespaces};
 use gleaner_fleet::{
     Faults, manifests,
     stuck::{self, Stuck},
