@@ -33,9 +33,13 @@ pub(super) fn profile(model: &Model, session: &Session) -> Costs {
     let mut costs = Costs::default();
     let start = Instant::now();
     for item in [8, 32, 128].into_iter().filter_map(|words| model.sample(words)) {
+        if !costs.is_empty() && start.elapsed() > PROFILE_BUDGET {
+            break;
+        }
+        // The quicker of the two runs counts, so a freeze during one does no harm.
         for _ in 0..2 {
             let run = Instant::now();
-            if (costs.is_empty() || start.elapsed() < PROFILE_BUDGET) && model.run(session, &[&item]).is_ok() {
+            if model.run(session, &[&item]).is_ok() {
                 costs.record(item.length(), 1, run.elapsed());
             }
         }
@@ -45,7 +49,14 @@ pub(super) fn profile(model: &Model, session: &Session) -> Costs {
 
 pub(super) fn start(engine: &Arc<Engine>) -> std::io::Result<()> {
     let now = Instant::now();
-    let mut tuner = Tuner { engine: engine.clone(), spawned: 0, building: None, last_switch: now, last_metrics: now };
+    let mut tuner = Tuner {
+        engine: engine.clone(),
+        spawned: 0,
+        building: None,
+        last_switch: now,
+        last_metrics: now,
+        has_warned_of_memory: false,
+    };
     tuner.tick()?;
     thread::Builder::new().name("tuner".into()).spawn(move || {
         loop {
@@ -62,6 +73,7 @@ struct Tuner {
     building: Option<JoinHandle<anyhow::Result<Session>>>,
     last_switch: Instant,
     last_metrics: Instant,
+    has_warned_of_memory: bool,
 }
 
 impl Tuner {
@@ -70,12 +82,22 @@ impl Tuner {
         let cores = cores();
         let built = self.finished_session();
         let mut state = engine.state();
+        state.freezes.count(engine.now());
         // The old session is dropped after the lock is released, since freeing the weights takes a while.
         let retired = built.map(|session| std::mem::replace(&mut state.session, session.into()));
         let threads = state.session.threads;
-        let instances = engine.overrides.instances.map_or(threads::instances(cores, threads), Into::into);
-        if (cores, instances) != (state.cores, state.instances) || retired.is_some() {
+        let for_cores = engine.overrides.instances.map_or(threads::instances(cores, threads), Into::into);
+        let typical_bytes = state.recent_length(0.5).map_or(0, |length| engine.model.run_bytes(length));
+        let instances = engine.model.memory.budget.instances(for_cores, typical_bytes);
+        if instances < for_cores && !std::mem::replace(&mut self.has_warned_of_memory, true) {
+            tracing::warn!(
+                "the memory cap has room for {instances} of {for_cores} instances; raise it to use them all"
+            );
+        }
+        if cores != state.cores || retired.is_some() {
             tracing::info!(cores, instances, threads, "tuned");
+        }
+        if (cores, instances) != (state.cores, state.instances) {
             (state.cores, state.instances) = (cores, instances);
             engine.wake.notify_all();
         }
@@ -110,7 +132,8 @@ impl Tuner {
     fn wanted_threads(&mut self, state: &mut State) -> usize {
         let present = state.session.threads;
         let is_on_trial = self.last_switch.elapsed() < TRIAL && present <= state.cores;
-        if self.engine.overrides.threads.is_some() || self.building.is_some() || is_on_trial {
+        let is_fixed = self.engine.overrides.threads.is_some() || !self.engine.model.has_room_for_session();
+        if is_fixed || self.building.is_some() || is_on_trial {
             return present;
         }
         if self.last_switch.elapsed() > FORGET_AFTER {
