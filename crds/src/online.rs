@@ -35,7 +35,9 @@ use crate::{GpuServing, Mode, Model, PodOptions, Span};
     validation = Rule::new("!(has(self.cpu) && has(self.gpu) && has(self.gpu.selector))")
         .message("cannot be combined with gpu.selector, which only governs clocks").field_path(".cpu"),
     validation = model_rule("!has(self.gpu.selector)", "cannot be given to the pods that gpu.selector adopts; remove it"),
-    validation = model_rule("!has(self.model.file)", "has a file, which only gleaner-server reads; remove it"),
+    validation = model_rule(
+        "!(has(self.model.file) || has(self.model.pooling) || has(self.model.promptName) || has(self.model.prompts) || has(self.model.matryoshka))",
+        "has file, pooling, promptName, prompts or matryoshka, which only gleaner-server reads; use the server's own flags"),
     validation = model_rule(
         "!(self.gpu.server in ['Triton', 'TritonVLLM']) || self.model.uri.matches('^(s3|pvc|file)://')",
         "must be a model repository at s3://, pvc:// or file:/// for Triton"),

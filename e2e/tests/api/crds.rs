@@ -125,6 +125,7 @@ fn bad_manifests_are_refused() {
         ("OnlineInference", "bad", on_gpus("VLLM", "uri: 'https://a/b'"), "for vLLM"),
         ("OnlineInference", "bad", on_gpus("VLLM", "uri: 'hf://a/b/onnx'"), "for vLLM"),
         ("OnlineInference", "bad", on_gpus("VLLM", "uri: 'hf://a/b', file: a.onnx"), "only gleaner-server"),
+        ("OnlineInference", "bad", on_gpus("VLLM", "uri: 'hf://a/b', pooling: CLS"), "only gleaner-server"),
         ("OnlineInference", "bad", on_gpus("SGLang", "uri: 's3://a/b'"), "for this server"),
         ("OnlineInference", "gpus", on_gpus("Triton", "uri: 'hf://a/b'"), "must be a model repository"),
         ("OfflineInference", "bad", BATCH.replace("s3://out", "s3://in"), "spec.output.uri"),

@@ -1,9 +1,9 @@
 //! How `spec.model` reaches a server that is not `gleaner-server`.
 
 use gleaner_crds::Model;
-use k8s_openapi::api::core::v1::{EmptyDirVolumeSource, EnvFromSource, SecretEnvSource};
+use k8s_openapi::api::core::v1::{EnvFromSource, SecretEnvSource};
 
-use super::{Defaults, Template, server::CACHE};
+use super::{Defaults, Template, server::mount_cache};
 
 pub const MODEL_VARIABLE: &str = "GLEANER_MODEL";
 const HUB_CACHE_VARIABLES: [&str; 2] = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"];
@@ -32,14 +32,15 @@ impl Location {
 impl Template {
     /// Gives the main container the model's variables, Secret, claim and cache. The Secret's keys have no prefix, since
     /// other servers know only the usual names.
-    pub fn provide_model(&mut self, defaults: &Defaults, Model { uri, access, .. }: &Model) -> Location {
+    pub fn provide_model(&mut self, defaults: &Defaults, model: &Model) -> Location {
+        let Model { uri, access, .. } = model;
         let location = match uri.split_once("://") {
             Some(("hf", name)) => {
                 let (repository, revision) = name.split_once('@').map_or((name, None), |(it, at)| (it, Some(at)));
                 if let Some(mirror) = access.endpoint.as_ref().or(defaults.hugging_face_endpoint.as_ref()) {
                     self.default_main_variable("HF_ENDPOINT", mirror);
                 }
-                self.cache_downloads();
+                self.cache_downloads(model);
                 Location::Hub { repository: repository.into(), revision: revision.map(Into::into) }
             }
             Some(("s3", path)) => {
@@ -60,7 +61,7 @@ impl Template {
 
     /// Keeps downloads in a volume, which outlives a container's crash and can be written by any user. A template that
     /// has a cache of its own keeps it.
-    fn cache_downloads(&mut self) {
+    fn cache_downloads(&mut self, model: &Model) {
         let main = self.main();
         let sets_cache =
             main.env.iter().flatten().any(|it| it.name == "HF_HOME" || HUB_CACHE_VARIABLES.contains(&&*it.name));
@@ -69,10 +70,10 @@ impl Template {
         if sets_cache || main.volume_mounts.iter().flatten().any(|mount| is_cache(&mount.mount_path)) {
             return;
         }
-        self.default_empty_dir(CACHE, "gleaner-cache", EmptyDirVolumeSource::default());
-        self.default_main_variable("HF_HOME", format!("{CACHE}/huggingface"));
+        let cache = mount_cache(self, model);
+        self.default_main_variable("HF_HOME", format!("{cache}/huggingface"));
         for name in HUB_CACHE_VARIABLES {
-            self.default_main_variable(name, format!("{CACHE}/huggingface/hub"));
+            self.default_main_variable(name, format!("{cache}/huggingface/hub"));
         }
     }
 }

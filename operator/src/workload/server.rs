@@ -64,7 +64,7 @@ fn pooling_name(pooling: Pooling) -> &'static str {
 }
 
 /// Gives the pod a volume for downloads, and returns their folder.
-fn mount_cache(template: &mut Template, model: &Model) -> String {
+pub(super) fn mount_cache(template: &mut Template, model: &Model) -> String {
     if let Some(claim) = &model.cache_claim {
         // The dot hides it from a job whose input is on the same claim.
         return format!("{}/.gleaner-cache", template.mount_claim(claim, true));

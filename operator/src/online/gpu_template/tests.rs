@@ -61,6 +61,13 @@ fn a_bare_vllm_template_gets_all_that_it_needs() {
 }
 
 #[test]
+fn downloads_go_to_the_cache_claim() {
+    let pod = pod("model: {uri: 'hf://a/b', cacheClaim: shared},", "VLLM", "");
+    assert_eq!(variable(&pod, "HF_HOME"), Some("/mnt/gleaner/shared/.gleaner-cache/huggingface"));
+    assert_eq!(pod["volumes"][1]["persistentVolumeClaim"], json!({"claimName": "shared"}));
+}
+
+#[test]
 fn what_the_user_set_is_kept() {
     let own =
         "readinessProbe: {exec: {command: [ok]}, successThreshold: 2}, lifecycle: {preStop: {sleep: {seconds: 1}}},
