@@ -85,9 +85,11 @@ impl Overload {
         self.late_share < 0.7 * last.late_share || self.rate > 1.2 * last.rate || self.in_flight > 1.2 * last.in_flight
     }
 
-    /// Returns the replicas that give each of them less than this load did, but never more than one above those.
+    /// Returns the replicas that give each of them well under what this load did, but never more than one above those.
+    /// Returns 0 where one would do, since the load may then also go to lent cores.
     fn replicas_for(&self, rate: f64) -> usize {
-        ((self.replicas as f64 * rate / (0.95 * self.rate)).ceil() as usize).min(self.replicas + 1)
+        let needed = (self.replicas as f64 * rate / (0.85 * self.rate)).ceil() as usize;
+        if needed > 1 { needed.min(self.replicas + 1) } else { 0 }
     }
 }
 
@@ -123,7 +125,7 @@ impl Lateness {
         self.judge_load(now, sample, seconds);
         self.rate = self.rate * kept + sample.rate * (1.0 - kept);
         let needed = self.overload.map_or(0, |it| it.replicas_for(self.rate));
-        self.fewest.observe(now, needed, MEMORY * 5);
+        self.fewest.observe(now, needed, MEMORY);
     }
 
     fn judge_load(&mut self, now: Duration, sample: &Sample, seconds: f64) {
@@ -206,6 +208,18 @@ mod tests {
     fn lateness_at_the_top_clock_adds_replicas_until_it_ends() {
         let states = run(900, 20.0, |_, replicas| [1.0, 0.6, 0.2, 0.0][replicas.min(4) - 1]);
         assert_eq!([states[30], states[899]], [(true, 1), (false, 4)]);
+    }
+
+    #[test]
+    fn an_added_replica_goes_soon_after_the_load_does() {
+        let mut lateness = Lateness::default();
+        let mut run = |seconds: std::ops::Range<u64>, rate, late_per_second| {
+            let targets = vec![Timed { per_second: rate, late_per_second, target: p99(200)[0] }];
+            let sample = Sample { rate, in_flight: rate, replicas: 1, targets };
+            seconds.for_each(|second| lateness.observe(Duration::from_secs(second), &sample));
+            lateness.fewest_replicas()
+        };
+        assert_eq!([run(0..100, 10.0, 5.0), run(100..400, 10.0, 0.0), run(400..480, 1.0, 0.0)], [2, 2, 0]);
     }
 
     #[test]
