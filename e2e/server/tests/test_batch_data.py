@@ -82,6 +82,15 @@ def test_sparks_old_timestamps_keep_their_years_or_their_nanoseconds(tiny, tmp_p
     assert kept(tmp_path / "out").equals(table)
 
 
+def test_a_timestamp_from_spark_stays_an_instant(tiny, tmp_path):
+    table, source = pa.table({"text": ["a"], "at": [NOON]}), tmp_path / "in.parquet"
+    with pq.ParquetWriter(source, table.schema, use_deprecated_int96_timestamps=True, store_schema=False) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata({"org.apache.spark.version": "4.0.0"})
+    succeed(tiny, source, tmp_path / "out", *PARQUET)
+    assert kept(tmp_path / "out")["at"].to_pylist() == [NOON.replace(tzinfo=datetime.UTC)]
+
+
 def test_text_that_is_stored_as_bytes_is_read_as_text(tiny, tmp_path):
     source = write_tables(tmp_path / "in", {"a.parquet": {"text": ["café".encode(), b"\xff"]}})
     succeed(tiny, source, tmp_path / "out", "--max-rejected", "50%")
@@ -190,17 +199,21 @@ def test_openais_batch_requests_get_its_answers(tiny, tmp_path):
         "one": {"input": "a ferry"},
         "two": {"input": ["a boat", "a ferry"], "encoding_format": "base64", "dimensions": 8},
         "tokens": {"input": [[1, 2]]},
+        "short": {"input": "a ferry", "dimensions": 4},
         "wide": {"input": "a", "dimensions": 9},
     }
-    requests = [{"custom_id": name, "method": "POST", "url": "/v1/embeddings", "body": it} for name, it in bodies.items()]
+    requests = [
+        {"custom_id": name, "method": "POST", "url": "/v1/embeddings", "body": it} for name, it in bodies.items()
+    ]
     requests.append(requests[0] | {"custom_id": "chat", "url": "/v1/chat/completions"})
-    arguments = (tiny, write_rows(tmp_path / "in.jsonl", requests), tmp_path / "out", "--max-rejected", "60%")
+    arguments = (tiny, write_rows(tmp_path / "in.jsonl", requests), tmp_path / "out", "--max-rejected", "50%")
+    arguments += ("--matryoshka",)
     succeed(*arguments)
     assert "again" not in succeed(*arguments).stderr
     succeed(tiny, write_rows(tmp_path / "plain.jsonl", [{"text": "a boat"}, {"text": "a ferry"}]), tmp_path / "plain")
     boat, ferry = (row["embedding"] for row in read(tmp_path / "plain"))
 
-    one, two = read(tmp_path / "out")
+    one, two, short = read(tmp_path / "out")
     assert [(it["custom_id"], it["error"], it["response"]["status_code"]) for it in (one, two)] == [
         ("one", None, 200),
         ("two", None, 200),
@@ -209,6 +222,8 @@ def test_openais_batch_requests_get_its_answers(tiny, tmp_path):
     assert answer.usage.prompt_tokens == 4 and answer.data[0].embedding == pytest.approx(ferry)
     vectors = [np.frombuffer(base64.b64decode(it["embedding"]), "<f4") for it in two["response"]["body"]["data"]]
     np.testing.assert_allclose(vectors, [boat, ferry], atol=1e-6)
+    cut = np.array(ferry[:4])
+    assert short["response"]["body"]["data"][0]["embedding"] == pytest.approx(cut / np.linalg.norm(cut), abs=1e-6)
     errors = {row["custom_id"]: row["error"]["message"] for row in read(tmp_path / "out", "_rejected-*")}
     assert "token IDs" in errors["tokens"] and "8" in errors["wide"] and "/v1/chat" in errors["chat"]
-    assert json.loads((tmp_path / "out/_SUCCESS").read_text()) == {"rows": 5, "rejected": 3}
+    assert json.loads((tmp_path / "out/_SUCCESS").read_text()) == {"rows": 6, "rejected": 3}

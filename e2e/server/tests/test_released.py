@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from conftest import write_json
 from test_batch import command, read, succeed
 
 from support import models
@@ -45,3 +47,13 @@ def test_the_first_releases_vectors_of_hex_digits_are_refused(tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"inputSha256": digest}))
     done = run(*command(models.MINILM, source, output, "--rows-per-part", 4))
     assert done.returncode == 1 and "hex digits" in done.stderr
+
+
+def test_output_for_which_the_first_release_ignored_a_setting_is_refused(tmp_path):
+    model = shutil.copytree(models.MINILM, tmp_path / "model", copy_function=os.symlink)
+    prompts = {"prompts": {"query": "query: "}, "default_prompt_name": "query"}
+    (model / "config_sentence_transformers.json").unlink(missing_ok=True)
+    write_json(model / "config_sentence_transformers.json", prompts)
+    output = shutil.copytree(RELEASED / "half-done", tmp_path / "out")
+    done = run(*command(model, RELEASED / "in.jsonl", output, "--rows-per-part", 4))
+    assert done.returncode == 1 and "ignored some of this model's settings" in done.stderr

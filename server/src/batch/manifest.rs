@@ -83,9 +83,15 @@ impl Manifest {
 
     /// Fails, naming the difference, unless this job can resume from the stored one.
     pub fn check_against(&self, old: &Self) -> Result<()> {
+        let or_settings = match old.is_version_1() {
+            true => {
+                "or an earlier release wrote it, which ignored some of this model's settings and so gave wrong results"
+            }
+            false => "or of other files or settings",
+        };
         ensure!(
             self.model_sha256 == old.model_sha256,
-            "it holds the results of another model, or of other files from {}",
+            "it holds the results of another model ({}), {or_settings}",
             old.model
         );
         old.check_input(&self.input_sha256)?;

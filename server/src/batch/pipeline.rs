@@ -148,6 +148,7 @@ impl Pipeline<'_> {
         }
         let (items, dimensions) = if self.input.format == Format::Openai {
             let Request { texts, dimensions, .. } = Request::parse(fields).map_err(Failure::BadInput)?;
+            dimensions.map_or(Ok(()), |dimensions| self.engine.model.check_dimensions(dimensions))?;
             (texts.iter().map(|text| self.engine.model.text(text, None)).collect::<failure::Result<_>>()?, dimensions)
         } else {
             (vec![self.item(row)?], None)
@@ -215,8 +216,9 @@ impl Pipeline<'_> {
         let mut vectors = answers.collect::<failure::Result<Vec<_>>>()?;
         require!(vectors.iter().flatten().all(|value| value.is_finite()), "the model's result is not a number");
         if self.input.format == Format::Openai {
-            let width = vectors[0].len();
-            require!(dimensions.is_none_or(|asked| asked == width), "this model's embeddings have {width} dimensions");
+            if let Some(dimensions) = dimensions {
+                vectors.iter_mut().for_each(|vector| self.engine.model.shorten(vector, dimensions));
+            }
             return Ok(Prediction::Response { vectors, tokens });
         }
         let values = vectors.remove(0);

@@ -146,7 +146,9 @@ impl Table {
     /// Returns metadata with which INT96 is read in this unit, and ENUM as text.
     fn retyped(&self, unit: TimeUnit) -> Result<ArrowReaderMetadata> {
         let mut leaves = self.metadata.parquet_schema().columns().iter();
-        let fields = self.schema().fields().iter().map(|field| retype(field, &mut leaves, unit));
+        // Spark's INT96 is an instant, which it would read back as a local time unless the zone is named.
+        let zone = self.schema().metadata().contains_key("org.apache.spark.version").then_some("UTC");
+        let fields = self.schema().fields().iter().map(|field| retype(field, &mut leaves, unit, zone));
         let schema = Schema::new_with_metadata(Vec::from_iter(fields), self.schema().metadata().clone());
         if schema == *self.schema() {
             return Ok(self.metadata.clone());
@@ -162,8 +164,13 @@ fn batches(file: File, metadata: ArrowReaderMetadata, roots: &[usize]) -> Result
     Ok(builder.with_projection(projection).with_batch_size(ROWS_AT_ONCE).build()?)
 }
 
-fn retype(field: &FieldRef, leaves: &mut std::slice::Iter<ColumnDescPtr>, unit: TimeUnit) -> FieldRef {
-    let mut inner = |field| retype(field, leaves, unit);
+fn retype(
+    field: &FieldRef,
+    leaves: &mut std::slice::Iter<ColumnDescPtr>,
+    unit: TimeUnit,
+    zone: Option<&str>,
+) -> FieldRef {
+    let mut inner = |field| retype(field, leaves, unit, zone);
     let datatype = match field.data_type() {
         DataType::Struct(fields) => DataType::Struct(fields.iter().map(inner).collect()),
         DataType::List(item) => DataType::List(inner(item)),
@@ -173,8 +180,8 @@ fn retype(field: &FieldRef, leaves: &mut std::slice::Iter<ColumnDescPtr>, unit: 
         DataType::FixedSizeList(item, length) => DataType::FixedSizeList(inner(item), *length),
         DataType::Map(entries, is_sorted) => DataType::Map(inner(entries), *is_sorted),
         other => match (other, leaves.next().map(|leaf| (leaf.physical_type(), leaf.converted_type()))) {
-            (DataType::Timestamp(TimeUnit::Nanosecond, zone), Some((Type::INT96, _))) => {
-                DataType::Timestamp(unit, zone.clone())
+            (DataType::Timestamp(TimeUnit::Nanosecond, own_zone), Some((Type::INT96, _))) => {
+                DataType::Timestamp(unit, own_zone.clone().or(zone.map(Into::into)))
             }
             (DataType::Binary, Some((_, ConvertedType::ENUM))) => DataType::Utf8,
             _ => other.clone(),

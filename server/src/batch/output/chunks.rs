@@ -2,10 +2,12 @@
 
 use std::{
     collections::HashMap,
+    io,
     sync::{Mutex, Once, PoisonError},
 };
 
 use anyhow::Result;
+use bytes::Bytes;
 
 use super::{Answered, ChunkId, Output, PART, REJECTED, Rejection, SUCCESS, Stamps, stamp};
 use crate::{batch::row::Row, storage::Entry};
@@ -53,23 +55,34 @@ impl<'a> Chunks<'a> {
 
     /// Writes a chunk's rejections and results.
     pub fn write(&self, chunk: ChunkId, answered: &[Answered], rejections: &[Rejection]) -> Result<()> {
-        let Output { store, claim, encoder, .. } = self.output;
+        let encoder = &self.output.encoder;
         let lines = rejections.iter().map(|rejection| serde_json::to_string(rejection).map(|line| line + "\n"));
         let rejections = lines.collect::<Result<String, _>>()?.into_bytes();
         let part = if answered.is_empty() { Vec::new() } else { encoder.part(chunk.table, answered)? };
+        let contents = [rejections, part].map(Bytes::from);
+        // A worker that finishes the job while this one is frozen removes its temporary file.
+        self.store(chunk, contents.clone()).or_else(|error| match error.downcast_ref::<io::Error>() {
+            Some(cause) if cause.kind() == io::ErrorKind::NotFound => self.store(chunk, contents),
+            _ => Err(error),
+        })
+    }
+
+    /// Stores a chunk's files. One that would be empty is removed.
+    fn store(&self, chunk: ChunkId, contents: [Bytes; 2]) -> Result<()> {
+        let Output { store, claim, .. } = self.output;
         claim.hold()?;
         if self.found.contains_key(SUCCESS) {
             store.remove(SUCCESS)?;
         }
         let mut written = Vec::new();
-        for (name, content) in self.names(chunk).into_iter().zip([rejections, part]) {
+        for (name, content) in self.names(chunk).into_iter().zip(contents) {
             if content.is_empty() {
                 self.found.get(&name).map_or(Ok(()), |_| store.remove(&name))?;
             } else if store.stat(&name)?.is_some_and(|now| self.found.get(&name).map(stamp) != Some(stamp(&now))) {
                 // A second worker on this shard was quicker. With no stamp, its file will be checked before the end.
                 self.record(&name, String::new());
             } else {
-                self.record(&name, stamp(&store.write(&name, content.into())?));
+                self.record(&name, stamp(&store.write(&name, content)?));
                 written.push(name);
             }
         }

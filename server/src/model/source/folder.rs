@@ -98,7 +98,7 @@ impl Folder {
         if let Some(version) = cached().filter(|_| self.trusts_cache) {
             return Ok(found(&version));
         }
-        let version = match (self.probe(file), cached()) {
+        let version = match (self.probe(file, cached().is_some()), cached()) {
             // Only the hub tells a file that is withheld from one that does not exist.
             (Ok(Presence::Forbidden), _) if matches!(self.origin, Origin::Hub(_)) => {
                 bail!("access was refused; it may not exist, or it needs a token in HF_TOKEN")
@@ -140,11 +140,12 @@ impl Folder {
         lock().with_context(|| format!("cannot lock the cache {}", self.cache.display()))
     }
 
-    fn probe(&self, file: &str) -> Result<Presence> {
+    fn probe(&self, file: &str, is_cached: bool) -> Result<Presence> {
         match &self.origin {
             Origin::Web(site) | Origin::Hub(site) => site.probe(file),
             Origin::Store(store) => {
-                Ok(store.stat(file)?.map_or(Presence::Missing, |entry| Presence::Present(Some(entry.version))))
+                let entry = if is_cached { store.without_waiting().stat(file) } else { store.stat(file) };
+                Ok(entry?.map_or(Presence::Missing, |entry| Presence::Present(Some(entry.version))))
             }
         }
     }
