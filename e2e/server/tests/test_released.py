@@ -57,3 +57,11 @@ def test_output_for_which_the_first_release_ignored_a_setting_is_refused(tmp_pat
     output = shutil.copytree(RELEASED / "half-done", tmp_path / "out")
     done = run(*command(model, RELEASED / "in.jsonl", output, "--rows-per-part", 4))
     assert done.returncode == 1 and "ignored some of this model's settings" in done.stderr
+
+
+def test_a_shard_that_the_first_release_finished_is_checked_by_the_last(tmp_path):
+    output = shutil.copytree(RELEASED / "half-done", tmp_path / "out")
+    write_json(output / "_shards/0-of-2.json", {"job": "its old digest", "parts": 2, "rows": 8, "rejected": 0})
+    succeed(models.MINILM, RELEASED / "in.jsonl", output, "--rows-per-part", 4, "--shards", 2, "--shard", 1)
+    assert [row["id"] for row in read(output)] == [row["id"] for row in read(RELEASED / "finished")]
+    assert json.loads((output / "_SUCCESS").read_text()) == {"rows": 12, "rejected": 1}
