@@ -99,7 +99,6 @@ def texts(setup: Setup) -> Figures:
     slow = {
         "fastembed": fastembed_rate(setup, sample),
         "one_core_batch_1": on_one_cpu(partial(python_texts, sample, Setting(1, 1, 1))),
-        "32_core_pool": python_texts(sample[:128], Setting(1, 32, 32, by_length=False)),
     }
     return {
         "texts_per_second": race.our_rate,
