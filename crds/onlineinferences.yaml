@@ -8309,9 +8309,9 @@ spec:
               optionalOldSelf: true
               rule: '!(has(self.model) && has(self.gpu) && (!has(self.cpu) || has(self.cpu.template))) || !has(self.gpu.selector) || (oldSelf.hasValue() && has(oldSelf.value().model) && has(oldSelf.value().gpu) && (!has(oldSelf.value().cpu) || has(oldSelf.value().cpu.template)) && oldSelf.value().model == self.model && oldSelf.value().gpu.server == self.gpu.server && has(oldSelf.value().gpu.selector) == has(self.gpu.selector))'
             - fieldPath: .model
-              message: has a file, which only gleaner-server reads; remove it
+              message: has file, pooling, promptName, prompts or matryoshka, which only gleaner-server reads; use the server's own flags
               optionalOldSelf: true
-              rule: '!(has(self.model) && has(self.gpu) && (!has(self.cpu) || has(self.cpu.template))) || !has(self.model.file) || (oldSelf.hasValue() && has(oldSelf.value().model) && has(oldSelf.value().gpu) && (!has(oldSelf.value().cpu) || has(oldSelf.value().cpu.template)) && oldSelf.value().model == self.model && oldSelf.value().gpu.server == self.gpu.server && has(oldSelf.value().gpu.selector) == has(self.gpu.selector))'
+              rule: '!(has(self.model) && has(self.gpu) && (!has(self.cpu) || has(self.cpu.template))) || !(has(self.model.file) || has(self.model.pooling) || has(self.model.promptName) || has(self.model.prompts) || has(self.model.matryoshka)) || (oldSelf.hasValue() && has(oldSelf.value().model) && has(oldSelf.value().gpu) && (!has(oldSelf.value().cpu) || has(oldSelf.value().cpu.template)) && oldSelf.value().model == self.model && oldSelf.value().gpu.server == self.gpu.server && has(oldSelf.value().gpu.selector) == has(self.gpu.selector))'
             - fieldPath: .model
               message: must be a model repository at s3://, pvc:// or file:/// for Triton
               optionalOldSelf: true
