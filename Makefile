@@ -20,7 +20,7 @@ unoptimised = $(foreach it,operator agent router server,--config profile.release
 on_data = $(CARGO_TARGET_DIR)/release/bench-$(1) \
 	--data $(or $(DATA),$(error set DATA to the folder of measurements)) --output target/bench/$(1).json $(BENCH_FLAGS)
 
-.PHONY: help demo check test test-all lint test-unit test-server test-models test-triton test-api test-faults test-lab test-ranks test-old-kernel test-torchrun test-llm test-platform test-resilience test-gpus chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-llm bench-energy lab-up lab-down image dist crds tools stage benchmarks
+.PHONY: help demo check test test-all lint test-unit test-server test-models test-triton test-api test-faults test-lab test-ranks test-old-kernel test-torchrun test-llm test-platform test-resilience test-gpus test-power chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-llm bench-energy lab-up lab-down image dist crds tools stage benchmarks
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand --tabs 18
@@ -35,7 +35,7 @@ check: tools ## The quick loop: rustfmt, clippy and the unit tests, unoptimised
 
 test: lint test-unit test-server test-triton test-api test-faults test-lab test-platform ## Everything that CI runs
 
-test-all: test test-models test-old-kernel test-torchrun test-llm test-resilience test-gpus chaos ## Every test there is
+test-all: test test-models test-old-kernel test-torchrun test-llm test-resilience test-gpus test-power chaos ## Every test there is
 
 lint: tools ## rustfmt, clippy, shellcheck, ruff, mypy, the chart and its alerts
 	cargo fmt --all --check
@@ -61,7 +61,7 @@ test-api: stage ## The CRDs and the docs' manifests, on a control plane with no 
 	$(call in_lab,api,--no-node)
 
 test-faults: stage ## The operator under faults, on a control plane with stand-in nodes
-	$(call in_lab,faults,--no-node,--skip edits::)
+	$(call in_lab,faults,--no-node,--skip edits:: --skip power::emulated)
 
 test-lab: stage ## The end-to-end tests, in a throwaway cluster
 	$(call in_lab,cluster)
@@ -85,14 +85,17 @@ test-platform: stage ## The packaged chart, failover and tenants
 test-resilience: stage ## Longer ones: kills, reclaims, rollouts, scaling and S3
 	$(call in_lab,resilience)
 
-test-gpus: stage ## Longer ones: clock safety, standbys, the energy plan and node power
-	scripts/python-env redfish true
+test-gpus: stage ## Longer ones: clock safety, standbys and the energy plan
 	$(call in_lab,gpus)
+
+test-power: stage ## Node power against sushy-tools' emulator, with no guest
+	scripts/python-env redfish true
+	$(call in_lab,faults,--no-node,power::emulated)
 
 chaos: export GLEANER_CHAOS_REPORT = $(CARGO_TARGET_DIR)/chaos.txt
 chaos: stage ## Every fault, each with its recovery time
 	@: >$(GLEANER_CHAOS_REPORT)
-	$(call in_lab,faults,--no-node)
+	$(call in_lab,faults,--no-node,--skip power::emulated)
 	$(call in_lab,chaos)
 	@cat $(GLEANER_CHAOS_REPORT)
 

@@ -23,7 +23,7 @@ use crate::{EnergySettings, Mode, NodePower, Percent, Progress, Span, quantity_v
 pub struct GleanerConfigSpec {
     /// Enforce acts, Observe only reports, Disabled restores every node. An object's own mode can only be more cautious.
     pub mode: Mode,
-    /// The nodes on which Gleaner may act. By default, all of them.
+    /// The nodes on which Gleaner may lend cores, start GPU replicas, lock clocks and switch power. By default, all of them. Routers, reserved replicas and training may run anywhere.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node_selector: Option<LabelSelector>,
     /// Rules that make TrainingJobs, so that nobody writes one for each run.

@@ -41,7 +41,7 @@ pub struct NodePower {
     /// A Secret of Gleaner's namespace, with the BMCs' username and password, and perhaps ca.crt.
     #[schemars(length(min = 1, max = 253), pattern("^[-a-z0-9.]+$"))]
     pub secret_name: String,
-    /// Accept any certificate, which lets whoever can intercept a connection read the password.
+    /// Accept any certificate where none is pinned, which lets whoever can intercept a connection read the password.
     #[serde(default)]
     pub insecure_skip_tls_verify: bool,
     /// So many of those nodes always stay on.
@@ -60,6 +60,13 @@ pub struct NodePower {
     pub boot_timeout: Span,
 }
 
+impl NodePower {
+    /// This taint keeps pods off a node while it is drained, off or booting.
+    pub const TAINT: &str = "gleaner.dev/power";
+    /// A person sets this on a node to keep Gleaner from calling its BMC.
+    pub const HANDS_OFF_ANNOTATION: &str = "gleaner.dev/power-hands-off";
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PoweredNode {
@@ -69,6 +76,14 @@ pub struct PoweredNode {
     /// Its Redfish ComputerSystem, such as https://10.0.0.7/redfish/v1/Systems/1.
     #[schemars(length(max = 512), pattern("^https://[^@?# ]+$"))]
     pub redfish: String,
+    /// The SHA-256 fingerprint of the BMC's certificate, in hex. Then only that one is accepted, whatever its issuer, names and dates.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 95), pattern("^[0-9A-Fa-f]{2}(:?[0-9A-Fa-f]{2}){31}$"))]
+    pub certificate_sha256: Option<String>,
+    /// The UUID that the ComputerSystem must have. By default, the Node's status.nodeInfo.systemUUID.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 36), pattern("^[0-9A-Fa-f]{8}(-[0-9A-Fa-f]{4}){3}-[0-9A-Fa-f]{12}$"))]
+    pub uuid: Option<String>,
     /// In place of the common Secret.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 253), pattern("^[-a-z0-9.]+$"))]

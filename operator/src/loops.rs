@@ -8,7 +8,7 @@ use std::{
 };
 
 use gleaner_telemetry::Component;
-use kube::{Api, Client};
+use kube::Client;
 use prometheus::{CounterVec, HistogramVec};
 use tokio::{
     sync::watch,
@@ -71,7 +71,7 @@ pub async fn run(client: &Client, cluster: &Cluster, defaults: &'static Defaults
     let (publisher, polled) = watch::channel(Polled::default());
     let mut memory = online::Memory::default();
     let complaints = Complaints::default();
-    let mut power = Power::new(Api::default_namespaced(client.clone()));
+    let mut power = Power::new(client);
     let nodes_to_wake = RefCell::new(HashSet::new());
 
     let plans = loops.repeat("plans", Pace::PLANS, async |pass| plans::reconcile(pass).await);

@@ -58,15 +58,12 @@ async fn drain(client: &Client, options: &Options, defaults: &'static Defaults) 
     let cluster = Cluster::watch(client).await;
     let mut reconciler = Reconciler::new(client, &cluster);
     let mut memory = online::Memory::default();
-    let mut power = Power::new(Api::default_namespaced(client.clone()));
+    let mut power = Power::new(client);
     loop {
         let mut snapshot = reconciler.snapshot().await;
         snapshot.config.mode = Mode::Disabled;
-        // A node that will not come on in time must at least not stay cordoned.
-        if start.elapsed() > options.timeout.mul_f64(0.8) {
-            snapshot.config.node_power = None;
-            snapshot.all.undecodable.clear();
-        }
+        // A node that will not come on in time must at least not stay tainted.
+        let is_out_of_time = start.elapsed() > options.timeout.mul_f64(0.8);
         let is_drained =
             !has_borrowers(&snapshot) && snapshot.all.nodes.iter().all(|node| PowerRecord::of(node).phase == Phase::On);
         let pass = reconciler.run(snapshot, async |pass| {
@@ -74,7 +71,7 @@ async fn drain(client: &Client, options: &Options, defaults: &'static Defaults) 
             online::reconcile(pass, defaults, None, &mut memory).await;
             offline::reconcile(pass, defaults, None).await;
             plans::reconcile(pass).await;
-            power.reconcile(pass, &Default::default()).await;
+            if is_out_of_time { power.abandon(pass).await } else { power.reconcile(pass, &Default::default()).await }
         });
         pass.await;
         if is_drained {

@@ -46,8 +46,11 @@ spec:
   matchConditions:
     - {name: operator, expression: "request.userInfo.username == '{{ $account }}:gleaner-operator'"}
   validations:
-    - expression: object.metadata.?labels == oldObject.metadata.?labels && object.spec.?taints == oldObject.spec.?taints
-      message: the operator may cordon and annotate a node, but not change its labels or taints
+    - expression: >-
+        object.metadata.?labels == oldObject.metadata.?labels &&
+        object.spec.?taints.orValue([]).filter(it, it.key != 'gleaner.dev/power' || it.effect != 'NoSchedule') ==
+        oldObject.spec.?taints.orValue([]).filter(it, it.key != 'gleaner.dev/power' || it.effect != 'NoSchedule')
+      message: the operator may annotate a node, but not change its labels or taints, except gleaner.dev/power:NoSchedule
       reason: Forbidden
 {{- range $name, $component := dict "agent-own-node" "agent" "operator-own-pods" "operator" "operator-cordon-only" "operator" }}
 ---

@@ -1,6 +1,7 @@
 //! `gleaner explain`: one object's status, pods, plans and Events, put together.
 
 mod guard;
+mod power;
 mod reasons;
 
 use std::{fmt, str::FromStr};
@@ -126,9 +127,18 @@ async fn explain<K: Kind>(
         objects::list(events, ListParams::default().fields(&of_events)),
     );
     let failures = [pods.as_ref().err(), plans.as_ref().err(), events.as_ref().err()].into_iter().flatten();
-    let gaps: Vec<_> = failures.map(|error| format!("This is not the whole story: you {error}.")).collect();
-    let mode = config.ok().flatten().unwrap_or_else(|| GleanerConfig::new("", Default::default())).spec.mode;
-    let related = Related { mode, pods: pods.unwrap_or_default(), plans: plans.unwrap_or_default() };
+    let gap = |error: &anyhow::Error| format!("This is not the whole story: you {error}.");
+    let mut gaps: Vec<_> = failures.map(gap).collect();
+    let config = config.ok().flatten().map(|config| config.spec).unwrap_or_default();
+    // Nodes are needed only to tell which are outside the selector.
+    let nodes = if config.node_selector.is_some() { objects::all::<Node>(client).await } else { Ok(Vec::new()) };
+    gaps.extend(nodes.as_ref().err().map(gap));
+    let related = Related {
+        config,
+        pods: pods.unwrap_or_default(),
+        plans: plans.unwrap_or_default(),
+        nodes: nodes.unwrap_or_default(),
+    };
 
     let mut explanation = reason(&object, &related);
     explanation.object = format!("{} {}{name}", K::kind(&()), namespace.map(|it| format!("{it}/")).unwrap_or_default());

@@ -1,23 +1,28 @@
 //! Puts into words what an object's status and its nodes' plans say.
 
 use gleaner_crds::{
-    CoresStatus, Mode, NodePlan, OfflineInference, OnlineInference, PodRef, TrainingJob, names, selects,
+    CoresStatus, GleanerConfigSpec, Mode, NodePlan, OfflineInference, OnlineInference, PodRef, TrainingJob, names,
+    selects,
 };
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::ResourceExt;
+use kube::{ResourceExt, core::Selector};
 
-use super::{Explanation, PodShare, guard};
+use super::{Explanation, PodShare, guard, power};
 use crate::{
     objects::{self, condition, label},
     output::count,
 };
 
+const MOST_NODES_NAMED: usize = 3;
+
+#[derive(Default)]
 pub(super) struct Related {
-    /// The mode is that of the `GleanerConfig`.
-    pub mode: Mode,
+    pub config: GleanerConfigSpec,
     /// The pods are those in the object's namespace, or on the node.
     pub pods: Vec<Pod>,
     pub plans: Vec<NodePlan>,
+    /// The nodes are read only if the config has a `nodeSelector`.
+    pub nodes: Vec<Node>,
 }
 
 pub(super) fn of_training(job: &TrainingJob, related: &Related) -> Explanation {
@@ -36,6 +41,8 @@ pub(super) fn of_training(job: &TrainingJob, related: &Related) -> Explanation {
         Some(selector) => selects(selector, pod.labels()),
         None => label(pod, names::TRAINING_JOB_LABEL) == job.metadata.name.as_deref(),
     });
+    let has_pod = |node: &Node| pods.iter().any(|pod| pod.node == node.metadata.name);
+    reasons.extend(related.left_out(has_pod, "Its pods there lend nothing"));
     Explanation { reasons, conditions: status.conditions, pods, ..Explanation::default() }
 }
 
@@ -80,6 +87,16 @@ pub(super) fn of_service(service: &OnlineInference, related: &Related) -> Explan
         Some(selector) => selects(selector, pod.labels()),
         None => label(pod, names::ONLINE_INFERENCE_LABEL) == service.metadata.name.as_deref(),
     });
+    let serves_on_gpus = |node: &Node| {
+        let is_server = |pod: &&Pod| selector.is_some() || label(*pod, names::ROLE_LABEL) == Some("gpu");
+        let is_own = |pod: &Pod| pods.iter().any(|own| pod.metadata.name.as_ref() == Some(&own.name));
+        related
+            .pods
+            .iter()
+            .filter(is_server)
+            .any(|pod| is_own(pod) && objects::node_of(pod) == node.metadata.name.as_deref())
+    };
+    reasons.extend(related.left_out(serves_on_gpus, "Its pods there keep their default clocks"));
     Explanation { reasons, conditions: status.conditions, pods, ..Explanation::default() }
 }
 
@@ -103,20 +120,22 @@ pub(super) fn of_batch(batch: &OfflineInference, related: &Related) -> Explanati
 }
 
 pub(super) fn of_node(node: &Node, related: &Related) -> Explanation {
+    let effect = "Nothing is lent there, no GPU replica starts, no clock is locked, and it is not powered off";
+    let mut reasons = Vec::from_iter(related.left_out(|it| it.metadata.name == node.metadata.name, effect));
+    reasons.extend(power::in_words(node));
     let Some(plan) = related.plan(&node.name_any()) else {
-        return Explanation { reasons: vec!["It has no NodePlan.".into()], ..Explanation::default() };
+        reasons.push("It has no NodePlan.".into());
+        return Explanation { reasons, ..Explanation::default() };
     };
     let cores = plan.cores_status();
     let gpus = plan.gpus_status();
-    let mut reasons = related.preamble(plan, plan.metadata.generation.unwrap_or(0), Mode::Enforce);
+    reasons.extend(related.preamble(plan, plan.metadata.generation.unwrap_or(0), Mode::Enforce));
     reasons.push(cores.map_or("No cores agent reports from it.".into(), zones_in_words));
     reasons.extend(
         cores.and_then(|it| it.guard_level).map(|level| format!("By its strictest job, {}.", guard::effect(level))),
     );
     let devices = gpus.into_iter().flat_map(|it| &it.devices);
     reasons.extend(devices.map(|gpu| format!("{} ({}) is {}: {}.", gpu.uuid, gpu.product, gpu.reason, gpu.message)));
-    let power = node.annotations().get(names::POWER_ANNOTATION).and_then(|text| text.parse::<serde_json::Value>().ok());
-    reasons.extend(power.and_then(|record| Some(format!("Its power phase is {}.", record["phase"].as_str()?))));
     let conditions =
         cores.into_iter().flat_map(|it| &it.conditions).chain(gpus.into_iter().flat_map(|it| &it.conditions));
     let pods = related.shares(|pod| planned_share(plan, pod).is_some());
@@ -131,7 +150,8 @@ impl Related {
     /// Returns the reasons that override all others: a spec that the operator has not seen, or a mode
     /// other than Enforce.
     fn preamble(&self, object: &impl ResourceExt, observed: i64, own_mode: Mode) -> Vec<String> {
-        let (mode, whose) = if self.mode < own_mode { (self.mode, "GleanerConfig's") } else { (own_mode, "Its") };
+        let (mode, whose) =
+            if self.config.mode < own_mode { (self.config.mode, "GleanerConfig's") } else { (own_mode, "Its") };
         let cautious = (mode != Mode::Enforce)
             .then(|| format!("{whose} mode is {mode:?}, so nothing is lent and no clock is locked."));
         let is_behind = object.meta().generation.is_some_and(|generation| generation > observed);
@@ -140,8 +160,27 @@ impl Related {
         behind.into_iter().chain(cautious).collect()
     }
 
-    /// Describes the cluster's surplus cores, or returns `None` if the plans could not be read.
-    fn supply(&self) -> Option<String> {
+    /// Names those of the chosen nodes that are outside the config's `nodeSelector`, and says what follows from that.
+    fn left_out(&self, is_chosen: impl Fn(&Node) -> bool, effect: &str) -> Option<String> {
+        let selector = self.config.node_selector.as_ref()?;
+        let outside = self.nodes.iter().filter(|node| !selects(selector, node.labels()) && is_chosen(node));
+        let mut names: Vec<_> = outside.map(ResourceExt::name_any).collect();
+        names.first()?;
+        let more = names.len().saturating_sub(MOST_NODES_NAMED);
+        names.truncate(MOST_NODES_NAMED);
+        let nodes = names.join(", ") + &if more > 0 { format!(" and {more} more") } else { String::new() };
+        let selector = Selector::try_from(selector.clone()).map_or_else(|error| error.to_string(), |it| it.to_string());
+        Some(format!("GleanerConfig's nodeSelector ({selector}) leaves out {nodes}. {effect}."))
+    }
+
+    /// Describes the cluster's surplus cores, and the training that is kept from lending.
+    fn supply(&self) -> impl Iterator<Item = String> {
+        let trains = |node: &Node| self.plan(&node.name_any()).is_some_and(|it| !it.spec.cores.trainers.is_empty());
+        self.surplus().into_iter().chain(self.left_out(trains, "Training there lends nothing"))
+    }
+
+    /// Returns `None` if the plans could not be read.
+    fn surplus(&self) -> Option<String> {
         self.plans.first()?;
         let lending: Vec<_> = self.plans.iter().filter(|plan| plan.spec.cores.mode == Mode::Enforce).collect();
         let surplus = lending.iter().filter_map(|plan| plan.cores_status()).map(|cores| cores.surplus_cores).sum();
@@ -229,7 +268,7 @@ mod tests {
                 {{pod: {pod}, minCores: 1, maxCores: 4, offlineSlots: 0, memoryBytes: 1, freezable: true}}]}}}},
               status: {{cores: {{surplusCores: 3, grants: [{{pod: {pod}, cpus: 2-7, dedicatedCores: 3, starved: false}}]}}}}}}"
         ));
-        let told = of_service(&service, &Related { mode: Mode::Enforce, pods, plans: vec![plan] });
+        let told = of_service(&service, &Related { pods, plans: vec![plan], ..Related::default() });
         assert_eq!(
             told.reasons,
             [
@@ -243,9 +282,48 @@ mod tests {
     }
 
     #[test]
+    fn the_node_selector_is_named_where_it_is_the_cause() {
+        let trainer = "{pod: {namespace: t, name: p, uid: p}, mode: Disabled, minCores: 1, requestedMillicpus: 0, warmingUp: false}";
+        let labels = "labels: {a: b, gleaner.dev/online-inference: s, gleaner.dev/role: gpu}";
+        let told = |pool: &str| {
+            let related = Related {
+                config: parse("{nodeSelector: {matchLabels: {pool: pilot}}}"),
+                pods: vec![parse(&format!(
+                    "{{metadata: {{name: p, {labels}}}, spec: {{nodeName: m, containers: []}}}}"
+                ))],
+                plans: vec![parse(&format!("{{metadata: {{name: m}}, spec: {{cores: {{trainers: [{trainer}]}}}}}}"))],
+                nodes: vec![
+                    parse(&format!("{{metadata: {{name: m, labels: {{pool: {pool}}}}}}}")),
+                    parse("{metadata: {name: unrelated}}"),
+                ],
+            };
+            let job = parse("{metadata: {name: j}, spec: {selector: {matchLabels: {a: b}}}}");
+            let service = parse("{metadata: {name: s}, spec: {slo: [{target: 1s}], cpu: {}}}");
+            let all =
+                [of_training(&job, &related), of_service(&service, &related), of_node(&related.nodes[0], &related)];
+            let effect = |reason: String| {
+                reason
+                    .contains("nodeSelector")
+                    .then(|| reason.replace("GleanerConfig's nodeSelector (pool=pilot) leaves out m. ", ""))
+            };
+            Vec::from_iter(all.into_iter().flat_map(|it| it.reasons).filter_map(effect))
+        };
+        assert_eq!(told("pilot"), [""; 0]);
+        assert_eq!(
+            told("other"),
+            [
+                "Its pods there lend nothing.",
+                "Training there lends nothing.",
+                "Its pods there keep their default clocks.",
+                "Nothing is lent there, no GPU replica starts, no clock is locked, and it is not powered off.",
+            ]
+        );
+    }
+
+    #[test]
     fn an_unseen_edit_and_a_cautious_mode_come_first() {
         let job = parse("{metadata: {name: j, generation: 1}, spec: {selector: {matchLabels: {a: b}}}}");
-        let told = of_training(&job, &Related { mode: Mode::Observe, pods: Vec::new(), plans: Vec::new() });
+        let told = of_training(&job, &Related { config: parse("{mode: Observe}"), ..Related::default() });
         assert!(
             told.reasons[0].contains("has not seen") && told.reasons[1].starts_with("GleanerConfig's mode is Observe")
         );

@@ -1,45 +1,23 @@
-//! The energy plan: GPU types, node power, and lent cores in place of a GPU.
+//! The energy plan: GPU types, and lent cores in place of a GPU.
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use gleaner_e2e::{
     client::{self, Load},
-    cluster::{self, Namespace, SYSTEM, kubectl, text},
+    cluster::{self, Namespace, SYSTEM, kubectl},
     eventually, lender,
 };
 
-use crate::stand_ins::{self, NODES, StandIns};
+use crate::stand_ins::StandIns;
 
 const QUICK: &str = "energy: {leadTime: 12s, hold: 15s}";
 const ON_STAND_INS: &str = "nodeSelector: {pool: stand-ins}";
-/// This pod holds up a drain of the one node that no service is on.
-const GUARDED_POD: &str = "
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata: {name: guarded}
-spec: {minAvailable: 1, selector: {matchLabels: {app: guarded}}}
----
-apiVersion: apps/v1
-kind: Deployment
-metadata: {name: guarded}
-spec:
-  selector: {matchLabels: {app: guarded}}
-  template:
-    metadata: {labels: {app: guarded}, annotations: {cluster-autoscaler.kubernetes.io/safe-to-evict: 'true'}}
-    spec: {nodeSelector: {spare: 'true'}, containers: [{name: c, image: none}]}
-";
 
 fn configure(spec: &str) -> Result<String> {
     SYSTEM.apply(&format!(
         "{{apiVersion: gleaner.dev/v1alpha1, kind: GleanerConfig, metadata: {{name: default}}, spec: {{{spec}}}}}"
     ))
-}
-
-fn configure_power(more: &str) -> Result<String> {
-    let nodes =
-        [0, 1, 2].map(|index| format!("{{name: {}, redfish: '{}'}}", NODES[index].0, stand_ins::system_url(index)));
-    configure(&format!("{QUICK}, nodePower: {{secretName: bmc, idleFor: 10s, nodes: [{}]}}, {more}", nodes.join(", ")))
 }
 
 /// Applies a service that draws `slow_watts` on a slow GPU, and 60 W on a fast one.
@@ -74,31 +52,8 @@ fn services_are_on(namespace: Namespace, products: [&str; 2]) -> Result<()> {
     })
 }
 
-fn phase_of(node: &str) -> Result<String> {
-    let node = cluster::get(&format!("node {node}"))?;
-    let record: serde_json::Value =
-        serde_json::from_str(text(&node, "/metadata/annotations/gleaner.dev~1power")).unwrap_or_default();
-    let phase = record["phase"].as_str().unwrap_or("On");
-    assert_eq!(node["spec"]["unschedulable"] == true, phase != "On", "{node}");
-    Ok(phase.into())
-}
-
-fn nodes_are(wanted: [&str; 3]) -> Result<()> {
-    eventually(&format!("the nodes are {wanted:?}"), || {
-        for (index, phase) in wanted.into_iter().enumerate() {
-            let found = phase_of(NODES[index].0)?;
-            ensure!(
-                found == phase && stand_ins::is_powered(index)? == (phase != "Off"),
-                "{} is {found}",
-                NODES[index].0
-            );
-        }
-        Ok(())
-    })
-}
-
 #[test]
-fn services_swap_gpu_types_while_nodes_empty_power_off_and_return() -> Result<()> {
+fn services_swap_gpu_types_with_no_failed_request() -> Result<()> {
     cluster::in_namespace("swap", |namespace| {
         StandIns::start()?.with_kubelets(|| {
             configure(QUICK)?;
@@ -116,45 +71,12 @@ fn services_swap_gpu_types_while_nodes_empty_power_off_and_return() -> Result<()
 }
 
 fn under_load(namespace: Namespace) -> Result<()> {
-    assert_eq!(
-        text(&namespace.ready_pod("gleaner.dev/online-inference=b,gleaner.dev/role=gpu")?, "/spec/nodeName"),
-        "slow-1"
-    );
-    kubectl("label node slow-2 spare=true")?;
-    namespace.apply(GUARDED_POD)?;
-    eventually("the guarded pod runs", || namespace.ready_pod("app=guarded"))?;
-    configure_power("")?;
-    nodes_are(["On", "On", "Draining"])?;
-    restart_the_operator()?;
-    assert_eq!(phase_of("slow-2")?, "Draining");
-    namespace.kubectl("delete poddisruptionbudget guarded")?;
-    nodes_are(["On", "On", "Off"])?;
-    namespace.kubectl("delete deployment guarded")?;
-
     // Now it is b that gains more from the fast GPU, and a must have somewhere to go first.
     apply_service(namespace, "b", 900)?;
-    eventually("the spare node is woken", || {
-        ensure!(phase_of("slow-2")? != "Off");
-        Ok(())
-    })?;
     restart_the_operator()?;
     services_are_on(namespace, ["Slow", "Fast"])?;
-    nodes_are(["On", "Off", "On"])?;
     let events = namespace.kubectl("get events --field-selector involvedObject.name=b,reason=LeastPower")?;
     assert!(events.contains("1 on Fast, for the least power"), "{events}");
-
-    let gpu_pod = format!(
-        "{{{ON_STAND_INS}, containers: [{{name: c, image: none, resources: {{limits: {{nvidia.com/gpu: 1}}}}}}]}}"
-    );
-    namespace.apply(&format!(
-        "{{apiVersion: v1, kind: Pod, metadata: {{name: other, labels: {{app: other}}}}, spec: {gpu_pod}}}"
-    ))?;
-    eventually("someone's pending pod has had a node woken", || namespace.ready_pod("app=other"))?;
-    namespace.kubectl("delete pod other")?;
-    nodes_are(["On", "Off", "On"])?;
-    configure_power("mode: Disabled")?;
-    nodes_are(["On"; 3])?;
-    assert!(!SYSTEM.kubectl("logs deployment/gleaner-operator")?.contains("lab-password"));
     Ok(())
 }
 

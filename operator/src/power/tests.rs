@@ -1,6 +1,7 @@
 use super::*;
 
 fn node(name: &str, record: &str) -> String {
+    // A record with no version is the first release's, which cordoned the node.
     let is_cordoned = record.contains("phase");
     format!(
         "{{kind: Node, metadata: {{name: {name}, labels: {{zone: {name}}}, annotations: {{gleaner.dev/power: '{record}'}}}},
@@ -24,8 +25,9 @@ fn moves(config: &str, power: &str, documents: &[&str]) -> String {
         "{{kind: GleanerConfig, metadata: {{name: default}}, spec: {{nodePower: {{nodes: {nodes}, secretName: s, {power}}}, {config}}}}}"
     );
     let snapshot = Snapshot::from_yaml(&[&[config.as_str()], documents].concat().join("\n---\n"));
-    let cases = cases(&snapshot, snapshot.config.node_power.as_ref().unwrap(), &HashSet::new(), &mut HashMap::new());
-    cases.iter().map(|it| format!("{}{}", if it.facts.may_stop { '-' } else { '+' }, it.listed.name)).collect()
+    let cases = cases(&snapshot, &HashSet::new(), &mut HashMap::new());
+    let moving = cases.iter().filter(|it| it.facts.may_stop || it.facts.is_wanted);
+    moving.map(|it| format!("{}{}", if it.facts.may_stop { '-' } else { '+' }, it.node.name_any())).collect()
 }
 
 const EAGER: &str = "idleFor: 0s, minNodesOn: 0";
@@ -83,5 +85,22 @@ fn nodes_come_on_for_a_pending_gpu_pod_the_minimum_and_the_mode() {
     };
     assert_eq!([pending(2, ""), pending(1, "zone: b"), pending(3, ""), pending(0, "")], ["+a", "+b", "", ""]);
     assert_eq!([moves("", "minNodesOn: 1", &[&a, &b]), moves("mode: Disabled", EAGER, &[&a, &b])], ["+a", "+a+b"]);
-    assert_eq!(moves("", "minNodesOn: 1", &[&node("a", r#"{"phase": "Failed"}"#), &b]), "+b+a");
+    assert_eq!(moves("", "minNodesOn: 1", &[&node("a", r#"{"phase": "Failed"}"#), &b]), "+b");
+}
+
+#[test]
+fn a_node_that_a_person_holds_is_neither_stopped_nor_woken_and_another_takes_its_place() {
+    let hands_off = |node: &str| node.replace("annotations: {", "annotations: {gleaner.dev/power-hands-off: 'yes', ");
+    assert_eq!(moves("", EAGER, &[&hands_off(&node("a", "")), &node("b", "")]), "-b");
+    let pending = pod("", "containers: [{name: c, resources: {limits: {nvidia.com/gpu: 1}}}]");
+    let cordoned = node("a", r#"{"version": 2, "phase": "Off", "gpus": 2}"#);
+    for a in [hands_off(&node("a", OFF)), cordoned] {
+        assert_eq!(moves("", "minNodesOn: 1", &[&a, &node("b", OFF)]), "+b");
+        assert_eq!(moves("", EAGER, &[&a, &node("b", OFF), &pending]), "+b");
+    }
+}
+
+#[test]
+fn a_sleeping_node_that_is_not_listed_is_wanted() {
+    assert_eq!(moves("", EAGER, &[&node("c", OFF), &node("d", "")]), "+c");
 }

@@ -1,7 +1,9 @@
 //! The operator under faults, on three stand-in nodes. `make test-faults` runs these one at a time.
 
+mod bmcs;
 mod edits;
 mod objects;
+mod power;
 mod released;
 mod restarts;
 mod tenants;
@@ -37,6 +39,34 @@ fn in_namespace<T>(name: &'static str, test: impl FnOnce(Namespace) -> Result<T>
     // This also shows that nothing of ours holds up a namespace's deletion.
     delete_namespaces(&[name])?;
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// Runs a test with these nodes besides the usual ones, in a namespace of its own.
+fn with_nodes(name: &'static str, nodes: &[Value], test: impl FnOnce(Namespace) -> Result<()>) -> Result<()> {
+    manifests::namespace(name).into_iter().try_for_each(|object| FLEET.apply([object]))?;
+    FLEET.apply(nodes.iter().cloned().chain([manifests::profile(name)]))?;
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| test(Namespace(name))));
+    kubectl("delete gleanerconfig default --ignore-not-found")?;
+    delete_namespaces(&[name])?;
+    let names = kubectl("get nodes --selector pool=extra --output jsonpath={.items[*].metadata.name}")?;
+    kubectl(&format!("delete nodes,nodeplans --ignore-not-found {names}"))?;
+    FLEET.state().agents.retain(|node, _| names.split(' ').all(|name| name != node));
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// Returns a node in the pool `extra`, with one GPU of this type.
+fn extra_node(name: &str, product: &str) -> Value {
+    let mut node = manifests::node(0);
+    let labels = &mut node["metadata"]["labels"];
+    (labels["kubernetes.io/hostname"], labels["pool"]) = (name.into(), "extra".into());
+    labels["nvidia.com/gpu.product"] = product.into();
+    node["metadata"]["name"] = name.into();
+    ["capacity", "allocatable"].into_iter().for_each(|field| node["status"][field]["nvidia.com/gpu"] = 1.into());
+    node
+}
+
+fn config(spec: Value) -> Value {
+    json!({"apiVersion": "gleaner.dev/v1alpha1", "kind": "GleanerConfig", "metadata": {"name": "default"}, "spec": spec})
 }
 
 /// Returns one of each kind of workload that the operator runs.

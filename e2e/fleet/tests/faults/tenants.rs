@@ -10,9 +10,9 @@ use gleaner_fleet::{
     stuck::{self, Stuck},
     until,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::{FLEET, NODES, in_namespace, operator};
+use crate::{FLEET, NODES, config, in_namespace, operator};
 
 const PAUSE: Duration = Duration::from_millis(100);
 
@@ -22,10 +22,6 @@ fn every_node_has(mode: Mode) -> Result<()> {
         ensure!((0..NODES).all(|node| state.agents[&manifests::node_name(node)].plan.cores.mode == mode));
         Ok(())
     })
-}
-
-fn config(spec: Value) -> Value {
-    json!({"apiVersion": "gleaner.dev/v1alpha1", "kind": "GleanerConfig", "metadata": {"name": "default"}, "spec": spec})
 }
 
 #[test]

@@ -16,6 +16,8 @@ pub struct Node {
     pub phase: Phase,
     /// The node is ready and not cordoned.
     pub is_in_service: bool,
+    /// A person has cordoned the node or marked it hands off, so it neither stops nor makes up the minimum.
+    pub is_held: bool,
     /// The plan, a pending pod, the mode or work that is on the node calls for it.
     pub is_needed: bool,
     pub has_gpus: bool,
@@ -35,9 +37,10 @@ pub struct Verdict {
 pub fn judge(now: Duration, limits: Limits, nodes: &[Node]) -> Vec<Verdict> {
     let mut spare = nodes.iter().filter(|node| node.is_in_service).count() as i64 - i64::from(limits.min_nodes_on);
     let verdict = |node: &Node| {
-        let makes_up_the_minimum = node.phase.is_asleep() && spare < 0;
+        let makes_up_the_minimum = node.phase.is_asleep() && !node.is_held && spare < 0;
         let is_wanted = node.is_needed || makes_up_the_minimum;
-        let idle_since = (!is_wanted && node.phase == Phase::On).then(|| node.idle_since.unwrap_or(now));
+        let idle_since =
+            (!is_wanted && !node.is_held && node.phase == Phase::On).then(|| node.idle_since.unwrap_or(now));
         let may_stop = idle_since.is_some_and(|since| now - since >= limits.idle_for)
             && node.is_in_service
             && spare > 0
@@ -67,6 +70,7 @@ mod tests {
         assert_eq!(stopping(&[idle(); 3]), [true, true, false]);
         for kept in [
             Node { is_needed: true, ..idle() },
+            Node { is_held: true, ..idle() },
             Node { idle_since: None, ..idle() },
             Node { has_gpus: false, ..idle() },
             Node { cycles_today: 2, ..idle() },
