@@ -39,6 +39,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes, namespaces, resourcequotas, limitranges]
     verbs: [list, watch]
+  # Which GPUs DRA offers, and which pods claim them.
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, resourceslices, resourceclaims, resourceclaimtemplates]
+    verbs: [list, watch]
   # Cordoning the nodes of GleanerConfig's nodePower, and noting their phase.
   - apiGroups: [""]
     resources: [nodes]
