@@ -298,7 +298,7 @@ spec:
                     type: string
                   insecureSkipTlsVerify:
                     default: false
-                    description: Accept any certificate, which lets whoever can intercept a connection read the password.
+                    description: Accept any certificate where none is pinned, which lets whoever can intercept a connection read the password.
                     type: boolean
                   maxCyclesPerDay:
                     default: 4
@@ -317,6 +317,12 @@ spec:
                     description: The nodes that may be powered off. They are listed here, and not marked, since a node can edit its own marks.
                     items:
                       properties:
+                        certificateSha256:
+                          description: The SHA-256 fingerprint of the BMC's certificate, in hex. Then only that one is accepted, whatever its issuer, names and dates.
+                          maxLength: 95
+                          nullable: true
+                          pattern: ^[0-9A-Fa-f]{2}(:?[0-9A-Fa-f]{2}){31}$
+                          type: string
                         name:
                           description: The Node's name.
                           maxLength: 253
@@ -333,6 +339,12 @@ spec:
                           minLength: 1
                           nullable: true
                           pattern: ^[-a-z0-9.]+$
+                          type: string
+                        uuid:
+                          description: The UUID that the ComputerSystem must have. By default, the Node's status.nodeInfo.systemUUID.
+                          maxLength: 36
+                          nullable: true
+                          pattern: ^[0-9A-Fa-f]{8}(-[0-9A-Fa-f]{4}){3}-[0-9A-Fa-f]{12}$
                           type: string
                       required:
                       - name
@@ -354,7 +366,7 @@ spec:
                 - secretName
                 type: object
               nodeSelector:
-                description: The nodes on which Gleaner may act. By default, all of them.
+                description: The nodes on which Gleaner may lend cores, start GPU replicas, lock clocks and switch power. By default, all of them. Routers, reserved replicas and training may run anywhere.
                 nullable: true
                 properties:
                   matchExpressions:

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustls::{
     ClientConfig, DigitallySignedStruct, Error, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    crypto::{self, WebPkiSupportedAlgorithms},
+    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, ServerName, UnixTime},
 };
 use sha2::{Digest, Sha256};
@@ -18,9 +18,9 @@ struct Pin {
 }
 
 pub(super) fn trusting_only(fingerprint: &str) -> Result<ClientConfig, Error> {
-    let provider = crypto::ring::default_provider();
+    let provider = CryptoProvider::get_default().expect("main installs one");
     let algorithms = provider.signature_verification_algorithms;
-    let builder = ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions()?;
+    let builder = ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
     let pin = Pin { fingerprint: fingerprint.replace(':', ""), algorithms };
     Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(pin)).with_no_client_auth())
 }

@@ -153,7 +153,8 @@ mod tests {
     use super::*;
 
     fn system(description: Value) -> System {
-        _ = rustls::crypto::ring::default_provider().install_default();
+        #[expect(deprecated, reason = "the workspace builds only ring")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
         let client = Client::builder().tls_certs_only([]).build().unwrap();
         let url = "https://bmc.invalid/".parse().unwrap();
         System { client, url, username: String::new(), password: String::new(), description }

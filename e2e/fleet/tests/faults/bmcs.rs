@@ -129,6 +129,7 @@ pub struct Mock {
 impl Mock {
     pub fn start(certificate: &Certificate) -> Result<Self> {
         let chain = vec![CertificateDer::from_pem_file(&certificate.file)?];
+        #[expect(deprecated, reason = "the workspace builds only ring")]
         let builder = ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
         let builder = builder.with_safe_default_protocol_versions()?.with_no_client_auth();
         let tls = Arc::new(builder.with_single_cert(chain, PrivateKeyDer::from_pem_file(&certificate.key)?)?);
