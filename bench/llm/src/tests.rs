@@ -103,7 +103,7 @@ fn a_capacity_is_near_the_true_one_whether_it_is_learned_or_swept() {
             Some(SweepPass::Saturated) => 64,
             _ => 0,
         };
-        for _ in in_flight..wanted {
+        while in_flight < wanted {
             engine.accept(0, Request { at: now, ..*sent.next().unwrap() });
             in_flight += 1;
         }
