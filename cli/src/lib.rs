@@ -6,6 +6,7 @@ mod doctor;
 mod explain;
 mod objects;
 mod output;
+mod page;
 mod profile;
 mod report;
 pub mod simulate;
@@ -35,7 +36,7 @@ enum Command {
     Top(top::Options),
     /// Tell why an object has its cores, replicas and GPUs, or why it waits
     Explain(explain::Options),
-    /// Sum up cores lent, slowdown and energy over a period, from Prometheus
+    /// Sum up cores lent, slowdown and energy over a period, and what they were worth
     Report(report::Options),
     /// Measure a GPU service's speed and power at each clock, and leave a ModelProfile
     Profile(profile::Options),

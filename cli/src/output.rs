@@ -41,10 +41,16 @@ pub fn write(text: &str) -> Result<()> {
 
 /// Formats rows in aligned columns. Returns an empty string if there are no rows.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
-    let widths: [_; N] = std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{:width$}   ", cell.replace('\n', " ")));
+    columns(header.map(String::from).into(), rows.into_iter().map(Vec::from))
+}
+
+/// Does as [`table`] does, when the columns are not known beforehand.
+pub fn columns(header: Vec<String>, rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let rows: Vec<_> = [header].into_iter().chain(rows).collect();
+    let width = |at: usize| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{:width$}   ", cell.replace('\n', " ")));
         cells.collect::<String>().trim_end().to_owned() + "\n"
     };
     rows.iter().filter(|_| rows.len() > 1).map(line).collect()

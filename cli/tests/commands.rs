@@ -37,7 +37,7 @@ fn the_plugin_has_its_own_name_and_shells_complete_commands() {
     assert!(
         run(env!("CARGO_BIN_EXE_kubectl-gleaner"), &["top", "--help"]).unwrap().contains("Usage: kubectl gleaner top")
     );
-    assert_eq!(gleaner(&["candidates", "--", "-n", "a", "report", "--p"]).unwrap(), "--prometheus\n--period\n:4\n");
+    assert_eq!(gleaner(&["candidates", "--", "-n", "a", "report", "--pe"]).unwrap(), "--period\n:4\n");
     for shell in ["bash", "zsh", "fish"] {
         assert!(gleaner(&["completion", shell]).unwrap().contains("doctor"), "{shell}");
     }
@@ -52,6 +52,8 @@ fn bad_input_is_named() {
         (&["explain", "pod", "a"], "the kinds are"),
         (&["explain", "gon/a,b=c"], "not an object's name"),
         (&["report", "--period", "5s"], "at least a minute"),
+        (&["report", "--price-per-kwh", "0,25"], "a plain number"),
+        (&["report", "--price-per-gpu-hour", "-1"], "not negative"),
         (&["report", "--prometheus", "localhost:9090"], "must start with http"),
     ] {
         let error = gleaner(arguments).unwrap_err();
@@ -60,29 +62,23 @@ fn bad_input_is_named() {
 }
 
 #[test]
-fn a_report_sums_the_chosen_namespaces_and_leaves_unknown_figures_empty() {
+fn a_report_keeps_the_urls_prefix_and_leaves_unknown_figures_empty() {
     let url = serve(|request| {
-        assert!(request.starts_with("GET /prefix/api/v1/query?") && request.contains("7200s"), "{request}");
+        assert!(request.starts_with("GET /prefix/api/v1/query"), "{request}");
         let series = |value: &str, name: &str| json!({"metric": {"inference_namespace": name}, "value": [0, value]});
         let result = match request {
-            _ if request.contains("build_info") => vec![series("1", "")],
+            _ if request.contains("vector") => vec![series("0.0167", "")],
             _ if request.contains("service_gpu_energy") => vec![series("2", "a"), series("3", "b"), series("NaN", "c")],
-            _ if request.contains("governed_window") => vec![series("3", "a")],
-            _ if request.contains("stock_window") => vec![series("4", "a"), series("0", "b")],
+            _ if request.contains("stock_window") => vec![series("0", "b")],
             _ => Vec::new(),
         };
         json!({"status": "success", "data": {"result": result}}).to_string()
     });
-    let report = |more: &[&str]| -> Value {
-        gleaner(&[&["report", "--period", "2h", "-o", "json", "--prometheus", &url], more].concat())
-            .unwrap()
-            .parse()
-            .unwrap()
-    };
-    let all = report(&[]);
-    assert_eq!([&all["total"]["gpuKwh"], &all["total"]["measuredSavingPercent"]], [5.0, 25.0]);
+    let report = |format| gleaner(&["report", "--period", "1d", "-o", format, "--prometheus", &url]).unwrap();
+    let all: Value = report("json").parse().unwrap();
+    assert_eq!(all["total"]["gpuKwh"], 5.0);
     assert!(all["namespaces"]["b"]["measuredSavingPercent"].is_null() && all["total"]["onlineCoreHours"].is_null());
-    assert_eq!(report(&["-n", "b"])["total"]["gpuKwh"], 3.0);
+    assert!(report("table").contains("data for only 1m of these 1day (under 0.1%)"));
 }
 
 #[test]

@@ -11,6 +11,7 @@ use crate::{
     client,
     cluster::{self, SYSTEM, text},
     eventually,
+    process::run,
 };
 
 /// This address is in the lab's own network.
@@ -34,13 +35,7 @@ impl Prometheus {
             json!({"global": {"evaluation_interval": "10s"}, "rule_files": ["rules.yaml"], "scrape_configs": jobs});
         std::fs::write(folder.path().join("prometheus.yaml"), config.to_string())?;
         std::fs::write(folder.path().join("rules.yaml"), SYSTEM.get("prometheusrule gleaner")?["spec"].to_string())?;
-        let process = Command::new("prometheus")
-            .args(["--config.file=prometheus.yaml", "--storage.tsdb.path=data", "--log.level=warn"])
-            .arg(format!("--web.listen-address={}", URL.trim_start_matches("http://")))
-            .current_dir(&folder)
-            .stdin(Stdio::null())
-            .spawn()?;
-        let prometheus = Self { process, _folder: folder };
+        let prometheus = Self::run_in(folder)?;
         let targets: usize = jobs.iter().map(|job| list(&job["static_configs"]).len()).sum();
         eventually("Prometheus has scraped every target", || {
             let scraped = prometheus.query("gleaner_build_info")?;
@@ -48,6 +43,28 @@ impl Prometheus {
             Ok(())
         })?;
         Ok(prometheus)
+    }
+
+    /// Starts a Prometheus that scrapes nothing, and has a history that is given in OpenMetrics' format.
+    pub fn with_history(history: &str) -> Result<Self> {
+        let folder = tempfile::tempdir()?;
+        let [file, data] = ["history", "data"].map(|name| folder.path().join(name).display().to_string());
+        std::fs::write(&file, history)?;
+        std::fs::write(folder.path().join("prometheus.yaml"), "")?;
+        run("promtool", &["tsdb", "create-blocks-from", "--max-block-duration=60h", "openmetrics", &file, &data], "")?;
+        let prometheus = Self::run_in(folder)?;
+        eventually("Prometheus answers", || prometheus.query("1"))?;
+        Ok(prometheus)
+    }
+
+    fn run_in(folder: TempDir) -> Result<Self> {
+        let process = Command::new("prometheus")
+            .args(["--config.file=prometheus.yaml", "--storage.tsdb.path=data", "--log.level=warn"])
+            .arg(format!("--web.listen-address={}", URL.trim_start_matches("http://")))
+            .current_dir(&folder)
+            .stdin(Stdio::null())
+            .spawn()?;
+        Ok(Self { process, _folder: folder })
     }
 
     pub fn query(&self, query: &str) -> Result<Vec<Value>> {

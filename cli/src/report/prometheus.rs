@@ -1,6 +1,6 @@
-//! Instant queries, at a URL or through the API server.
+//! Queries, at a URL or through the API server.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::Service;
@@ -21,9 +21,10 @@ pub(super) enum Prometheus {
     Proxied(Client, String),
 }
 
-pub(super) struct Sample {
+pub(super) struct Series {
     pub labels: BTreeMap<String, String>,
-    pub value: f64,
+    /// Each value comes with its Unix time. Those that are not finite, such as 0 over 0, are left out.
+    pub points: Vec<(i64, f64)>,
 }
 
 #[derive(Deserialize)]
@@ -35,13 +36,22 @@ enum Reply {
 
 #[derive(Deserialize)]
 struct Data {
-    result: Vec<Series>,
+    result: Vec<RawSeries>,
 }
 
 #[derive(Deserialize)]
-struct Series {
+struct RawSeries {
     metric: BTreeMap<String, String>,
-    value: (f64, String),
+    value: Option<(f64, String)>,
+    #[serde(default)]
+    values: Vec<(f64, String)>,
+}
+
+impl From<RawSeries> for Series {
+    fn from(RawSeries { metric, value, values }: RawSeries) -> Self {
+        let points = value.into_iter().chain(values).filter_map(|(at, value)| Some((at as i64, value.parse().ok()?)));
+        Self { labels: metric, points: points.filter(|(_, value): &(_, f64)| value.is_finite()).collect() }
+    }
 }
 
 impl Prometheus {
@@ -63,13 +73,21 @@ impl Prometheus {
         }
     }
 
-    /// Runs an instant query, and leaves out samples that are not finite, such as 0 over 0.
-    pub async fn query(&self, query: &str, unix_seconds: i64) -> Result<Vec<Sample>> {
-        let pairs = [("query", query.to_owned()), ("time", unix_seconds.to_string())];
+    pub async fn query(&self, query: &str, unix_seconds: i64) -> Result<Vec<Series>> {
+        self.ask("query", &[("query", query.into()), ("time", unix_seconds.to_string())]).await
+    }
+
+    /// Evaluates a query at each of `times`, which are `step` seconds apart.
+    pub async fn query_range(&self, query: &str, times: RangeInclusive<i64>, step: i64) -> Result<Vec<Series>> {
+        let [start, end, step] = [*times.start(), *times.end(), step].map(|it| it.to_string());
+        self.ask("query_range", &[("query", query.into()), ("start", start), ("end", end), ("step", step)]).await
+    }
+
+    async fn ask(&self, route: &str, pairs: &[(&str, String)]) -> Result<Vec<Series>> {
         let reply = match self {
             Self::Direct(client, base) => {
                 let mut url = base.clone();
-                url.path_segments_mut().ok().context("no path")?.pop_if_empty().extend(["api", "v1", "query"]);
+                url.path_segments_mut().ok().context("no path")?.pop_if_empty().extend(["api", "v1", route]);
                 url.query_pairs_mut().extend_pairs(pairs);
                 fetch(client, url)
                     .await
@@ -77,17 +95,14 @@ impl Prometheus {
             }
             Self::Proxied(client, path) => {
                 let url = Url::parse_with_params("http://prometheus", pairs)?;
-                let request = hyper::Request::get(format!("{path}/api/v1/query?{}", url.query().unwrap_or_default()));
+                let request = hyper::Request::get(format!("{path}/api/v1/{route}?{}", url.query().unwrap_or_default()));
                 let text = client.request_text(request.body(Vec::new())?).await.map_err(objects::in_words);
                 text.with_context(|| format!("cannot query the Service {SERVICE}; pass --prometheus URL"))?.into()
             }
         };
         match serde_json::from_slice(&reply).ok().context("the answer is not from Prometheus' query API")? {
             Reply::Error { error } => bail!("Prometheus refused a query: {error}"),
-            Reply::Success { data } => {
-                let sample = |it: Series| Some(Sample { value: it.value.1.parse().ok()?, labels: it.metric });
-                Ok(data.result.into_iter().filter_map(sample).filter(|sample| sample.value.is_finite()).collect())
-            }
+            Reply::Success { data } => Ok(data.result.into_iter().map(Series::from).collect()),
         }
     }
 }

@@ -81,7 +81,7 @@ pub fn the_report_sums_it_up(namespace: Namespace) -> Result<()> {
     let report: Value = report("json")?.parse()?;
     let own = &report["namespaces"][namespace.0];
     let figure = |value: &Value| value.as_f64().with_context(|| format!("a figure is missing from {report}"));
-    for name in ["onlineCoreHours", "offlineCoreHours", "gpuKwh", "modelledSavingKwh", "wouldSaveKwh"] {
+    for name in ["onlineCoreHours", "offlineCoreHours", "usedCoreHours", "gpuHours", "gpuKwh", "modelledSavingKwh", "wouldSaveKwh"] {
         assert!(figure(&own[name])? > 0.0, "{name} in {report}");
     }
     let lent = figure(&own["onlineCoreHours"])? + figure(&own["offlineCoreHours"])?;
@@ -89,6 +89,8 @@ pub fn the_report_sums_it_up(namespace: Namespace) -> Result<()> {
         lent <= figure(&report["surplusCoreHours"])? * 1.05 && figure(&own["gpuKwh"])? < figure(&report["allGpusKwh"])?,
         "{report}"
     );
+    let credited = figure(&report["lenders"][namespace.0]["creditedCoreHours"])?;
+    assert!((credited / figure(&own["usedCoreHours"])? - 1.0).abs() < 0.5, "{report}");
     figure(&report["trainingJobs"]["open/counting"]["slowdownPercent"])?;
     assert!(report["trainingJobs"]["open/trainer"]["slowdownPercent"].is_null());
     Ok(())

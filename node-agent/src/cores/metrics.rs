@@ -1,25 +1,18 @@
 //! The cores agent's metrics. No label names a pod, so the series do not churn with them.
 
-use std::{
-    collections::HashMap,
-    time::{Duration, Instant},
-};
+use std::time::Instant;
 
 use gleaner_crds::Mode;
-use gleaner_node::cores::BorrowerReport;
-use gleaner_policy::cores::{cpuset::CpuSet, topology::Topology};
+use gleaner_policy::cores::topology::Topology;
 use gleaner_telemetry::Component;
 use prometheus::{Counter, CounterVec, Gauge, GaugeVec};
 
-use super::State;
-
-/// A namespace's series outlive its last borrower by this long, so that their last values are scraped.
-const LINGER: Duration = Duration::from_secs(600);
+use super::{State, accounts::Accounts};
 
 pub(super) struct Metrics {
     zone_cores: GaugeVec,
     surplus: CounterVec,
-    lent: CounterVec,
+    accounts: Accounts,
     training_demand: Gauge,
     rank_used: GaugeVec,
     rank_waiting: GaugeVec,
@@ -28,21 +21,18 @@ pub(super) struct Metrics {
     paused: Counter,
     component: Component,
     updated_at: Instant,
-    /// The map records when each series of `lent` last had a borrower.
-    borrowed_at: HashMap<[String; 2], Instant>,
 }
 
 impl Metrics {
     pub fn new(component: &Component) -> Self {
         let counter = |name, help| component.plain_counter(name, help);
         let surplus = "Core-time that training did not need. In Observe, none of it was lent.";
-        let lent = "Core-time that borrowers were given, used or not. Gaps on training's cores do not count.";
         let demand = "Training's recent peak of use plus waiting.";
         let of_ranks = |name, help| component.gauge(name, help, &["training_namespace", "training_job", "cpus"]);
         Self {
             zone_cores: component.gauge("gleaner_zone_cores", "Physical cores in each zone.", &["zone"]),
             surplus: component.counter("gleaner_surplus_core_seconds_total", surplus, &["mode"]),
-            lent: component.counter("gleaner_lent_core_seconds_total", lent, &["borrower_namespace", "zone"]),
+            accounts: Accounts::new(component),
             training_demand: component.plain_gauge("gleaner_training_demand_cpus", demand),
             rank_used: of_ranks("gleaner_rank_used_cpus", "The use of a job's threads that share an affinity mask."),
             rank_waiting: of_ranks(
@@ -55,7 +45,6 @@ impl Metrics {
             paused: counter("gleaner_offline_paused_seconds_total", "Time for which the guard paused offline work."),
             component: component.clone(),
             updated_at: Instant::now(),
-            borrowed_at: HashMap::new(),
         }
     }
 
@@ -72,13 +61,7 @@ impl Metrics {
             let cores = if mode == state.planned.spec.cores.mode { state.surplus_cores(topology) } else { 0 };
             self.surplus.with_label_values(&[label]).inc_by(cores as f64 * seconds);
         }
-        for (labels, cores) in lent_cores(state, topology) {
-            self.lent.with_label_values(&labels).inc_by(cores * seconds);
-            self.borrowed_at.insert(labels, now);
-        }
-        for (labels, _) in self.borrowed_at.extract_if(|_, at| now - *at > LINGER) {
-            _ = self.lent.remove_label_values(&labels);
-        }
+        self.accounts.enter(state, topology, seconds);
         self.training_demand.set(state.report.training_demand_cpus);
         self.free_memory.set(state.report.free_memory as f64);
         self.component.between_scrapes(|| self.set_ranks(state));
@@ -98,20 +81,4 @@ impl Metrics {
             }
         }
     }
-}
-
-/// Returns each borrower's cores, by namespace and zone. A core that several share is split between them.
-fn lent_cores(state: &State, topology: &Topology) -> Vec<([String; 2], f64)> {
-    let report = &state.report;
-    let partition = &state.report.partition;
-    let in_force = |borrower: &BorrowerReport| borrower.grant.within(report.restraint.reach);
-    let holders = |core: CpuSet| report.borrowers.iter().filter(|it| in_force(it).overlaps(&core)).count();
-    let borrowers = state.planned.spec.cores.borrowers.iter().zip(&report.borrowers);
-    let shares = borrowers.flat_map(|(planned, borrower)| {
-        [("online", partition.online), ("offline", partition.offline)].map(|(zone, cpus)| {
-            let held = topology.cores.iter().filter(|core| core.cpus.overlaps(&(in_force(borrower) & cpus)));
-            ([planned.pod.namespace.clone(), zone.into()], held.map(|core| 1.0 / holders(core.cpus) as f64).sum())
-        })
-    });
-    shares.collect()
 }

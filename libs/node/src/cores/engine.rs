@@ -70,6 +70,7 @@ struct BorrowerState {
     grant: Grant,
     last_had_cores: Duration,
     has_had_cores: bool,
+    cpu_time: Duration,
 }
 
 impl Engine {
@@ -287,8 +288,10 @@ impl Engine {
             let earlier = before.get(uid).filter(|_| !has_cores);
             let last_had_cores = earlier.map_or(now, |earlier| earlier.last_had_cores);
             let has_had_cores = earlier.map_or(has_cores, |earlier| earlier.has_had_cores);
-            self.states.insert(uid.clone(), BorrowerState { grant, last_had_cores, has_had_cores });
+            let cpu_time = before.get(uid).map_or(Duration::ZERO, |it| it.cpu_time) + self.meter.just_used(uid);
+            self.states.insert(uid.clone(), BorrowerState { grant, last_had_cores, has_had_cores, cpu_time });
             BorrowerReport {
+                cpu_time,
                 grant: if has_cores { grant } else { Grant::Nothing },
                 confined: has_cores && self.borrowers.is_confined(uid),
                 // Stopping a borrower frees none of its memory.

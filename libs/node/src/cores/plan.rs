@@ -102,6 +102,8 @@ pub struct BorrowerReport {
     pub starved: bool,
     /// The reason is given if something other than a shortage of cores keeps the borrower from running.
     pub blocked_reason: Option<String>,
+    /// The borrower has used this much CPU time since it entered the plan.
+    pub cpu_time: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq)]
