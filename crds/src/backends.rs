@@ -3,10 +3,10 @@
 
 use std::net::SocketAddr;
 
-use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::api::core::v1::{Container, PodSpec};
 use serde::{Deserialize, Serialize};
 
-use crate::{Objective, Scaling, Span};
+use crate::{Objective, Scaling, Span, names};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -66,8 +66,13 @@ pub struct Backend {
 /// Routers listen on this port, as does a replica that declares none.
 pub const DEFAULT_PORT: i32 = 8000;
 
-/// Returns the first container's port named `http`, or else its first port.
+/// Returns the pod's own first container. Istio may put its sidecar before it.
+pub fn main_container(spec: &PodSpec) -> Option<&Container> {
+    spec.containers.iter().find(|container| container.name != names::ISTIO_PROXY)
+}
+
+/// Returns the main container's port named `http`, or else its first port.
 pub fn request_port(spec: &PodSpec) -> Option<i32> {
-    let ports = spec.containers.first()?.ports.as_ref()?;
+    let ports = main_container(spec)?.ports.as_ref()?;
     ports.iter().find(|port| port.name.as_deref() == Some("http")).or(ports.first()).map(|port| port.container_port)
 }

@@ -17,6 +17,7 @@ pub mod names;
 mod node_plan;
 mod offline;
 mod online;
+pub mod openshift;
 pub mod presets;
 mod reference;
 mod samples;

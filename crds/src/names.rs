@@ -9,6 +9,12 @@ pub const NVIDIA_GPU: &str = "nvidia.com/gpu";
 pub const NVIDIA_GPU_PRODUCT: &str = "nvidia.com/gpu.product";
 pub const NVIDIA_GPU_MEMORY: &str = "nvidia.com/gpu.memory";
 
+pub const KUEUE_QUEUE_LABEL: &str = "kueue.x-k8s.io/queue-name";
+/// Istio's sidecar container has this name.
+pub const ISTIO_PROXY: &str = "istio-proxy";
+/// Istio puts this annotation on the pods of its ambient mesh.
+pub const ISTIO_AMBIENT_ANNOTATION: &str = "ambient.istio.io/redirection";
+
 /// The one `GleanerConfig` has this name.
 pub const CONFIG: &str = "default";
 

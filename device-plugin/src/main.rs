@@ -37,7 +37,7 @@ struct Options {
     #[arg(long, default_value = "5s", value_parser = humantime::parse_duration)]
     settle: Duration,
     /// The address of /metrics, /healthz and /readyz
-    #[arg(long, default_value = "0.0.0.0:9092")]
+    #[arg(long, default_value = "[::]:9092")]
     metrics_listen: SocketAddr,
 }
 

@@ -38,7 +38,7 @@ struct NodeOptions {
     #[arg(long, default_value = "/var/lib/kubelet")]
     kubelet_root: PathBuf,
     /// The address of /metrics, /healthz and /readyz
-    #[arg(long, default_value = "0.0.0.0:9090")]
+    #[arg(long, default_value = "[::]:9090")]
     metrics_listen: SocketAddr,
 }
 

@@ -32,7 +32,7 @@ pub struct Options {
     #[arg(long, default_value = "4s", value_parser = humantime::parse_duration)]
     timeout: Duration,
     /// The address of /metrics, /healthz and /readyz
-    #[arg(long, default_value = "0.0.0.0:9091")]
+    #[arg(long, default_value = "[::]:9091")]
     metrics_listen: SocketAddr,
 }
 

@@ -37,7 +37,7 @@ struct Options {
     #[command(flatten)]
     election: election::Options,
     /// The address of /metrics, /healthz and /readyz
-    #[arg(long, default_value = "0.0.0.0:9090")]
+    #[arg(long, default_value = "[::]:9090")]
     metrics_listen: SocketAddr,
 }
 

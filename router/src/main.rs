@@ -29,7 +29,6 @@ use axum::{Json, Router, routing::get};
 use clap::Parser;
 use gleaner_telemetry::{Component, reports::RouterLoad};
 use kube::{Api, Client};
-use tokio::net::TcpListener;
 
 use self::{listener::Limits, pool::Pool};
 
@@ -42,10 +41,10 @@ struct Options {
     /// A list to start from, so that the API server need not be there
     #[arg(long)]
     backends_file: Option<PathBuf>,
-    #[arg(long, default_value = "0.0.0.0:8000")]
+    #[arg(long, default_value = "[::]:8000")]
     listen: SocketAddr,
     /// The address of /metrics, /healthz and /readyz
-    #[arg(long, default_value = "0.0.0.0:9090")]
+    #[arg(long, default_value = "[::]:9090")]
     metrics_listen: SocketAddr,
     /// How long to go on accepting after SIGTERM, while the Service forgets this pod
     #[arg(long, default_value = "5s", value_parser = humantime::parse_duration)]
@@ -66,8 +65,7 @@ async fn run(options: Options) -> anyhow::Result<()> {
     let for_load = pool.clone();
     let load = Router::new().route(RouterLoad::PATH, get(async move || Json(for_load.load())));
     component.serve_routes_and(load, options.metrics_listen).await?;
-    let listener =
-        TcpListener::bind(options.listen).await.with_context(|| format!("cannot listen on {}", options.listen))?;
+    let listener = gleaner_telemetry::listen(options.listen)?;
     if let Some(path) = &options.backends_file {
         pool.set(list::read(path).with_context(|| format!("cannot read {}", path.display()))?);
         component.set_ready(true);

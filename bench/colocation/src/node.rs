@@ -87,7 +87,7 @@ impl<'a> Node<'a> {
         tree.set_shares(TRAINER, TRAINER_SHARES)?;
         let cgroups = Cgroups::open(&tree.root)?;
         let isolated = Default::default();
-        let host = Host { cgroups, topology: topology.clone(), isolated, procfs: "/proc".into() };
+        let host = Host { cgroups, topology: topology.clone(), isolated, procfs: "/proc".into(), sysfs: "/sys".into() };
         let gleaner = Gleaner::start(host, folder.path(), with_online)?;
         let log = StepLog::create(&folder.path().join("steps"))?;
         let (peak_cpus, needed_cores, offline, online, set_aside) = Default::default();

@@ -1,20 +1,25 @@
 //! Everything that the checks look at.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use futures::StreamExt;
-use gleaner_crds::{NodePlan, OfflineInference, OnlineInference, manifests, names};
+use gleaner_crds::{NodePlan, OfflineInference, OnlineInference, TrainingJob, manifests, names};
 use k8s_openapi::{
     api::{
         coordination::v1::Lease,
-        core::v1::{ConfigMap, LimitRange, Namespace, Node, Pod, ResourceQuota},
+        core::v1::{ConfigMap, LimitRange, Namespace, Node, Pod, PodSpec, ResourceQuota},
         discovery::v1::EndpointSlice,
         networking::v1::NetworkPolicy,
     },
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
-use kube::{Api, Client, ResourceExt, api::ListParams};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{DynamicObject, ListParams, ObjectMeta},
+    discovery,
+    error::DiscoveryError,
+};
 use serde_json::Value;
 
 use crate::objects::{self, Kind, in_words};
@@ -40,6 +45,7 @@ pub(super) struct Facts {
     /// The operator's pod with this name holds the Lease.
     pub leader: Option<String>,
     pub plans: Vec<NodePlan>,
+    pub training_jobs: Vec<TrainingJob>,
     pub services: Vec<OnlineInference>,
     pub batches: Vec<OfflineInference>,
     pub quotas: Vec<ResourceQuota>,
@@ -47,6 +53,9 @@ pub(super) struct Facts {
     pub network_policies: Option<Vec<NetworkPolicy>>,
     pub api_servers: Vec<EndpointSlice>,
     pub kueue_configs: Vec<ConfigMap>,
+    pub local_queues: Vec<DynamicObject>,
+    pub cluster_queues: Vec<DynamicObject>,
+    pub peer_authentications: Vec<DynamicObject>,
     pub unreadable: Vec<String>,
 }
 
@@ -72,6 +81,7 @@ impl Facts {
         }
         if facts.definitions.iter().all(|(_, installed)| installed.is_some()) {
             facts.plans = facts.read(client, "").await.unwrap_or_default();
+            facts.training_jobs = facts.read(client, "").await.unwrap_or_default();
             facts.services = facts.read(client, "").await.unwrap_or_default();
             facts.batches = facts.read(client, "").await.unwrap_or_default();
         }
@@ -85,6 +95,9 @@ impl Facts {
         facts.api_servers =
             facts.read(client, "metadata.namespace=default,metadata.name=kubernetes").await.unwrap_or_default();
         facts.kueue_configs = facts.read(client, "metadata.name=kueue-manager-config").await.unwrap_or_default();
+        facts.local_queues = facts.read_custom(client, "kueue.x-k8s.io", "LocalQueue").await;
+        facts.cluster_queues = facts.read_custom(client, "kueue.x-k8s.io", "ClusterQueue").await;
+        facts.peer_authentications = facts.read_custom(client, "security.istio.io", "PeerAuthentication").await;
         let asked = super::nodes::of_interest(&facts).map(async |node| (node.name_any(), kubelet(client, node).await));
         facts.kubelets = futures::stream::iter(asked).buffer_unordered(CONCURRENT_KUBELETS).collect().await;
         Ok(facts)
@@ -93,6 +106,45 @@ impl Facts {
     async fn read<K: Kind>(&mut self, client: &Client, fields: &str) -> Option<Vec<K>> {
         let listed = objects::list(Api::all(client.clone()), ListParams::default().fields(fields)).await;
         listed.inspect_err(|error| self.unreadable.push(format!("{error:#}"))).ok()
+    }
+
+    /// Lists another system's objects, in the version that the cluster prefers. There are none if it is not installed.
+    async fn read_custom(&mut self, client: &Client, group: &str, kind: &str) -> Vec<DynamicObject> {
+        let listed = async {
+            let Some((resource, _)) = discovery::group(client, group).await?.recommended_kind(kind) else {
+                return Ok(Vec::new());
+            };
+            Ok(Api::all_with(client.clone(), &resource).list(&ListParams::default()).await?.items)
+        };
+        listed.await.unwrap_or_else(|error| {
+            if !matches!(error, kube::Error::Discovery(DiscoveryError::MissingApiGroup(_))) {
+                self.unreadable.push(format!("cannot list {kind}: {}", in_words(error)));
+            }
+            Vec::new()
+        })
+    }
+
+    pub fn namespace(&self, name: &str) -> Option<&Namespace> {
+        self.namespaces.iter().find(|namespace| namespace.name_any() == name)
+    }
+
+    /// Returns the judged namespaces that have a service or a batch job, or the one that was asked about.
+    pub fn inference_namespaces(&self) -> impl Iterator<Item = String> {
+        let services = self.services.iter().filter_map(ResourceExt::namespace);
+        let batches = self.batches.iter().filter_map(ResourceExt::namespace);
+        let namespaces: BTreeSet<_> = services.chain(batches).chain(self.only_namespace.clone()).collect();
+        namespaces.into_iter().filter(|namespace| self.is_judged(namespace))
+    }
+
+    /// Returns the pod templates that users wrote in the judged namespaces, each with its object's metadata.
+    pub fn templates(&self) -> impl Iterator<Item = (&ObjectMeta, &PodSpec)> {
+        let training = self.training_jobs.iter().map(|it| (&it.metadata, &it.spec.template));
+        let batches = self.batches.iter().map(|it| (&it.metadata, &it.spec.template));
+        let on_cpus = self.services.iter().filter_map(|it| Some((&it.metadata, &it.spec.cpu.as_ref()?.template)));
+        let on_gpus = self.services.iter().filter_map(|it| Some((&it.metadata, &it.spec.gpu.as_ref()?.template)));
+        let all = training.chain(batches).chain(on_cpus).chain(on_gpus);
+        all.filter(|(owner, _)| self.is_judged(owner.namespace.as_deref().unwrap_or_default()))
+            .filter_map(|(owner, template)| Some((owner, template.as_ref()?.spec.as_ref()?)))
     }
 
     pub fn component(&self, name: &'static str) -> impl Iterator<Item = &Pod> {

@@ -13,12 +13,12 @@ use crate::objects::label;
 const CHECK: Check = Check("Network");
 const FIX: &str = "set the chart's networkPolicies.enabled, and list tenants' namespaces in networkPolicies.namespaces";
 
-struct Flow<'a> {
+pub(super) struct Flow<'a> {
     /// The purpose says what fails if the connection is denied.
-    purpose: &'static str,
-    from: &'a Pod,
-    to: End<'a>,
-    port: i32,
+    pub purpose: &'static str,
+    pub from: &'a Pod,
+    pub to: End<'a>,
+    pub port: i32,
 }
 
 pub(super) fn check(facts: &Facts) -> Vec<Finding> {
@@ -37,7 +37,7 @@ pub(super) fn check(facts: &Facts) -> Vec<Finding> {
     if blocked.is_empty() { vec![CHECK.pass("no NetworkPolicy denies what the running pods need")] } else { blocked }
 }
 
-fn flows(facts: &Facts) -> Vec<Flow<'_>> {
+pub(super) fn flows(facts: &Facts) -> Vec<Flow<'_>> {
     let mut flows = Vec::new();
     let operator = facts.component(names::OPERATOR_COMPONENT).next();
     let is_router = |pod: &Pod| label(pod, names::ROLE_LABEL) == Some("router");

@@ -3,14 +3,20 @@
 mod facts;
 mod flows;
 mod installation;
+mod ipv6;
+mod istio;
 mod kueue;
 mod network_policy;
 mod nodes;
+mod openshift;
+#[cfg(test)]
+mod platform_tests;
 mod quotas;
+mod runs;
 #[cfg(test)]
 mod tests;
 
-use std::fmt;
+use std::{collections::HashSet, fmt};
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -23,6 +29,19 @@ use crate::{
 };
 
 const MOST_SUBJECTS_SHOWN: usize = 3;
+
+/// Each check is a pure function of the facts, in a module of its own. It finds nothing if its system is absent.
+const CHECKS: &[fn(&Facts) -> Vec<Finding>] = &[
+    installation::check,
+    nodes::check,
+    quotas::check,
+    flows::check,
+    ipv6::check,
+    istio::check,
+    kueue::check,
+    openshift::check,
+    runs::check,
+];
 
 #[derive(Args)]
 pub struct Options {
@@ -95,10 +114,9 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
 /// Runs every check. The worst findings come last, where a terminal leaves them in view. Those that differ only in
 /// their subjects are merged.
 fn diagnose(facts: &Facts) -> Diagnosis {
-    let checks = [installation::check, nodes::check, quotas::check, flows::check, kueue::check];
     let unreadable = facts.unreadable.iter().map(|why| Check("Access").unknown(why));
     let mut findings = Vec::<Finding>::new();
-    for new in checks.into_iter().flat_map(|check| check(facts)).chain(unreadable) {
+    for new in CHECKS.iter().flat_map(|check| check(facts)).chain(unreadable) {
         match findings
             .iter_mut()
             .find(|it| (it.check, it.verdict, &it.message) == (new.check, new.verdict, &new.message))
@@ -107,7 +125,10 @@ fn diagnose(facts: &Facts) -> Diagnosis {
             None => findings.push(new),
         }
     }
-    findings.iter_mut().for_each(|finding| finding.subjects.dedup());
+    for finding in &mut findings {
+        let mut seen = HashSet::new();
+        finding.subjects.retain(|subject| seen.insert(subject.clone()));
+    }
     findings.sort_by_key(|finding| finding.verdict);
     Diagnosis { findings }
 }

@@ -1,6 +1,6 @@
 //! Whether NetworkPolicies let a TCP connection through, as their specification has it.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use k8s_openapi::{
     api::{
@@ -19,7 +19,7 @@ pub(super) struct Network<'a> {
 #[derive(Clone, Copy)]
 pub(super) enum End<'a> {
     Pod(&'a Pod),
-    Address(Ipv4Addr),
+    Address(IpAddr),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,11 +63,11 @@ impl Network<'_> {
 }
 
 impl<'a> End<'a> {
-    fn pod(self) -> Option<&'a Pod> {
+    pub fn pod(self) -> Option<&'a Pod> {
         if let Self::Pod(pod) = self { Some(pod) } else { None }
     }
 
-    fn address(self) -> Option<Ipv4Addr> {
+    pub fn address(self) -> Option<IpAddr> {
         match self {
             Self::Pod(pod) => pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok(),
             Self::Address(address) => Some(address),
@@ -103,10 +103,14 @@ fn is_port(rule: &NetworkPolicyPort, to: End, port: i32) -> bool {
         })
 }
 
-fn is_in_block(block: &IPBlock, address: Ipv4Addr) -> bool {
+fn is_in_block(block: &IPBlock, address: IpAddr) -> bool {
     let holds = |cidr: &String| {
         let (base, length) = cidr.split_once('/')?;
-        let shared_bits = (base.parse::<Ipv4Addr>().ok()?.to_bits() ^ address.to_bits()).leading_zeros();
+        let shared_bits = match (base.parse().ok()?, address) {
+            (IpAddr::V4(base), IpAddr::V4(address)) => (base.to_bits() ^ address.to_bits()).leading_zeros(),
+            (IpAddr::V6(base), IpAddr::V6(address)) => (base.to_bits() ^ address.to_bits()).leading_zeros(),
+            _ => return None,
+        };
         Some(shared_bits >= length.parse().ok()?)
     };
     holds(&block.cidr) == Some(true) && block.except.iter().flatten().all(|cidr| holds(cidr) != Some(true))

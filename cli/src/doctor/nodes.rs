@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use gleaner_crds::{CoresStatus, GpusStatus, NodePlan, names};
+use gleaner_crds::{CoresStatus, GpusStatus, NodePlan, main_container, names};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
@@ -27,12 +27,8 @@ pub(super) fn check(facts: &Facts) -> Vec<Finding> {
 
 fn of_node(facts: &Facts, node: &Node) -> Vec<Finding> {
     let name = node.name_any();
-    let platform = node.status.as_ref().and_then(|status| status.node_info.as_ref());
-    if let Some(it) =
-        platform.filter(|it| !matches!(it.architecture.as_str(), "amd64" | "") || it.operating_system == "windows")
-    {
-        let message = format!("Gleaner does not run on {}/{}", it.operating_system, it.architecture);
-        return vec![Check("Platform").warn(message, "leave it out with cores.nodeSelector and gpus.nodeSelector")];
+    if let Some(unsupported) = platform(facts, node) {
+        return vec![unsupported];
     }
     let plan = facts.plans.iter().find(|plan| plan.name_any() == name);
     let cores = plan.and_then(NodePlan::cores_status);
@@ -50,6 +46,22 @@ fn of_node(facts: &Facts, node: &Node) -> Vec<Finding> {
         }
     }
     findings
+}
+
+fn platform(facts: &Facts, node: &Node) -> Option<Finding> {
+    let check = Check("Platform");
+    let info = node.status.as_ref()?.node_info.as_ref()?;
+    let architecture = info.architecture.as_str();
+    if !matches!(architecture, "amd64" | "arm64" | "") || info.operating_system == "windows" {
+        let message = format!("Gleaner does not run on {}/{architecture}", info.operating_system);
+        return Some(check.warn(message, "none is needed: the chart keeps off it"));
+    }
+    let operator = main_container(facts.component(names::OPERATOR_COMPONENT).next()?.spec.as_ref()?)?;
+    let built = operator.env.iter().flatten().find(|it| it.name == "GLEANER_IMAGE_ARCHITECTURES")?.value.as_ref()?;
+    (!built.contains(architecture)).then(|| {
+        let fix = "build it with that in ARCHITECTURES, and list that in the chart's image.architectures";
+        check.warn(format!("the image lacks {architecture}, so the chart keeps off it"), fix)
+    })
 }
 
 fn has_gpus(node: &Node) -> bool {

@@ -1,7 +1,5 @@
 //! ResourceQuotas and LimitRanges, in the namespaces that borrow.
 
-use std::collections::BTreeSet;
-
 use gleaner_crds::quantity_value;
 use kube::ResourceExt;
 
@@ -10,11 +8,7 @@ use super::{Check, Facts, Finding};
 const CHECK: Check = Check("Quotas");
 
 pub(super) fn check(facts: &Facts) -> Vec<Finding> {
-    let services = facts.services.iter().filter_map(ResourceExt::namespace);
-    let batches = facts.batches.iter().filter_map(ResourceExt::namespace);
-    let namespaces: BTreeSet<_> = services.chain(batches).chain(facts.only_namespace.clone()).collect();
-    let judged = namespaces.iter().filter(|namespace| facts.is_judged(namespace));
-    judged.map(|namespace| of_namespace(facts, namespace).about(namespace)).collect()
+    facts.inference_namespaces().map(|namespace| of_namespace(facts, &namespace).about(namespace)).collect()
 }
 
 fn of_namespace(facts: &Facts, namespace: &str) -> Finding {

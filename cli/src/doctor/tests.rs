@@ -3,7 +3,7 @@ use serde_json::json;
 use super::*;
 use crate::objects::parse;
 
-fn component(name: &str) -> k8s_openapi::api::core::v1::Pod {
+pub(super) fn component(name: &str) -> k8s_openapi::api::core::v1::Pod {
     parse(&format!(
         "{{metadata: {{name: {name}, namespace: system, labels: {{app.kubernetes.io/name: gleaner, app.kubernetes.io/component: {name}}}}},
           spec: {{nodeName: n, containers: []}}, status: {{conditions: [{{type: Ready, status: 'True'}}]}}}}"
@@ -37,7 +37,7 @@ fn healthy() -> Facts {
 }
 
 /// Returns each finding that is not a pass, after this change to a healthy cluster.
-fn complaints(change: impl FnOnce(&mut Facts)) -> Vec<String> {
+pub(super) fn complaints(change: impl FnOnce(&mut Facts)) -> Vec<String> {
     let mut facts = healthy();
     change(&mut facts);
     let findings = diagnose(&facts).findings.into_iter().filter(|finding| finding.verdict != Verdict::Pass);

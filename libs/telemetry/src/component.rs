@@ -8,7 +8,6 @@ use std::{
     },
 };
 
-use anyhow::Context;
 use axum::{
     Router,
     extract::State,
@@ -19,10 +18,7 @@ use axum::{
 use prometheus::{
     Counter, CounterVec, Gauge, GaugeVec, HistogramOpts, HistogramVec, Opts, Registry, TextEncoder, core::Collector,
 };
-use tokio::{
-    net::TcpListener,
-    signal::unix::{SignalKind, signal},
-};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 
@@ -140,7 +136,7 @@ impl Component {
     }
 
     pub async fn serve_routes_and(&self, more: Router, address: SocketAddr) -> anyhow::Result<()> {
-        let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+        let listener = crate::listen(address)?;
         tokio::spawn(axum::serve(listener, self.routes().merge(more)).into_future());
         Ok(())
     }

@@ -94,7 +94,8 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
     let isolated = read_isolated("/sys".as_ref());
-    let host = |cgroups| Host { cgroups, topology: topology.clone(), isolated, procfs: "/proc".into() };
+    let host =
+        |cgroups| Host { cgroups, topology: topology.clone(), isolated, procfs: "/proc".into(), sysfs: "/sys".into() };
     let engine = match Cgroups::open(&options.cgroup_root) {
         Ok(cgroups) => Ok(Engine::start(host(cgroups), &node.state, settings)?),
         Err(error) => Err(Obstacle::UnsupportedCgroups(error.to_string())),

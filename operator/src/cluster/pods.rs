@@ -81,9 +81,12 @@ pub fn is_disruption_target(pod: &Pod) -> bool {
     condition(pod, "DisruptionTarget").is_some_and(|it| it.status == "True")
 }
 
-/// Returns since when the scheduler has refused the pod, and why.
+/// Returns since when the scheduler has refused the pod, and why. It has not yet seen a pod that is gated.
 pub fn unschedulable(pod: &Pod) -> Option<(&Time, &str)> {
     let refusal = condition(pod, "PodScheduled").filter(|it| it.status == "False")?;
+    if refusal.reason.as_deref() == Some("SchedulingGated") {
+        return None;
+    }
     Some((refusal.last_transition_time.as_ref()?, refusal.message.as_deref().unwrap_or_default()))
 }
 
@@ -146,9 +149,9 @@ pub fn has_label(pod: &Pod, (key, value): (&str, &str)) -> bool {
     pod.labels().get(key).is_some_and(|own| own == value)
 }
 
-/// Returns the number of the first container's port with this name.
+/// Returns the number of the main container's port with this name.
 pub fn named_port(pod: &Pod, name: &str) -> Option<u16> {
-    let ports = pod.spec.as_ref()?.containers.first()?.ports.as_ref()?;
+    let ports = gleaner_crds::main_container(pod.spec.as_ref()?)?.ports.as_ref()?;
     ports.iter().find(|port| port.name.as_deref() == Some(name))?.container_port.try_into().ok()
 }
 

@@ -13,7 +13,7 @@ use crate::{
     workload::{
         Defaults, METRICS_PORT, Template,
         jobs::completion_index,
-        port, quota,
+        kueue, port, quota,
         resources::{ResourceRequest, fit},
         server::{self, Purpose},
         variable,
@@ -58,6 +58,9 @@ impl Stage {
 }
 
 pub(super) fn job(context: &Context, stage: Stage) -> Job {
+    let template = template(context, stage);
+    let mut metadata = child_metadata(context.batch, &stage.job_name(context.batch));
+    kueue::enqueue(&mut metadata, context.batch, &template);
     let spec = JobSpec {
         completion_mode: Some("Indexed".into()),
         completions: Some(stage.shards()),
@@ -65,10 +68,10 @@ pub(super) fn job(context: &Context, stage: Stage) -> Job {
         // With a failure policy, a pod on a lost node is never replaced. With a limit for each index, a failed
         // pod keeps its finalizer until it is replaced, which a suspended Job or a deleted namespace never does.
         backoff_limit: Some(NO_LIMIT),
-        template: template(context, stage).into(),
+        template: template.into(),
         ..JobSpec::default()
     };
-    Job { metadata: child_metadata(context.batch, &stage.job_name(context.batch)), spec: Some(spec), status: None }
+    Job { metadata, spec: Some(spec), status: None }
 }
 
 /// Returns the pod template of a stage. The planner borrows too, so that a claim that binds to its first pod's node
@@ -76,6 +79,7 @@ pub(super) fn job(context: &Context, stage: Stage) -> Job {
 pub(super) fn template(context: &Context, stage: Stage) -> Template {
     let Context { snapshot, defaults, batch, .. } = *context;
     let mut template = worker(defaults, batch, stage);
+    template.use_allotted_group(snapshot, batch);
     let largest_node = snapshot.all.nodes.iter().map(|node| nodes::allocatable(node, "cpu")).fold(1.0, f64::max);
     let request = ResourceRequest {
         request_millicpus: None,
@@ -92,7 +96,7 @@ fn worker(defaults: &Defaults, batch: &OfflineInference, stage: Stage) -> Templa
     let mut template = match &spec.model {
         Some(model) => {
             let mut template = server::template(defaults, "batch", model);
-            template.flag("metrics-listen", format!("0.0.0.0:{METRICS_PORT}"));
+            template.flag("metrics-listen", format!("[::]:{METRICS_PORT}"));
             template.main().ports = Some(vec![port("metrics", METRICS_PORT)]);
             template.flag("column", &spec.input.column);
             spec.output.keep_columns.iter().for_each(|column| template.flag("keep", column));

@@ -16,6 +16,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::Time,
 };
 use kube::ResourceExt;
+use serde_json::{Value, json};
 
 use self::{job::Stage, workers::Workers};
 use crate::{
@@ -25,6 +26,7 @@ use crate::{
     workload::{
         Defaults,
         jobs::{self, JobState},
+        kueue,
     },
     writer::{self, Writer},
 };
@@ -101,6 +103,7 @@ fn decide<'a>(context: &Context<'a>) -> Decision<'a> {
             JobState::Failed("DeadlineExceeded", "it ran for longer than activeDeadlineSeconds".into())
         }
         (_, Some(why)) => JobState::Blocked("Suspended", why.into()),
+        (JobState::Running, _) if let Some(held) = job.and_then(kueue::held_job) => held,
         (JobState::Running, _) if workers.running() == 0 => workers.why_idle(),
         (JobState::Running, _) if stage == Stage::Plan => planning(),
         (progress, _) => progress,
@@ -156,13 +159,9 @@ fn suspension(snapshot: &Snapshot, batch: &OfflineInference) -> Option<&'static 
 }
 
 async fn act(writer: &Writer, context: &Context<'_>, decision: &Decision<'_>) -> writer::Result {
-    let parallelism = decision.stage.parallelism(context);
-    let suspend = !decision.runs;
     match decision.job {
         None if decision.runs => writer.create(&job::job(context, decision.stage)).await?,
-        Some(job) if needs_patch(job, parallelism, suspend, decision.status.shards) => {
-            writer.patch_spec(job, serde_json::json!({"parallelism": parallelism, "suspend": suspend})).await?;
-        }
+        Some(job) if let Some(patch) = patch(context, decision, job) => writer.patch_spec(job, patch).await?,
         _ => {}
     }
     for pod in &decision.spent {
@@ -174,8 +173,16 @@ async fn act(writer: &Writer, context: &Context<'_>, decision: &Decision<'_>) ->
     Ok(())
 }
 
-/// Returns true if the Job's spec must change. A Job that has nothing left to run is left to finish by itself.
-fn needs_patch(job: &Job, parallelism: i32, suspend: bool, shards: i32) -> bool {
-    let has_work = job.status.as_ref().and_then(|status| status.succeeded).unwrap_or(0) < shards.max(1);
-    has_work && job.spec.as_ref().is_some_and(|it| (it.parallelism, it.suspend) != (Some(parallelism), Some(suspend)))
+/// Returns the change that the Job's spec needs. A Job is stopped by its parallelism, since `suspend` belongs to
+/// queueing controllers. One that has nothing left to run is left to finish by itself.
+fn patch(context: &Context, decision: &Decision, job: &Job) -> Option<Value> {
+    let spec = job.spec.as_ref()?;
+    let has_work = job.status.as_ref().and_then(|status| status.succeeded).unwrap_or(0) < decision.status.shards.max(1);
+    let parallelism = if decision.runs { decision.stage.parallelism(context) } else { 0 };
+    // Earlier releases set `suspend`, so it is lifted once, as the job resumes.
+    let resumes = decision.runs && decision.status.conditions.iter().any(|it| it.reason == "Suspended");
+    if resumes && spec.suspend == Some(true) && kueue::queue(job).is_none() {
+        return Some(json!({"parallelism": parallelism, "suspend": false}));
+    }
+    (has_work && spec.parallelism != Some(parallelism)).then(|| json!({"parallelism": parallelism}))
 }

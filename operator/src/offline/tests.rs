@@ -173,3 +173,55 @@ fn a_claim_is_mounted_once_and_users_text_stays_text() {
             .all(|it| arguments.contains(&it.to_string()))
     );
 }
+
+/// Returns the state, and the patch for a Job with these labels and this spec.
+fn against_job(fields: &str, status: &str, labels: &str, spec: &str) -> (JobState, Option<Value>) {
+    let job = job("b-batch", 4).replace("name: b-batch,", &format!("name: b-batch, labels: {{{labels}}},"));
+    let job = job.replace("completions", &format!("{spec}, completions"));
+    let snapshot = Snapshot::from_yaml(&format!("{}\n---\n{job}", batch(&format!("{OURS}, {fields}"), status)));
+    let context =
+        Context { snapshot: &snapshot, defaults: &Defaults::example(), batch: &snapshot.all.batches[0], reports: None };
+    let decision = decide(&context);
+    let patch = patch(&context, &decision, &snapshot.all.jobs[0]);
+    (decision.progress, patch)
+}
+
+/// Kueue suspends a Job that it has not admitted, and resumes one that it has, whoever last wrote the field: see
+/// `ReconcileGenericJob` in its `pkg/controller/jobframework/reconciler.go`.
+#[test]
+fn suspend_is_left_to_kueue() {
+    for (labels, cause) in [("kueue.x-k8s.io/queue-name: default", "LocalQueue default"), ("", "WithoutQueueName")] {
+        let (state, patch) = against_job("", "", labels, "parallelism: 2, suspend: true");
+        assert!(matches!(state, JobState::Blocked("Queued", why) if why.contains(cause)) && patch.is_none());
+        let (_, patch) = against_job("suspend: true", "", labels, "parallelism: 2, suspend: false");
+        assert_eq!(patch, Some(json!({"parallelism": 0})));
+        assert_eq!(against_job("suspend: true", "", labels, "parallelism: 0, suspend: false").1, None);
+    }
+}
+
+#[test]
+fn a_job_that_an_earlier_release_suspended_resumes() {
+    let status = "conditions: [{type: Complete, status: 'False', reason: Suspended, message: why,
+        lastTransitionTime: '2030-01-01T00:00:00Z'}]";
+    let resumed = |labels| against_job("", status, labels, "parallelism: 0, suspend: true").1.unwrap();
+    assert_eq!(resumed(""), json!({"parallelism": 2, "suspend": false}));
+    assert_eq!(resumed("kueue.x-k8s.io/queue-name: default"), json!({"parallelism": 2}));
+}
+
+/// `restricted-v2` takes only the first ID of the namespace's first block: see `getPreallocatedFSGroup` in
+/// `pkg/securitycontextconstraints/sccmatching/matcher.go` of openshift/apiserver-library-go.
+#[test]
+fn a_claim_is_written_with_the_group_that_openshift_allots() {
+    let group = |annotations: &str, fields: &str| {
+        let namespace = format!("{{kind: Namespace, metadata: {{name: a, annotations: {{{annotations}}}}}}}");
+        let snapshot = Snapshot::from_yaml(&format!("{}\n---\n{namespace}", batch(fields, "").replace("s3", "pvc")));
+        let batch = &snapshot.all.batches[0];
+        let context = Context { snapshot: &snapshot, defaults: &Defaults::example(), batch, reports: None };
+        job::template(&context, Stage::Plan).spec.security_context.unwrap().fs_group.unwrap()
+    };
+    let users = "openshift.io/sa.scc.uid-range: 1000680000/10000";
+    assert_eq!(group("", OURS), 65532);
+    assert_eq!(group(users, OURS), 1_000_680_000);
+    assert_eq!(group(&format!("{users}, openshift.io/sa.scc.supplemental-groups: '5000-5999,7000/10'"), OURS), 5000);
+    assert_eq!(group(users, "template: {spec: {containers: [], securityContext: {fsGroup: 65532}}}"), 65532);
+}

@@ -9,6 +9,8 @@ mod energy;
 mod gpu_template;
 mod learned;
 mod placement;
+#[cfg(test)]
+mod platform_tests;
 mod pools;
 mod replica;
 mod router;

@@ -8,7 +8,10 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use super::{Context, Failure, Role, assignment::Assignment, backoff, placement::Placer, replica::Revision};
-use crate::cluster::{beside, pods};
+use crate::{
+    cluster::{beside, pods},
+    workload::kueue,
+};
 
 /// The scheduler may refuse a replica's planned node for this long before another node is tried.
 const UNSCHEDULABLE_FOR: Duration = Duration::from_secs(30);
@@ -228,7 +231,12 @@ impl<'a> Pools<'a, '_> {
         };
         let surplus = staying(Role::Surplus);
         let just_created = self.actions.create.iter().filter(|(role, _)| *role == Role::Surplus).count();
-        let with_cores = surplus.iter().filter(|pod| !self.context.is_displaced(pod)).count() + just_created;
+        let is_stuck_in_queue = |pod: &Pod| {
+            let age = pod.metadata.creation_timestamp.as_ref().map(|at| self.context.snapshot.age(at));
+            kueue::held_pod(pod).is_some() && age >= Some(UNSCHEDULABLE_FOR)
+        };
+        let has_cores = |pod: &Pod| !self.context.is_displaced(pod) && !is_stuck_in_queue(pod);
+        let with_cores = surplus.iter().filter(|pod| has_cores(pod)).count() + just_created;
         let serving = surplus.iter().filter(|pod| pods::is_ready(pod) && !self.context.is_displaced(pod)).count();
         rollout::fallback_count(wanted, with_cores, serving, staying(Role::Reserved).len())
     }

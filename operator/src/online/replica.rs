@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 
-use gleaner_crds::{CpuServing, DEFAULT_PORT, names, quantity_value};
+use gleaner_crds::{CpuServing, DEFAULT_PORT, NodePlan, names, quantity_value};
 use k8s_openapi::{
     api::core::v1::{HTTPGetAction, Pod, Probe, TCPSocketAction},
     apimachinery::pkg::util::intstr::IntOrString,
@@ -11,9 +11,9 @@ use kube::ResourceExt;
 
 use super::{Context, gpu_template};
 use crate::{
-    cluster::{PowerRecord, Role},
+    cluster::{PowerRecord, Role, Snapshot},
     workload::{
-        Template, port, quota,
+        Template, kueue, port, quota,
         resources::{ResourceRequest, fit},
         server,
     },
@@ -76,12 +76,10 @@ impl Revision {
     /// left.
     pub fn pod(&self, context: &Context, slot: usize, node: Option<&str>, siblings: usize) -> Pod {
         let mut template = self.template.clone();
+        template.use_allotted_group(context.snapshot, context.service);
+        kueue::enqueue(&mut template.metadata, context.service, &self.template);
         if let Some(cpu) = context.service.spec.cpu.as_ref().filter(|_| self.role != Role::Gpu) {
-            let topology = node.and_then(|node| Some(&context.snapshot.plan(node)?.cores_status()?.topology));
-            let (node_cores, node_cpus) =
-                topology.map_or((0, 0), |topology| (topology.cores as u64, topology.cpus as u64));
-            let millicpus =
-                |cores: i32| 1000 * cores as u64 * node_cpus.checked_div(node_cores).unwrap_or(THREADS_PER_CORE);
+            let millicpus = |cores: i32| millicpus_of(context.snapshot, node, cores as u64);
             let range = &cpu.cores_per_replica;
             let request = ResourceRequest {
                 request_millicpus: (self.role == Role::Reserved).then(|| millicpus(range.min)),
@@ -105,6 +103,16 @@ impl Revision {
     }
 }
 
+/// Returns what these cores come to on the node, or else on the node that has most threads in a core. Arm's have one.
+fn millicpus_of(snapshot: &Snapshot, node: Option<&str>, cores: u64) -> u64 {
+    let by_plan = |plan: &NodePlan| {
+        let topology = &plan.cores_status()?.topology;
+        (1000 * cores * topology.cpus as u64).checked_div(topology.cores as u64)
+    };
+    let most = || snapshot.all.plans.iter().filter_map(|plan| by_plan(plan)).max();
+    node.and_then(|node| by_plan(snapshot.plan(node)?)).or_else(most).unwrap_or(1000 * cores * THREADS_PER_CORE)
+}
+
 fn cpu_template(context: &Context, cpu: &CpuServing) -> Option<Template> {
     let spec = &context.service.spec;
     if let Some(mut template) = cpu.template.as_ref().map(Template::from) {
@@ -114,7 +122,7 @@ fn cpu_template(context: &Context, cpu: &CpuServing) -> Option<Template> {
     }
     let mut template = server::template(context.defaults, "serve", spec.model.as_ref()?);
     template.flag("name", context.service.name_any());
-    template.flag("listen", format!("0.0.0.0:{DEFAULT_PORT}"));
+    template.flag("listen", format!("[::]:{DEFAULT_PORT}"));
     spec.tightest_latency().iter().for_each(|target| template.flag("latency", target));
     template.main().ports = Some(vec![port("http", DEFAULT_PORT)]);
     template.main().readiness_probe = Some(http_probe("/readyz", "http"));

@@ -21,7 +21,7 @@ use super::{Context, ROUTER_ROLE as ROLE, replica::http_probe};
 use crate::{
     cluster::{self, pods},
     workload::{
-        METRICS_PORT, Template, port, quota,
+        METRICS_PORT, Template, kueue, port, quota,
         resources::{ResourceRequest, Rules, fit},
     },
     writer::{self, Desired, Namespaced, Writer, child_metadata},
@@ -141,7 +141,7 @@ fn role_binding(context: &Context, metadata: &ObjectMeta) -> RoleBinding {
     }
 }
 
-fn deployment(context: &Context, metadata: &ObjectMeta, rules: &Rules) -> Deployment {
+pub(super) fn deployment(context: &Context, metadata: &ObjectMeta, rules: &Rules) -> Deployment {
     let selector = context.router_selector();
     let mut template = Template::of_program(context.defaults, ROLE, "gleaner-router");
     template.flag("backends", name(context));
@@ -151,6 +151,7 @@ fn deployment(context: &Context, metadata: &ObjectMeta, rules: &Rules) -> Deploy
     template.mount(LIST_FOLDER, Volume { name: "backends".into(), config_map, ..Volume::default() });
     template.apply_placement(&context.service.spec.pod);
     template.metadata.labels.get_or_insert_default().extend(context.labels(ROLE));
+    template.confine_sidecar_to_clients();
     template.spec.service_account_name = Some(name(context));
     // A router exits as soon as its requests have ended, so only a long one makes it use this time.
     let drain_seconds = context.service.spec.scaling.drain_for.0.as_secs_f64().ceil() as i64;
@@ -170,6 +171,8 @@ fn deployment(context: &Context, metadata: &ObjectMeta, rules: &Rules) -> Deploy
         ResourceRequest { request_millicpus: Some(50), peak_millicpus: 1000, memory_bytes: 256 << 20, pods: 1 };
     template.default_resources(fit(request, rules));
 
+    let mut metadata = metadata.clone();
+    kueue::enqueue(&mut metadata, context.service, &template);
     let spec = DeploymentSpec {
         replicas: Some(context.defaults.router_replicas),
         revision_history_limit: Some(1),
@@ -177,7 +180,7 @@ fn deployment(context: &Context, metadata: &ObjectMeta, rules: &Rules) -> Deploy
         template: template.into(),
         ..DeploymentSpec::default()
     };
-    Deployment { metadata: metadata.clone(), spec: Some(spec), status: None }
+    Deployment { metadata, spec: Some(spec), status: None }
 }
 
 /// Returns the routers' Service. The chart's ServiceMonitor selects it by its labels and its `metrics` port.
@@ -191,6 +194,7 @@ fn service(context: &Context) -> Service {
     let spec = ServiceSpec {
         selector: Some(context.labels(ROLE).into()),
         ports: Some(vec![port("http", 80), port("metrics", METRICS_PORT)]),
+        ip_family_policy: Some("PreferDualStack".into()),
         ..ServiceSpec::default()
     };
     let mut metadata = child_metadata(context.service, &context.service.name_any());

@@ -1,12 +1,15 @@
 use std::{collections::BTreeSet, time::Duration};
 
-use gleaner_crds::{ConditionUpdate, OnlineInferenceStatus, conditions};
+use gleaner_crds::{ConditionUpdate, OnlineInferenceStatus, conditions, names};
 use gleaner_policy::fleet::sizing::Size;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use super::{Context, assignment::Assignment, clocks, gpu_pods, pools::Shortfall};
-use crate::cluster::{nodes, pods};
+use crate::{
+    cluster::{nodes, pods},
+    workload::kueue,
+};
 
 const FIRST_REPORT_WITHIN: Duration = Duration::from_secs(15);
 
@@ -63,6 +66,7 @@ fn readiness(
             ("NoPods", "gpu.selector matches no pod".into())
         }
         (_, true) if is_asleep => ("Asleep", "there is no load; the next request wakes a replica".into()),
+        (_, false) if let Some(why) = context.routers().find_map(kueue::held_pod) => ("Queued", why),
         (0, _) => ("Starting", "no replica is ready yet".into()),
         (_, false) => ("NoRouter", "no router is ready yet".into()),
         _ => ("Serving", "requests are being answered".into()),
@@ -78,7 +82,11 @@ fn held(context: &Context) -> Option<ConditionUpdate> {
     };
     let silent =
         context.loads.and(context.routers().filter(has_been_asked).find(|it| context.load_of(it).is_none()))?;
-    let message = format!("{} gives no sound report of its load, so the replicas stay as they are", silent.name_any());
+    let mut message =
+        format!("{} gives no sound report of its load, so the replicas stay as they are", silent.name_any());
+    if silent.annotations().contains_key(names::ISTIO_AMBIENT_ANNOTATION) {
+        message += ". It is in Istio's ambient mesh, where strict mTLS refuses an operator that is not";
+    }
     Some(ConditionUpdate::new("Held", true, "LoadUnknown", message))
 }
 
@@ -86,5 +94,5 @@ fn trouble(context: &Context, pod: &Pod) -> Option<Shortfall> {
     if context.is_displaced(pod) {
         return Some(("Reclaimed", format!("training has taken the cores of {}", pod.name_any())));
     }
-    pods::trouble(pod).map(|why| ("ReplicaFailed", why))
+    pods::trouble(pod).map(|why| ("ReplicaFailed", why)).or_else(|| Some(("Queued", kueue::held_pod(pod)?)))
 }

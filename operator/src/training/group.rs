@@ -11,7 +11,10 @@ use kube::ResourceExt;
 use super::{job, selected_pods};
 use crate::{
     cluster::{Snapshot, pods},
-    workload::jobs::{self, JobState},
+    workload::{
+        jobs::{self, JobState},
+        kueue,
+    },
     writer::{self, Desired, Writer},
 };
 
@@ -66,6 +69,7 @@ fn decide<'a>(snapshot: &'a Snapshot, owner: &TrainingJob, status: &mut Training
             (status.restarts, status.failures) = (status.restarts + 1, status.failures + i32::from(is_own_fault));
             (restarting(why), Action::Wait)
         }
+        (_, JobState::Running, Some(job)) if let Some(held) = kueue::held_job(job) => (held, Action::Wait),
         (_, progress, _) => (progress, Action::Wait),
     }
 }

@@ -15,7 +15,7 @@ use kube::ResourceExt;
 use crate::{
     cluster::{Snapshot, nodes, pods},
     online,
-    workload::{Template, jobs::completion_index, variable},
+    workload::{Template, jobs::completion_index, kueue, variable},
     writer::child_metadata,
 };
 
@@ -65,6 +65,7 @@ pub(super) fn job(snapshot: &Snapshot, job: &TrainingJob, template: &PodTemplate
     let mut template = Template::from(template);
     template.label(names::TRAINING_JOB_LABEL, job.name_any());
     template.tolerate_gpu_nodes();
+    template.decline_sidecar();
     prefer_gpus_that_inference_needs_least(snapshot, &mut template);
     template.spec.subdomain = Some(name.clone());
     template.spec.restart_policy = Some("Never".into());
@@ -83,6 +84,8 @@ pub(super) fn job(snapshot: &Snapshot, job: &TrainingJob, template: &PodTemplate
         let gpus = pods::requested_by_container(container, names::NVIDIA_GPU).filter(|gpus| *gpus > 0.0)?;
         Some(variable("PET_NPROC_PER_NODE", gpus))
     });
+    let mut metadata = child_metadata(job, &name);
+    kueue::enqueue(&mut metadata, job, &template);
     let spec = JobSpec {
         completion_mode: Some("Indexed".into()),
         completions: Some(workers),
@@ -92,7 +95,6 @@ pub(super) fn job(snapshot: &Snapshot, job: &TrainingJob, template: &PodTemplate
         template: template.into(),
         ..JobSpec::default()
     };
-    let mut metadata = child_metadata(job, &name);
     metadata.annotations = Some([(RESTARTS_ANNOTATION.into(), restarts.to_string())].into());
     Job { metadata, spec: Some(spec), status: None }
 }
@@ -145,6 +147,25 @@ mod tests {
             variables.filter_map(|it| it.value).collect::<String>()
         });
         assert_eq!(ranks.collect::<Vec<_>>(), ["8", "", "4"]);
+    }
+
+    /// Kueue reads the queue from a Job's own labels, in `pkg/controller/jobframework/interface.go`.
+    #[test]
+    fn the_job_names_the_queue_of_its_template_or_its_owner_and_gets_no_sidecar() {
+        let made = |own: &str, of_template: &str| {
+            let snapshot = Snapshot::from_yaml(&format!(
+                "{{kind: TrainingJob, metadata: {{name: t, labels: {{{own}}}}},
+                  spec: {{template: {{metadata: {{labels: {{{of_template}}}}}}}}}}}"
+            ));
+            let owner = &snapshot.all.training_jobs[0];
+            job(&snapshot, owner, owner.spec.template.as_ref().unwrap(), 0)
+        };
+        let queue = |job: Job| kueue::queue(&job).cloned();
+        assert_eq!(queue(made("", "")), None);
+        assert_eq!(queue(made("kueue.x-k8s.io/queue-name: a", "")).unwrap(), "a");
+        assert_eq!(queue(made("kueue.x-k8s.io/queue-name: a", "kueue.x-k8s.io/queue-name: b")).unwrap(), "b");
+        let labels = made("", "").spec.unwrap().template.metadata.unwrap().labels.unwrap();
+        assert_eq!(labels["sidecar.istio.io/inject"], "false");
     }
 
     #[test]

@@ -3,6 +3,7 @@
 mod events;
 mod group;
 pub mod guard;
+mod helpers;
 mod job;
 mod lenders;
 mod overlaps;
@@ -43,12 +44,13 @@ pub async fn reconcile(pass: &mut Pass<'_>, samples: Option<&Answers<GuardSample
     }
 }
 
-/// Returns the job's unfinished pods that are on a node and are not borrowers.
+/// Returns the job's unfinished pods that are on a node, and are neither borrowers nor a JobSet's helpers.
 pub fn selected_pods<'a>(snapshot: &'a Snapshot, job: &TrainingJob) -> impl Iterator<Item = &'a Pod> + use<'a> {
+    let selector = selector(job);
     snapshot
-        .pods_selected(job, &selector(job))
+        .pods_selected(job, &selector)
         .into_iter()
-        .filter(|pod| pods::is_placed(pod) && !pods::is_borrower(pod))
+        .filter(move |pod| pods::is_placed(pod) && !pods::is_borrower(pod) && !helpers::is_left_out(pod, &selector))
 }
 
 pub fn lending_pods<'a>(snapshot: &'a Snapshot, job: &TrainingJob) -> impl Iterator<Item = &'a Pod> + use<'a> {

@@ -1,12 +1,16 @@
 //! The pieces from which the operator builds pods.
 
 mod command;
+mod istio;
 pub mod jobs;
+pub mod kueue;
 pub mod model;
 pub mod quota;
 pub mod resources;
 pub mod server;
 mod template;
+
+use std::net::IpAddr;
 
 use clap::Args;
 pub use gleaner_crds::names::METRICS_PORT;
@@ -24,6 +28,12 @@ pub struct Defaults {
     /// Secrets with which to pull it, which each namespace must have a copy of
     #[arg(long, env = "GLEANER_IMAGE_PULL_SECRETS", value_delimiter = ',')]
     pub image_pull_secrets: Vec<String>,
+    /// The architectures that it is built for, such as amd64. By default, any node is taken to run it
+    #[arg(long, env = "GLEANER_IMAGE_ARCHITECTURES", value_delimiter = ',')]
+    pub image_architectures: Vec<String>,
+    /// This pod's address. If it is an IPv6 one, GPU servers are told to listen on IPv6
+    #[arg(long, env = "GLEANER_POD_IP")]
+    pub pod_ip: Option<IpAddr>,
     /// The PriorityClass of borrowers
     #[arg(long, env = "GLEANER_PRIORITY_CLASS", default_value = "gleaner-borrower")]
     pub priority_class: String,
@@ -55,6 +65,8 @@ impl Defaults {
             image: "gleaner".into(),
             image_pull_policy: "Never".into(),
             image_pull_secrets: Vec::new(),
+            image_architectures: Vec::new(),
+            pod_ip: None,
             priority_class: "gleaner-borrower".into(),
             router_replicas: 2,
             hugging_face_endpoint: None,

@@ -1,12 +1,14 @@
 //! Pods that run `gleaner-server`, and the storage that they reach.
 
-use gleaner_crds::{Access, Model, Pooling, Task, names};
+use gleaner_crds::{Access, Model, Pooling, Task, names, openshift};
 use k8s_openapi::api::core::v1::{
     EmptyDirVolumeSource, EnvFromSource, EnvVar, EnvVarSource, ObjectFieldSelector, PersistentVolumeClaimVolumeSource,
     SecretEnvSource, Volume, VolumeMount,
 };
+use kube::Resource;
 
 use super::{Defaults, Template, variable};
+use crate::cluster::Snapshot;
 
 pub(super) const CACHE: &str = "/var/cache/gleaner";
 /// The image runs with this group ID.
@@ -137,10 +139,22 @@ impl Template {
         }
         if writable {
             let security = self.spec.security_context.get_or_insert_default();
+            self.has_default_group |= security.fs_group.is_none();
             security.fs_group.get_or_insert(GROUP);
             security.fs_group_change_policy.get_or_insert_with(|| "OnRootMismatch".into());
         }
         folder
+    }
+
+    /// Replaces the image's group with the one that OpenShift allots to the owner's namespace, if there is one.
+    pub fn use_allotted_group(&mut self, snapshot: &Snapshot, owner: &impl Resource) {
+        let mut namespaces = snapshot.all.namespaces.iter();
+        if self.has_default_group
+            && let Some(namespace) = namespaces.find(|it| it.metadata.name == owner.meta().namespace)
+            && let Some(group) = openshift::fs_group(namespace)
+        {
+            self.spec.security_context.get_or_insert_default().fs_group = Some(group);
+        }
     }
 
     /// Mounts an empty folder, unless the main container has a volume there already.

@@ -17,6 +17,9 @@ use crate::{cluster::pods, workload::resources::Resources};
 pub struct Template {
     pub metadata: ObjectMeta,
     pub spec: PodSpec,
+    /// The pod's `fsGroup` is Gleaner's choice, and not a user's.
+    #[serde(skip)]
+    pub(super) has_default_group: bool,
 }
 
 /// Only the labels and annotations of a user's metadata are kept.
@@ -26,6 +29,7 @@ impl From<&PodTemplateSpec> for Template {
         Self {
             metadata: ObjectMeta { labels, annotations, ..ObjectMeta::default() },
             spec: template.spec.clone().unwrap_or_default(),
+            ..Self::default()
         }
     }
 }
@@ -66,7 +70,13 @@ impl Template {
             }),
             ..PodSpec::default()
         };
-        Self { metadata: ObjectMeta::default(), spec }
+        let mut template = Self { spec, ..Self::default() };
+        if !defaults.image_architectures.is_empty() {
+            let values = Some(defaults.image_architectures.clone());
+            let rule = NodeSelectorRequirement { key: "kubernetes.io/arch".into(), operator: "In".into(), values };
+            template.required_terms().for_each(|term| term.match_expressions = Some(vec![rule.clone()]));
+        }
+        template
     }
 
     pub fn into_pod(self, mut metadata: ObjectMeta) -> Pod {
@@ -135,6 +145,7 @@ impl Template {
 
     pub fn apply_options(&mut self, options: &PodOptions) {
         self.apply_placement(options);
+        self.decline_sidecar();
         self.spec.service_account_name = options.service_account_name.clone().or(self.spec.service_account_name.take());
         self.spec.volumes.get_or_insert_default().extend(options.volumes.clone());
         let main = self.main();

@@ -19,10 +19,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Context;
 use clap::Args;
 use gleaner_telemetry::Component;
-use tokio::{net::TcpSocket, sync::Semaphore};
+use tokio::sync::Semaphore;
 
 use self::room::Room;
 use crate::{
@@ -75,7 +74,7 @@ struct App {
 }
 
 pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
-    let listener = listen(options.listen).with_context(|| format!("cannot listen on {}", options.listen))?;
+    let listener = gleaner_telemetry::listen(options.listen)?;
     let address = listener.local_addr()?;
     let name = options.name.unwrap_or_else(|| default_name(&options.model.model));
     let service = Arc::new(App {
@@ -100,14 +99,6 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
         tracing::warn!("closing connections that are still open");
     }
     Ok(())
-}
-
-/// Listens with a long backlog, so that a burst of clients gets error responses and not dropped packets.
-fn listen(address: SocketAddr) -> std::io::Result<tokio::net::TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(4096)
 }
 
 fn default_name(uri: &str) -> String {

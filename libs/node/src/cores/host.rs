@@ -23,6 +23,8 @@ pub struct Host {
     pub isolated: CpuSet,
     /// procfs is mounted here, usually at `/proc`.
     pub procfs: PathBuf,
+    /// sysfs is mounted here, usually at `/sys`.
+    pub sysfs: PathBuf,
 }
 
 /// Holds one CPU's totals, in seconds.

@@ -8,7 +8,7 @@ use std::{
 
 use gleaner_policy::cores::memory::{Claim, Memory, Owner, Pressure, Usage};
 
-use super::{Cgroups, Host, Plan, cgroups::Knob};
+use super::{Cgroups, Host, Plan, cgroups::Knob, topology::read_cpus};
 use crate::error::read_text;
 
 /// Admission runs only this often, since reading every pod's statistics is slow. The node's own total
@@ -23,6 +23,8 @@ pub(super) struct MemoryBudget {
     /// This many bytes are left for more borrowers.
     pub free: u64,
     next_admission: Duration,
+    /// These are the `meminfo` files of the NUMA nodes that have no CPU.
+    cpuless: Vec<PathBuf>,
 }
 
 impl MemoryBudget {
@@ -32,7 +34,7 @@ impl MemoryBudget {
     }
 
     pub fn watch_pressure(&mut self, host: &Host) {
-        self.pressure = of_node(&host.procfs).pressure(self.pressure);
+        self.pressure = of_node(&host.procfs, &self.cpuless).pressure(self.pressure);
     }
 
     pub fn admit(&mut self, host: &Host, now: Duration, plan: &Plan, paths: &HashMap<String, PathBuf>, is_new: bool) {
@@ -40,8 +42,10 @@ impl MemoryBudget {
             return;
         }
         self.next_admission = now + ADMISSION_PERIOD;
+        // A GPU's memory appears only once its driver has loaded.
+        self.cpuless = cpuless_nodes(&host.sysfs);
         let usage = |uid: &String| paths.get(uid).and_then(|path| of_group(&host.cgroups, path)).unwrap_or_default();
-        let mut memory = of_node(&host.procfs);
+        let mut memory = of_node(&host.procfs, &self.cpuless);
         let mut others: HashSet<_> = paths.keys().collect();
         for trainer in &plan.trainers {
             others.remove(&trainer.uid);
@@ -67,11 +71,26 @@ impl MemoryBudget {
     }
 }
 
-/// Reads the node's memory. A node whose figures cannot be read has nothing to spare.
-fn of_node(procfs: &Path) -> Memory {
+fn cpuless_nodes(sysfs: &Path) -> Vec<PathBuf> {
+    let folder = sysfs.join("devices/system/node");
+    let having = |what| read_cpus(&folder.join(what)).unwrap_or_default();
+    (having("has_memory") - having("has_cpu")).iter().map(|node| folder.join(format!("node{node}/meminfo"))).collect()
+}
+
+/// Reads the node's memory. A node whose figures cannot be read has nothing to spare. That of CPU-less NUMA nodes is
+/// left out: on GH200 and GB200 it is the GPUs', and what spills into it is taken from training.
+fn of_node(procfs: &Path, cpuless: &[PathBuf]) -> Memory {
     let text = read_text(&procfs.join("meminfo")).unwrap_or_default();
     let bytes = |key| field(&text, key).unwrap_or(0) << 10;
-    Memory { total: bytes("MemTotal:"), available: bytes("MemAvailable:"), ..Memory::default() }
+    let mut memory = Memory { total: bytes("MemTotal:"), available: bytes("MemAvailable:"), ..Memory::default() };
+    for text in cpuless.iter().filter_map(|path| read_text(path).ok()) {
+        // Each line starts with the node's number.
+        let bytes = |key| text.find(key).and_then(|start| field(&text[start..], key)).unwrap_or(0) << 10;
+        let available = ["MemFree:", "Active(file):", "Inactive(file):"].map(bytes).iter().sum();
+        memory.total = memory.total.saturating_sub(bytes("MemTotal:"));
+        memory.available = memory.available.saturating_sub(available);
+    }
+    memory
 }
 
 fn of_group(cgroups: &Cgroups, group: &Path) -> Option<Usage> {
@@ -84,4 +103,29 @@ fn of_group(cgroups: &Cgroups, group: &Path) -> Option<Usage> {
 
 fn field(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' '))?.split_whitespace().next()?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The layout is that of `node_read_meminfo` in Linux's `drivers/base/node.c`. NVIDIA's driver gives a GPU one
+    /// node with memory, and empty ones for MIG.
+    #[test]
+    fn a_gpus_memory_is_not_the_hosts_to_lend() {
+        let root = tempfile::tempdir().unwrap();
+        let nodes = root.path().join("devices/system/node");
+        std::fs::create_dir_all(nodes.join("node1")).unwrap();
+        std::fs::write(root.path().join("meminfo"), "MemTotal: 576 kB\nMemAvailable: 100 kB\n").unwrap();
+        let read = || {
+            let memory = of_node(root.path(), &cpuless_nodes(root.path()));
+            (memory.total >> 10, memory.available >> 10, memory.pressure(Pressure::None))
+        };
+        assert_eq!(read(), (576, 100, Pressure::None));
+        let of_gpu = "Node 1 MemTotal:  96 kB\nNode 1 MemFree:  80 kB\nNode 1 Active(file):  1 kB\nNode 1 Inactive(file): 2 kB\n";
+        for (file, text) in [("has_cpu", "0\n"), ("has_memory", "0-1\n"), ("node1/meminfo", of_gpu)] {
+            std::fs::write(nodes.join(file), text).unwrap();
+        }
+        assert_eq!(read(), (480, 17, Pressure::Short));
+    }
 }

@@ -269,7 +269,13 @@ impl Rig {
 fn start(folder: &TempDir) -> Engine {
     let cgroups = Cgroups::open(&folder.path().join("cgroup")).unwrap();
     let topology = Topology::regular(2, 2, 2);
-    let host = Host { cgroups, topology, isolated: CpuSet::default(), procfs: folder.path().join("proc") };
+    let host = Host {
+        cgroups,
+        topology,
+        isolated: CpuSet::default(),
+        procfs: folder.path().join("proc"),
+        sysfs: folder.path().join("sys"),
+    };
     let settings =
         Settings { lend_after: Duration::from_secs(2), starve_after: Duration::from_secs(60), most_threads: 500 };
     Engine::start(host, &folder.path().join("state"), settings).unwrap()

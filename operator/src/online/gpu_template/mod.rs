@@ -39,6 +39,9 @@ pub(super) fn build(defaults: &Defaults, spec: &OnlineInferenceSpec) -> Option<T
     let drain_seconds = spec.scaling.drain_for.0.as_secs_f64().ceil() as i64;
     template.spec.termination_grace_period_seconds.get_or_insert(drain_seconds + EXIT_SECONDS);
     let model = spec.model_for_templates().map(|model| template.provide_model(defaults, model));
+    if defaults.pod_ip.is_some_and(|address| address.is_ipv6()) {
+        servers::listen_on_ipv6(&mut template, gpu);
+    }
     servers::configure(&mut template, gpu, model.as_ref(), drain_seconds);
     Some(template)
 }

@@ -32,6 +32,22 @@ pub(super) fn configure(template: &mut Template, gpu: &GpuServing, model: Option
     }
 }
 
+/// Each of the stock servers listens only on IPv4 by default, except for Triton's gRPC.
+pub(super) fn listen_on_ipv6(template: &mut Template, gpu: &GpuServing) {
+    match gpu.server {
+        // Triton's metrics follow its HTTP address.
+        _ if template.runs("tritonserver") => template.default_flag("http-address", "ipv6:::"),
+        GpuServer::Vllm
+            if runs_vllm_serve(template) || runs_vllms_entrypoint(template) || runs_vllms_module(template) =>
+        {
+            template.default_flag("host", "::")
+        }
+        GpuServer::Sglang if runs_sglang(template) => template.default_flag("host", "::"),
+        GpuServer::TextEmbeddingsInference => template.default_main_variable("HOSTNAME", "::"),
+        _ => {}
+    }
+}
+
 fn triton(template: &mut Template, model: Option<&Location>, drain_seconds: i64) {
     if template.words().all(|word| !word.contains("summary_latencies")) {
         // Without percentiles, the agent can only infer lateness from means.
@@ -59,19 +75,27 @@ fn with_port(endpoint: &str) -> String {
     }
 }
 
+fn runs_vllm_serve(template: &Template) -> bool {
+    template.runs("vllm") && template.words().nth(1) == Some("serve")
+}
+
+fn runs_vllms_entrypoint(template: &Template) -> bool {
+    let main = template.spec.containers.first();
+    main.is_some_and(|main| main.command.is_none() && main.image.as_ref().is_some_and(|it| it.contains("vllm-openai")))
+}
+
+fn runs_vllms_module(template: &Template) -> bool {
+    template.words().any(|word| word == "vllm.entrypoints.openai.api_server")
+}
+
 fn name_vllms_model(template: &mut Template, model: &Location) {
     if matches!(model, Location::Web(_)) || template.has_flag("model") || template.has_flag("config") {
         return;
     }
-    let main = template.main();
-    let runs_entrypoint = main.command.is_none() && main.image.as_ref().is_some_and(|it| it.contains("vllm-openai"));
-    let is_flag = |word: &str| word.starts_with('-');
-    let word = |place| template.words().nth(place);
-    if template.runs("vllm") && word(1) == Some("serve") && word(2).is_none_or(is_flag) {
+    let lacks_name_at = |place| template.words().nth(place).is_none_or(|word| word.starts_with('-'));
+    if runs_vllm_serve(template) && lacks_name_at(2) {
         template.argument_after("serve", &model.name());
-    } else if (runs_entrypoint && word(0).is_none_or(is_flag))
-        || template.words().any(|word| word == "vllm.entrypoints.openai.api_server")
-    {
+    } else if (runs_vllms_entrypoint(template) && lacks_name_at(0)) || runs_vllms_module(template) {
         // The image's entrypoint was once that module, which takes the model only as a flag.
         template.flag("model", model.name());
     } else {
@@ -94,10 +118,14 @@ fn finish_vllms_requests(template: &mut Template, gpu: &GpuServing) {
         .get_or_insert(LifecycleHandler { exec, ..Default::default() });
 }
 
+fn runs_sglang(template: &Template) -> bool {
+    template.runs("sglang") || template.words().any(|word| word == "sglang.launch_server")
+}
+
 fn sglang(template: &mut Template, model: Option<&Location>) {
     // Otherwise each probe generates a token, and the GPU is never idle.
     template.default_main_variable("SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION", false);
-    if !template.runs("sglang") && template.words().all(|word| word != "sglang.launch_server") {
+    if !runs_sglang(template) {
         return;
     }
     if !template.has_flag("enable-metrics") {

@@ -156,3 +156,25 @@ fn probes_and_metrics_follow_the_request_port() {
     assert_eq!(ports("VLLM, metrics: {requests: mine}", moved), (None, Some(9000), 9000));
     assert_eq!(ports("Custom, metrics: {port: 81}", moved), (None, Some(9000), 81));
 }
+
+/// The forms are those of `create_server_socket` in vLLM, `evhtp_bind_socket` under Triton, and `run` in
+/// text-embeddings-inference's `router/src/lib.rs`.
+#[test]
+fn stock_servers_listen_on_ipv6_only_where_pods_have_it_first() {
+    let at = |address: &str, server, container| {
+        let defaults = Defaults { pod_ip: address.parse().ok(), ..Defaults::example() };
+        json!(super::build(&defaults, &snapshot(CLAIM, server, container).all.services[0].spec).unwrap().spec)
+    };
+    for (server, container, flag) in [
+        ("Triton", "command: [tritonserver]", "--http-address=ipv6:::"),
+        ("VLLM", "image: vllm/vllm-openai", "--host=::"),
+        ("VLLM", "command: [vllm, serve]", "serve /mnt/gleaner/models/a --host=::"),
+        ("SGLang", "command: [sglang, serve]", "--host=::"),
+    ] {
+        let on_ipv6 = command(&at("fd00::1", server, container));
+        assert!(on_ipv6.contains(flag) && !on_ipv6.contains("0.0.0.0"), "{on_ipv6}");
+        assert!(!command(&at("10.0.0.1", server, container)).contains("::"));
+    }
+    assert!(!command(&at("fd00::1", "VLLM", "command: [vllm, serve, --host, own]")).contains("::"));
+    assert_eq!(variable(&at("fd00::1", "TextEmbeddingsInference", "image: tei"), "HOSTNAME"), Some("::"));
+}
