@@ -13,6 +13,10 @@ COREDNS_VERSION=1.8.4
 ONNXRUNTIME_VERSION=1.24.2
 SEAWEEDFS_VERSION=4.18
 
+# The image is built for these, with one space between them.
+ARCHITECTURES=${ARCHITECTURES:-amd64}
+ARM_TARGET=aarch64-unknown-linux-gnu
+
 TOOLS=$GLEANER_CACHE/tools-$KUBERNETES_VERSION-$HELM_VERSION-$ETCD_VERSION-$COREDNS_VERSION-$ONNXRUNTIME_VERSION
 # `make image` and `make dist` need only Helm and ONNX Runtime.
 [[ -z ${PACKAGING_ONLY:-} ]] || TOOLS=$GLEANER_CACHE/packaging-$HELM_VERSION-$ONNXRUNTIME_VERSION
@@ -39,6 +43,20 @@ rerun_as_root() {
             "$0" "$@"
 }
 
+# install_packages PACKAGE...: does nothing if Debian has them already.
+install_packages() {
+    local package missing=()
+    for package in "$@"; do
+        [[ $(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    say "Installing ${missing[*]}"
+    as_root apt-get update -qq
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq --yes --no-install-recommends "${missing[@]}" >/dev/null
+}
+
 # download URL FILE: the file appears only once it is whole.
 download() {
     mkdir -p "$(dirname "$2")"
@@ -53,4 +71,23 @@ conda_client() { command -v micromamba || command -v mamba || command -v conda; 
 # conda_install PREFIX PACKAGE...
 conda_install() {
     "$(conda_client)" create --yes --quiet --override-channels --channel conda-forge --prefix "$@" >&2
+}
+
+is_multi_arch() { [[ $ARCHITECTURES == *\ * ]]; }
+
+# programs_for ARCHITECTURE: prints the folder of its release binaries.
+programs_for() {
+    if [[ $1 == arm64 ]]; then echo "$CARGO_TARGET_DIR/$ARM_TARGET/release"; else echo "$CARGO_TARGET_DIR/release"; fi
+}
+
+# Prints the path of ONNX Runtime for Arm, which it first takes from Microsoft's wheel.
+arm_onnxruntime() {
+    local folder=$GLEANER_CACHE/onnxruntime-arm64-$ONNXRUNTIME_VERSION
+    local library=$folder/wheel/onnxruntime/capi/libonnxruntime.so.$ONNXRUNTIME_VERSION
+    if [[ ! -e $library ]]; then
+        install_packages python3-venv && python3 -m venv --clear "$folder" &&
+            "$folder/bin/pip" install --quiet --disable-pip-version-check --no-deps --no-compile --python-version 3.12 \
+                --platform manylinux_2_28_aarch64 --target "$folder/wheel" "onnxruntime==$ONNXRUNTIME_VERSION" >&2 || return
+    fi
+    echo "$library"
 }

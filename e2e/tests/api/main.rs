@@ -1,5 +1,6 @@
 //! What needs only a real API server. `make test-api` runs these one at a time, with no guest.
 
+mod chart;
 mod crds;
 mod docs;
 
