@@ -7,6 +7,8 @@ image:
   tag: ""
   # Such as sha256:..., in place of the tag.
   digest: ""
+  # What it was built for, of amd64 and arm64. Its pods keep off other nodes. `make dist` sets this in the chart that it packages.
+  architectures: [amd64]
   # Always, IfNotPresent or Never.
   pullPolicy: IfNotPresent
   # As [{name: ...}]. Routers, replicas and workers use the same names, so copy these Secrets to their namespaces.

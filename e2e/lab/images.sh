@@ -27,7 +27,8 @@ build_images() {
     build_image busybox "$BUSYBOX_IMAGE" "$HERE/rootfs.Containerfile" "$context/busybox"
     build_image base localhost/base "$HERE/rootfs.Containerfile" "$DISK/base"
 
-    build_image gleaner "$GLEANER_IMAGE" "$REPO/Containerfile" "$CARGO_TARGET_DIR/image" --build-arg BASE=localhost/base
+    build_image gleaner "$GLEANER_IMAGE" "$REPO/Containerfile" "$CARGO_TARGET_DIR/image" \
+        --build-arg BASE=localhost/base --build-arg TARGETARCH=amd64
 
     install -D --target-directory "$context/doubles" \
         "$CARGO_TARGET_DIR"/release/{gpu-double,server-double,trainer-double,tritonserver,libnvidia_ml.so}

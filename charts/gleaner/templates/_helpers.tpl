@@ -20,6 +20,20 @@ app.kubernetes.io/instance: {{ $root.Release.Name }}
 app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
 {{- end }}
 
+{{/* Takes (list $ "component"). Istio's sidecar would refuse the operator's polls, and keep the hook from finishing. */}}
+{{- define "gleaner.podLabels" -}}
+{{ include "gleaner.labels" . }}
+sidecar.istio.io/inject: "false"
+{{- end }}
+
+{{- define "gleaner.affinity" -}}
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions: [{key: kubernetes.io/arch, operator: In, values: {{ toJson .Values.image.architectures }}}]
+{{- end }}
+
 {{/* Takes a map. An empty list or map is left out: the API server drops it, and GitOps tools would see a difference. */}}
 {{- define "gleaner.fields" -}}
 {{- range $name, $value := . }}
@@ -63,6 +77,7 @@ securityContext:
 {{- define "gleaner.operatorPod" -}}
 serviceAccountName: gleaner-operator
 enableServiceLinks: false
+{{ include "gleaner.affinity" . }}
 {{- include "gleaner.fields" (pick .Values.operator "nodeSelector" "tolerations" "priorityClassName") }}
 {{- include "gleaner.fields" (dict "imagePullSecrets" .Values.image.pullSecrets) }}
 securityContext:
@@ -73,6 +88,8 @@ containers:
     {{- include "gleaner.container" . | nindent 4 }}
       - {name: GLEANER_IMAGE, value: {{ include "gleaner.image" . | quote }}}
       - {name: GLEANER_IMAGE_PULL_POLICY, value: {{ .Values.image.pullPolicy }}}
+      - {name: GLEANER_IMAGE_ARCHITECTURES, value: {{ join "," .Values.image.architectures | quote }}}
+      - {name: GLEANER_POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
       - {name: GLEANER_ROUTER_REPLICAS, value: {{ .Values.router.replicas | quote }}}
       {{- with .Values.image.pullSecrets }}
       - {name: GLEANER_IMAGE_PULL_SECRETS, value: "{{ range $index, $secret := . }}{{ if $index }},{{ end }}{{ $secret.name }}{{ end }}"}
@@ -87,6 +104,7 @@ containers:
 {{- define "gleaner.agentPod" -}}
 serviceAccountName: gleaner-agent
 enableServiceLinks: false
+{{ include "gleaner.affinity" . }}
 {{- include "gleaner.fields" (pick .Values.agents "tolerations" "priorityClassName") }}
 {{- include "gleaner.fields" (dict "imagePullSecrets" .Values.image.pullSecrets) }}
 {{- end }}

@@ -10,7 +10,7 @@ spec:
     matchLabels: {{- include "gleaner.selector" (list . "agent-cores") | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "gleaner.labels" (list . "agent-cores") | nindent 8 }}
+      labels: {{- include "gleaner.podLabels" (list . "agent-cores") | nindent 8 }}
       annotations: {kubectl.kubernetes.io/default-container: agent}
     spec:
       {{- include "gleaner.agentPod" . | nindent 6 }}

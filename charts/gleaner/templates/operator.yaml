@@ -10,7 +10,7 @@ spec:
     matchLabels: {{- include "gleaner.selector" (list . "operator") | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "gleaner.labels" (list . "operator") | nindent 8 }}
+      labels: {{- include "gleaner.podLabels" (list . "operator") | nindent 8 }}
     spec:
       {{- include "gleaner.operatorPod" . | nindent 6 }}
           command: [gleaner-operator, --lease-duration={{ .Values.operator.leaseDuration }}]

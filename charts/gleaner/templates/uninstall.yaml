@@ -11,7 +11,7 @@ spec:
   backoffLimit: 2
   template:
     metadata:
-      labels: {{- include "gleaner.labels" (list . "uninstall") | nindent 8 }}
+      labels: {{- include "gleaner.podLabels" (list . "uninstall") | nindent 8 }}
     spec:
       restartPolicy: Never
       {{- include "gleaner.operatorPod" . | nindent 6 }}
