@@ -97,7 +97,11 @@ impl Pass<'_> {
         let snapshot = self.snapshot.clone();
         let key = action.clone();
         let task = async move {
-            work(&writer, &snapshot).await.inspect_err(|error| tracing::warn!(%error, "cannot {action}")).ok()
+            let log = |error: &writer::Error| match error {
+                writer::Error::BackingOff(_) => {}
+                _ => tracing::warn!(%error, "cannot {action}"),
+            };
+            work(&writer, &snapshot).await.inspect_err(log).ok()
         };
         self.tasks.start(key, task).await;
     }

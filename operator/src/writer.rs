@@ -43,6 +43,9 @@ pub enum Error {
     /// The string is the server's own message.
     #[error("{0}")]
     Refused(String),
+    /// The write was not tried, since it has just failed with this message.
+    #[error("{0}")]
+    BackingOff(String),
     #[error("{0}")]
     Unreachable(Box<kube::Error>),
 }
@@ -290,7 +293,7 @@ impl Writer {
     /// second, and a refusal usually lasts.
     async fn with_backoff<T>(&self, key: String, write: impl Future<Output = Result<T>>) -> Result<T> {
         let backoff = match self.failures.borrow().get(&key) {
-            Some(last) if last.at.elapsed() < last.backoff => return Err(Error::Refused(last.message.clone())),
+            Some(last) if last.at.elapsed() < last.backoff => return Err(Error::BackingOff(last.message.clone())),
             Some(last) => (last.backoff * 2).min(LONGEST_BACKOFF),
             None => FIRST_BACKOFF,
         };
