@@ -43,7 +43,8 @@ pub fn plot(lines: &[Line], gap: f64, label: impl Fn(f64) -> String) -> String {
         let path: String = stretches.collect();
         parts.push(format!("<path class=line stroke='{colour}' d='{path}'><title>{}</title></path>", escape(name)));
     }
-    let legend = coloured.iter().map(|((name, _), colour)| format!("<li style='border-color:{colour}'>{}", escape(name)));
+    let legend =
+        coloured.iter().map(|((name, _), colour)| format!("<li style='border-color:{colour}'>{}", escape(name)));
     format!(
         "<ul>{}</ul><svg role=img viewBox='-60 -10 {} {}'>{}</svg>",
         legend.collect::<String>(),

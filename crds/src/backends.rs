@@ -55,6 +55,9 @@ pub struct Backend {
     /// A GPU replica has no core count.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cores: Option<u32>,
+    /// Those cores are lent by training, and not reserved.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_lent: bool,
     /// A replica gets only the requests that lower tiers could not answer in time.
     #[serde(default)]
     pub tier: u32,

@@ -1,23 +1,26 @@
 //! What objects' specs and statuses say, for dashboards and alerts. Only the leader publishes these.
 
+use std::{cell::RefCell, collections::HashMap};
+
 use gleaner_crds::{OnlineInference, TrainingJob, names};
 use gleaner_telemetry::Component;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use prometheus::GaugeVec;
+use prometheus::{CounterVec, GaugeVec};
 
 use crate::{
     cluster::{PowerRecord, Snapshot, pods},
-    training::guard,
+    training::{self, guard},
 };
 
-const OF_JOBS: [(&str, &str); 6] = [
+const OF_JOBS: [(&str, &str); 7] = [
     ("gleaner_training_slowdown_ratio", "How much longer borrowers make steps. Absent with too few trials."),
     ("gleaner_training_slowdown_margin_ratio", "Half the width of its 95% interval."),
     ("gleaner_training_slowdown_budget_ratio", "The job's maxSlowdown."),
     ("gleaner_training_guard_trials", "Pauses that gave a measurement."),
     ("gleaner_training_guard_level", "The guard's level: 0 is Soak, 1 Apart, 4 NoOffline and 5 OnlineFloors."),
     ("gleaner_training_offline_duty_ratio", "The share of the time for which the guard lets offline work run."),
+    ("gleaner_training_gpus", "The GPUs that the job's pods hold."),
 ];
 const OF_SERVICES: [(&str, &str); 4] = [
     ("gleaner_service_latency_target_seconds", "The service's tightest Latency target."),
@@ -27,10 +30,13 @@ const OF_SERVICES: [(&str, &str); 4] = [
 ];
 
 pub struct Metrics {
-    jobs: [GaugeVec; 6],
+    jobs: [GaugeVec; 7],
     services: [GaugeVec; 4],
     power_phase: GaugeVec,
     agent_ready: GaugeVec,
+    rows: CounterVec,
+    /// Each offline job's UID maps to its rows that have been counted. It is `None` before the first update.
+    counted_rows: RefCell<Option<HashMap<Option<String>, i64>>>,
 }
 
 impl Metrics {
@@ -46,13 +52,20 @@ impl Metrics {
                 "0 for an agent's pod that is not ready.",
                 &["node", "agent"],
             ),
+            rows: component.counter(
+                "gleaner_offline_rows_total",
+                "Rows that offline jobs have answered.",
+                &["borrower_namespace"],
+            ),
+            counted_rows: RefCell::default(),
         }
     }
 
     /// Sets every gauge from the snapshot. Call it within [`Component::between_scrapes`].
     pub fn update(&self, snapshot: &Snapshot) {
         self.jobs.iter().chain(&self.services).chain([&self.power_phase, &self.agent_ready]).for_each(GaugeVec::reset);
-        snapshot.all.training_jobs.iter().for_each(|job| self.set_job(job));
+        snapshot.all.training_jobs.iter().for_each(|job| self.set_job(snapshot, job));
+        self.count_rows(snapshot);
         snapshot.all.services.iter().for_each(|service| self.set_service(service));
         snapshot.all.pods.iter().for_each(|pod| self.set_agent(snapshot, pod));
         let listed = snapshot.config.node_power.iter().flat_map(|power| &power.nodes);
@@ -72,7 +85,21 @@ impl Metrics {
         }
     }
 
-    fn set_job(&self, job: &TrainingJob) {
+    /// Counts the rows since the last update. Those that a new leader finds were counted by the one before it.
+    fn count_rows(&self, snapshot: &Snapshot) {
+        let before = self.counted_rows.take();
+        let mut counted = HashMap::new();
+        for job in &snapshot.all.batches {
+            let done = job.status.as_ref().map_or(0, |status| status.rows_done);
+            let known = before.as_ref().map_or(done, |before| before.get(&job.uid()).copied().unwrap_or(0));
+            let rows = self.rows.with_label_values(&[job.namespace().unwrap_or_default()]);
+            rows.inc_by(done.saturating_sub(known).max(0) as f64);
+            counted.insert(job.uid(), done.max(known));
+        }
+        self.counted_rows.replace(Some(counted));
+    }
+
+    fn set_job(&self, snapshot: &Snapshot, job: &TrainingJob) {
         let status = job.status.as_ref().and_then(|status| status.guard.as_ref());
         let signal = status.map_or("None".into(), |status| format!("{:?}", status.signal));
         let regime = guard::regime(job);
@@ -83,6 +110,7 @@ impl Metrics {
             Some(status.map_or(0, |status| status.trials).into()),
             Some((regime.level() as u8).into()),
             Some(regime.dose.duty),
+            Some(training::selected_pods(snapshot, job).map(|pod| pods::requested(pod, names::NVIDIA_GPU)).sum()),
         ];
         set(&self.jobs, &[job.namespace().unwrap_or_default(), job.name_any(), signal], values);
     }
@@ -102,5 +130,30 @@ impl Metrics {
 fn set<const N: usize>(gauges: &[GaugeVec; N], labels: &[String], values: [Option<f64>; N]) {
     for (gauge, value) in gauges.iter().zip(values) {
         value.inspect(|value| gauge.with_label_values(labels).set(*value));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_are_counted_once_and_never_those_from_before_the_election() {
+        let job = |(name, rows): &(&str, i64)| {
+            format!(
+                "{{apiVersion: gleaner.dev/v1alpha1, kind: OfflineInference, metadata: {{name: {name}, namespace: a}},
+                  spec: {{input: {{uri: 's3://a/b'}}, output: {{uri: 's3://a/c'}}}}, status: {{rowsDone: {rows}}}}}"
+            )
+        };
+        let metrics = Metrics::new(&Component::default());
+        for (jobs, total) in [
+            (&[("old", 500)][..], 0.0),
+            (&[("old", 700), ("new", 30)], 230.0),
+            (&[("old", 600)], 230.0),
+            (&[("old", 710)], 240.0),
+        ] {
+            metrics.update(&Snapshot::from_yaml(&jobs.iter().map(job).collect::<Vec<_>>().join("\n---\n")));
+            assert_eq!(metrics.rows.with_label_values(&["a"]).get(), total);
+        }
     }
 }

@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use gleaner_crds::SloMetric;
+use gleaner_crds::{Backend, SloMetric};
 use gleaner_policy::fleet::balance::{self, Outcome, Request, Ticket, Work};
 
 use crate::{
@@ -106,10 +106,14 @@ impl Drop for Attempt {
         let is_timed = !self.is_session && self.work != Work::Trivial;
         let stayed_open = self.is_session || self.ended_at.is_some();
         replica.seen.end(now, self.ticket, if is_answered && stayed_open { Outcome::Declined } else { self.outcome });
-        match replica.backend.cores {
+        let Backend { cores, is_lent, .. } = replica.backend;
+        match cores {
             Some(cores) if is_answered && self.work != Work::Trivial => {
                 let cost = self.ticket.core_seconds(took, cores) / f64::from(self.inferences);
                 state.load.core_seconds = Some(balance::average(state.load.core_seconds, cost));
+                if is_lent {
+                    state.metrics.lent_core_answers.inc_by(self.inferences.into());
+                }
             }
             None if is_timed && is_answered => state.load.judge(now, SloMetric::Latency, took),
             None if is_timed && (self.was_left || self.outcome == Outcome::Abandoned) => {

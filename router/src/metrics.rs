@@ -8,6 +8,7 @@ pub struct Metrics {
     pub backends: Gauge,
     pub held: Gauge,
     pub retries: CounterVec,
+    pub lent_core_answers: Counter,
     pub first_token: TokenTimes,
     pub gap: TokenTimes,
     late: Counter,
@@ -32,6 +33,7 @@ impl Metrics {
             backends: gauge("gleaner_router_backends", "Replicas in the router's list."),
             held: gauge("gleaner_router_held_requests", "Requests that are waiting for a replica."),
             retries: component.counter("gleaner_router_retries_total", "Requests that were sent again.", &["cause"]),
+            lent_core_answers: counter("gleaner_router_lent_core_answers_total", "Requests that lent cores answered."),
             first_token: TokenTimes {
                 seconds: histogram("gleaner_router_time_to_first_token_seconds", first_token),
                 late: counter(

@@ -27,7 +27,8 @@ pub(super) fn page(report: &Report, plots: &[Plot]) -> String {
 }
 
 fn table(Table { title, note, headings, rows }: &Table) -> String {
-    let cells = |tag: &str, cells: &[String]| cells.iter().map(|it| format!("<{tag}>{}", escape(it))).collect::<String>();
+    let cells =
+        |tag: &str, cells: &[String]| cells.iter().map(|it| format!("<{tag}>{}", escape(it))).collect::<String>();
     let row = |row: &Vec<String>| {
         let class = if row[0] == TOTAL { " class=total" } else { "" };
         format!("<tr{class}>{}{}", cells("th", &row[..1]), cells("td", &row[1..]))

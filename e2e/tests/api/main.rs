@@ -3,6 +3,7 @@
 mod chart;
 mod crds;
 mod docs;
+mod report;
 
 use anyhow::Result;
 use gleaner_e2e::cluster::kubectl;

@@ -103,7 +103,10 @@ fn a_report_gives_each_figure_for_the_time_that_has_data() -> Result<()> {
     let cells = |line| str::split(line, ',');
     let row = csv.lines().find(|line| line.contains("chat/vllm")).unwrap_or_default();
     let row: HashMap<_, _> = csv.lines().take(1).flat_map(cells).zip(cells(row)).collect();
-    assert_eq!([row["kind"], row["currency"], row["measuredSavingPercent"], row["rows"]], ["service", "'=<EUR>", "25", ""]);
+    assert_eq!(
+        [row["kind"], row["currency"], row["measuredSavingPercent"], row["rows"]],
+        ["service", "'=<EUR>", "25", ""]
+    );
 
     let file = tempfile::NamedTempFile::new()?;
     let text = report(&format!("--period 7d {PRICES} --report {}", file.path().display()))?;

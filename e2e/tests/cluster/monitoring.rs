@@ -81,7 +81,15 @@ pub fn the_report_sums_it_up(namespace: Namespace) -> Result<()> {
     let report: Value = report("json")?.parse()?;
     let own = &report["namespaces"][namespace.0];
     let figure = |value: &Value| value.as_f64().with_context(|| format!("a figure is missing from {report}"));
-    for name in ["onlineCoreHours", "offlineCoreHours", "usedCoreHours", "gpuHours", "gpuKwh", "modelledSavingKwh", "wouldSaveKwh"] {
+    for name in [
+        "onlineCoreHours",
+        "offlineCoreHours",
+        "usedCoreHours",
+        "gpuHours",
+        "gpuKwh",
+        "modelledSavingKwh",
+        "wouldSaveKwh",
+    ] {
         assert!(figure(&own[name])? > 0.0, "{name} in {report}");
     }
     let lent = figure(&own["onlineCoreHours"])? + figure(&own["offlineCoreHours"])?;

@@ -26,10 +26,8 @@ pub(super) struct Accounts {
 
 impl Accounts {
     pub fn new(component: &Component) -> Self {
-        let counter = |name, help, labels| Lingering {
-            counter: component.counter(name, help, labels),
-            added_at: HashMap::new(),
-        };
+        let counter =
+            |name, help, labels| Lingering { counter: component.counter(name, help, labels), added_at: HashMap::new() };
         let lent = "Core-time that borrowers were given, used or not. Gaps on training's cores do not count.";
         let used = "Core-time that borrowers used, the gaps on training's cores included.";
         let credited = "A namespace's trainers' share of the core-time that was used, or in Observe of the surplus.";

@@ -1,5 +1,6 @@
 //! `gleaner-agent cores`: the fast loop, on a thread of its own, and what talks to it.
 
+mod accounts;
 mod fast_loop;
 mod lender;
 mod metrics;

@@ -90,6 +90,7 @@ pub(super) fn backends(context: &Context, leaving: &[&Pod], tier: impl Fn(&Pod) 
                 let granted = context.snapshot.grant(pod).map(|grant| grant.dedicated_cores);
                 granted.unwrap_or(cpu.cores_per_replica.min).max(1) as u32
             }),
+            is_lent: pods::is_borrower(pod),
             tier: tier(pod),
             most_in_flight: most_in_flight(context, pod),
         })

@@ -162,3 +162,16 @@ async fn an_answer_that_is_cut_short_counts_as_a_late_502() {
     assert_eq!(metric(&component, r#"request_duration_seconds_count{code="502"}"#).await, 1.0);
     assert_eq!(metric(&component, "late_requests_total").await, 1.0);
 }
+
+#[tokio::test]
+async fn only_answers_from_lent_cores_are_counted_as_theirs() {
+    let component = Component::default();
+    let mut replicas = list(&[replica(axum::Router::new().fallback(async || "ok")).await]);
+    let ((address, pool), _) = router_of(&component, Limits::default(), replicas.clone(), std::future::pending());
+    for (is_lent, path, total) in [(true, "/v1/x", 1.0), (true, "/health", 1.0), (false, "/v1/x", 1.0)] {
+        replicas.backends[0].is_lent = is_lent;
+        pool.set(replicas.clone());
+        assert_eq!(get_text(address, path).await.0, 200);
+        assert_eq!(metric(&component, "lent_core_answers_total").await, total);
+    }
+}

@@ -86,6 +86,7 @@ fn list(replicas: &[SocketAddr]) -> Backends {
         grpc_port: None,
         tier: 0,
         cores: Some(1),
+        is_lent: true,
     };
     Backends {
         backends: replicas.iter().enumerate().map(backend).collect(),
