@@ -5,6 +5,7 @@ mod engine;
 mod failure;
 mod memory;
 mod model;
+mod resolve;
 mod runtime;
 mod serve;
 mod serving;
@@ -23,6 +24,8 @@ enum Command {
     Serve(serve::Options),
     /// Run a model over files of rows or a folder of images
     Batch(batch::Options),
+    /// Print the commit that a model on the hub is at
+    Resolve(resolve::Options),
 }
 
 fn main() -> ExitCode {
@@ -43,6 +46,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         match command {
             Command::Serve(options) => serve::run(options, component).await,
             Command::Batch(options) => batch::run(options, component).await,
+            Command::Resolve(options) => resolve::run(options).await,
         }
     });
     // A download or a model's load may still be running, and must not hold up the exit.

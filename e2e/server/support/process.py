@@ -17,11 +17,20 @@ PROGRAM = RELEASE / "gleaner-server"
 # What the image ships.
 SHIPPED_RUNTIME = Path(os.environ["TOOLS"]) / "lib/libonnxruntime.so"
 TIMEOUT_SECONDS = 120
+# No test may ask a real metadata server for credentials, so each cloud's is at a closed port on loopback.
+NO_METADATA = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_METADATA_ENDPOINT": "http://127.0.0.1:1",
+    "GCE_METADATA_HOST": "127.0.0.1:1",
+    "GCE_METADATA_IP": "127.0.0.1:1",
+    "IDENTITY_ENDPOINT": "http://127.0.0.1:1",
+}
+CREDENTIALS = ("AWS_", "AZURE_", "GOOGLE_", "HF_TOKEN")
 
 
 def environment(**overrides: str) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "HF_TOKEN"))}
-    return inherited | {"ORT_DYLIB_PATH": str(SHIPPED_RUNTIME), "AWS_EC2_METADATA_DISABLED": "true"} | overrides
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(CREDENTIALS)}
+    return inherited | {"ORT_DYLIB_PATH": str(SHIPPED_RUNTIME)} | NO_METADATA | overrides
 
 
 def run(*arguments: object, **variables: str) -> subprocess.CompletedProcess[str]:

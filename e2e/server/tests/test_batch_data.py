@@ -4,6 +4,7 @@ import base64
 import datetime
 import decimal
 import json
+import lzma
 import math
 import uuid
 
@@ -227,3 +228,36 @@ def test_openais_batch_requests_get_its_answers(tiny, tmp_path):
     errors = {row["custom_id"]: row["error"]["message"] for row in read(tmp_path / "out", "_rejected-*")}
     assert "token IDs" in errors["tokens"] and "8" in errors["wide"] and "/v1/chat" in errors["chat"]
     assert json.loads((tmp_path / "out/_SUCCESS").read_text()) == {"rows": 6, "rejected": 3}
+
+
+@pytest.mark.parametrize("flags", [(), PARQUET])
+def test_a_column_that_differs_from_a_result_only_in_letter_case_is_renamed(tiny, tmp_path, flags):
+    succeed(tiny, write_rows(tmp_path / "in.jsonl", [{"text": "a", "Embedding": 5}]), tmp_path / "out", *flags)
+    [part] = (tmp_path / "out").glob("part-*")
+    assert duckdb.sql(f"select input_Embedding, len(embedding) from '{part}'").fetchall() == [(5, 8)]
+
+
+def test_a_table_in_a_compression_that_cannot_be_read_is_not_passed_over(tiny, tmp_path):
+    write_rows(tmp_path / "in/a.jsonl", [{"text": "a"}])
+    pq.write_table(pa.table({"text": ["b"]}), tmp_path / "in/b.parquet.gzip", compression="gzip")
+    succeed(tiny, tmp_path / "in", tmp_path / "out")
+    assert [row["text"] for row in read(tmp_path / "out")] == ["a", "b"]
+    (tmp_path / "in/c.jsonl.xz").write_bytes(lzma.compress(b'{"text": "c"}'))
+    done = run(*command(tiny, tmp_path / "in", tmp_path / "again"))
+    assert done.returncode == 1 and "c.jsonl.xz" in done.stderr and not (tmp_path / "again/_SUCCESS").exists()
+
+
+def test_an_integer_in_json_is_not_rounded_to_fit_another_files_doubles(tiny, tmp_path):
+    write_rows(write_tables(tmp_path / "in", {"a.parquet": {"text": ["a"], "n": [0.5]}}) / "b.jsonl", [{"text": "b", "n": 2**53 + 1}])
+    done = run(*command(tiny, tmp_path / "in", tmp_path / "out", *PARQUET))
+    assert done.returncode == 1 and f"would change {2**53 + 1}" in done.stderr
+
+
+def test_categories_are_kept_though_each_row_group_has_its_own(tiny, tmp_path):
+    names = [[f"{group} {index}" for index in range(100)] for group in "abc"]
+    tables = [pa.Table.from_pandas(pd.DataFrame({"text": "a", "kind": pd.Categorical(it)})) for it in names]
+    with pq.ParquetWriter(tmp_path / "in.parquet", tables[0].schema) as writer:
+        for table in tables:
+            writer.write_table(table)
+    succeed(tiny, tmp_path / "in.parquet", tmp_path / "out", *PARQUET)
+    assert pd.read_parquet(tmp_path / "out")["kind"].tolist() == sum(names, [])

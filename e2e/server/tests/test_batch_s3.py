@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.fs
 import pyarrow.parquet as pq
 import pytest
+from conftest import tiny_text_model
 from test_batch import command, read, succeed, write_rows
 from test_batch_integrity import short_rows, start
 
@@ -131,6 +132,29 @@ def test_a_role_with_only_get_object_loads_a_model(tiny, s3, tmp_path):
     succeed(tiny, source, tmp_path / "local")
     assert read(tmp_path / "out") == read(tmp_path / "local")
     assert refused.returncode == 1 and "SignatureDoesNotMatch" in refused.stderr
+
+
+def test_a_models_download_goes_on_where_it_stopped(s3, tmp_path):
+    client, variables = s3
+    model = tiny_text_model(tmp_path / "model", vocabulary=150_000)
+    pyarrow.fs.copy_files(str(model), "data/large", destination_filesystem=client)
+    starts = []
+
+    def interfere(request, forward):
+        if request.command == "GET" and request.path.endswith("model.onnx"):
+            starts.append(request.headers["Range"].split("-")[0])
+            if len(starts) == 2:
+                return 400, "ExpiredToken"
+        return forward()
+
+    source = write_rows(tmp_path / "in.jsonl", short_rows(2))
+    arguments = ("s3://data/large", source, tmp_path / "out", "--cache", tmp_path / "cache")
+    with relay(variables, interfere) as relayed:
+        assert "ExpiredToken" in run(*command(*arguments), **relayed).stderr
+        succeed(*arguments, **relayed)
+    assert starts == ["bytes=0", "bytes=4194304", "bytes=4194304"]
+    # The manifest has the model's digest, so this goes on only if the download is the same as the original.
+    succeed(model, source, tmp_path / "out")
 
 
 @pytest.mark.parametrize("folder", ["delta", "delta/lang=en"])

@@ -1,6 +1,7 @@
 """A hub that moves, limits its rate and cuts downloads short."""
 
 import hashlib
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,8 +10,12 @@ import numpy as np
 import onnx
 import pytest
 from conftest import tiny_text_model
+from test_batch import read, succeed, write_rows
+from test_batch_integrity import ids, short_rows
 from test_settings import batch
 from test_sources import embedding_from, failure
+
+from support.process import run
 
 FIRST, SECOND = "1" * 40, "2" * 40
 URI = "hf://team/model"
@@ -71,6 +76,38 @@ def test_every_file_comes_from_one_commit_even_if_the_branch_moves(hub, tiny, tm
     assert embedding_from(URI, tmp_path, **hub.reach) != first
     hub.requests.clear()
     assert embedding_from(f"{URI}@{FIRST}", tmp_path, **hub.reach) == first and not hub.requests
+
+
+def test_a_revision_is_resolved_to_its_commit_with_no_download(hub, tmp_path):
+    assert run("resolve", "--model", URI, "--report", tmp_path / "commit", **hub.reach).returncode == 0
+    assert (tmp_path / "commit").read_text() == FIRST and {request[0] for request in hub.requests} == {"HEAD"}
+
+
+def test_a_planned_job_keeps_its_commit_through_a_push_and_through_a_second_plan(hub, tiny, tmp_path):
+    source = write_rows(tmp_path / "in.jsonl", short_rows(4))
+    job = (URI, source, tmp_path / "out", "--shards", 2, "--rows-per-part", 1)
+    hub.next_main = SECOND
+    for shard in (0, 1):
+        succeed(*job, "--plan", **hub.reach)
+        succeed(*job, "--shard", shard, "--cache", tmp_path / f"pod-{shard}", **hub.reach)
+    succeed(tiny, source, tmp_path / "expected")
+    assert hub.main == SECOND and read(tmp_path / "out") == read(tmp_path / "expected")
+
+
+def test_a_worker_downloads_once_for_all_the_shards_that_it_takes(hub, tmp_path):
+    job = (URI, write_rows(tmp_path / "in.jsonl", short_rows(16)), tmp_path / "out", "--rows-per-part", 1)
+
+    def work(shard):
+        report = tmp_path / f"report-{shard}"
+        flags = ("--run", "a", "--shards", 8, "--shard", shard, "--cache", tmp_path / f"pod-{shard}", "--report", report)
+        succeed(*job, *flags, **hub.reach)
+        return json.loads(report.read_text())
+
+    with ThreadPoolExecutor(2) as pool:
+        reports = list(pool.map(work, range(8)))
+    assert len(downloads(hub, "model.onnx")) <= 2 and ids(tmp_path / "out") == list(range(16))
+    assert sum(report["finishedShards"] for report in reports) == 8
+    assert {report["rows"] for report in reports if report["isWhole"]} == {16}
 
 
 def test_a_download_waits_out_a_rate_limit_and_goes_on_where_it_was_cut(hub, tiny, tmp_path):

@@ -217,3 +217,11 @@ def test_a_result_that_is_not_finite_is_an_error(tmp_path, task, flags, value):
         status, reply, _ = post(server, route, {"input": texts, "query": "ship", "documents": texts})
         assert status == 400 and "item 1: the model's result is not a number" in reply["error"]["message"]
         infer(server, "grpc", {"text": strings(["boat"])} | ({"query": strings(["a"])} if task == "reranking" else {}))
+
+
+def test_berts_pooler_is_not_taken_for_the_pooling_that_the_files_ask_for(tmp_path):
+    folder = model_with(tmp_path, POOLED | {POOLING: {"pooling_mode": "mean"}}, labels=4)
+    model = onnx.load(folder / "model.onnx")
+    model.graph.node[-1].output[0] = model.graph.output[0].name = "pooler_output"
+    onnx.save(model, folder / "model.onnx")
+    assert "its output is pooler_output" in failure("--model", folder, "--task", "embedding")

@@ -35,6 +35,8 @@ pub enum Error {
          if line {line} is the header, remove any lines above it"
     )]
     UnclearHeader { line: u64, start: String },
+    #[error("line {0} is the header in another order, so the rows after it may have their cells in other columns")]
+    ReorderedHeader(u64),
     #[error("a quote in the row at line {0} is never closed, so the rows after it cannot be told apart")]
     OpenQuote(u64),
     #[error("the row at line {0} is over the limit of {MAX_ROW_BYTES} bytes; is a quote left open?")]
@@ -90,6 +92,17 @@ impl<'a> Reader<'a> {
         Ok(Self { names: header.names(), delimiter, header_line: line, records, pending: Vec::new().into_iter() })
     }
 
+    /// Returns true if a record has the header's names in another order, as where unlike files were joined.
+    fn reorders_header(&self, record: &Record) -> bool {
+        let sorted = |mut names: Vec<String>| {
+            names.sort();
+            names
+        };
+        record.cells.iter().map(|cell| records::name(cell)).all(|name| !name.is_empty() && self.names.contains(&name))
+            && record.names() != self.names
+            && sorted(record.names()) == sorted(self.names.clone())
+    }
+
     fn rows_of(&self, record: Record) -> Vec<Row> {
         let columns = self.names.len();
         // A table with one column writes an empty cell as "", to tell it from a blank line.
@@ -130,6 +143,7 @@ impl Iterator for Reader<'_> {
                 return Some(Ok(row));
             }
             match self.records.next()? {
+                Ok(record) if self.reorders_header(&record) => return Some(Err(Error::ReorderedHeader(record.line))),
                 Ok(record) => self.pending = self.rows_of(record).into_iter(),
                 Err(error) => return Some(Err(error)),
             }

@@ -64,6 +64,12 @@ fn a_row_of_data_is_never_the_header() {
 }
 
 #[test]
+fn a_joined_file_whose_columns_are_in_another_order_stops_the_reader() {
+    assert!(matches!(read(b"title,text\na,b\ntext,title\nc,d\n"), Err(Error::ReorderedHeader(3))));
+    assert_eq!(texts("title,text\ntext,text\n"), ["text"]);
+}
+
+#[test]
 fn cells_keep_their_line_endings_and_their_own_quotes() {
     assert_eq!(texts("id,text\r\n1,\"a\r\nb\rc\nd\"\r\n2,\"Yes\" she said\r\n"), ["a\r\nb\rc\nd", "\"Yes\" she said"]);
     assert_eq!(texts("id,text\n1,\"Thanks\nBest, John\"\nx1,\"Hi\nyes,no\"\n"), ["Thanks\nBest, John", "Hi\nyes,no"]);

@@ -59,11 +59,16 @@ impl<'a> Columns<'a> {
         })
     }
 
+    /// Returns true if a result has this name. Letter case does not count, since it does not in Spark and DuckDB.
+    pub fn is_gained(&self, name: &str) -> bool {
+        self.gained.iter().any(|gained| gained.eq_ignore_ascii_case(name))
+    }
+
     /// Returns a kept column's name in the output. One whose name a result needs, such as a true `label`, is kept as
     /// `input_label`.
     pub fn output_name<'n>(&self, name: &str, names: impl Iterator<Item = &'n str> + Clone) -> String {
         let mut name = name.to_owned();
-        if self.gained.contains(&name.as_str()) {
+        if self.is_gained(&name) {
             while names.clone().any(|taken| taken == name) {
                 name.insert_str(0, "input_");
             }

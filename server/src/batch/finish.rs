@@ -11,17 +11,17 @@ use super::{
 
 const MAX_REPAIRS: usize = 3;
 
-/// Returns the tally of the whole job, or `None` if a shard has yet to finish. `own` describes this worker's shard.
-pub fn whole_tally(pipeline: &Pipeline, own: ShardRecord) -> Result<Option<Tally>> {
+/// Returns the tally of the whole job, or `None` if a shard has yet to finish. `own` describes `own_shard`.
+pub fn whole_tally(pipeline: &Pipeline, own_shard: u32, own: ShardRecord) -> Result<Option<Tally>> {
     let Pipeline { options, output, .. } = pipeline;
     let mut records = Vec::new();
     // The last shards start last, so they are the likeliest to be missing.
-    for shard in (0..options.shards).rev().filter(|shard| *shard != options.shard) {
+    for shard in (0..options.shards).rev().filter(|shard| *shard != own_shard) {
         let Some(record) = output.shard_record(shard, options.shards)? else { return Ok(None) };
         records.push(record);
     }
     records.reverse();
-    records.insert(options.shard as usize, own);
+    records.insert(own_shard as usize, own);
 
     for repairs in 0.. {
         let disturbed = output.disturbed_shards(&records)?;

@@ -112,7 +112,7 @@ impl Manifest {
     }
 }
 
-/// Lists the files that a planned job covers.
+/// Lists the files that a planned job covers, and fixes its model's commit.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Listing {
@@ -121,12 +121,28 @@ pub struct Listing {
     input: Option<String>,
     input_sha256: String,
     files: Vec<String>,
+    #[serde(default)]
+    model: String,
+    commit: Option<String>,
 }
 
 impl Listing {
-    pub fn new(input: &str, files: &[Entry], input_sha256: String) -> Self {
+    pub fn new(options: &Options, files: &[Entry], input_sha256: String, commit: Option<String>) -> Self {
         let files = files.iter().map(|file| file.name.clone()).collect();
-        Self { version: VERSION, input: Some(input.into()), input_sha256, files }
+        let model = without_credentials(&options.model.model);
+        Self { version: VERSION, input: Some(options.input.clone()), input_sha256, files, model, commit }
+    }
+
+    /// Returns the commit to use, if the job was planned with this model.
+    pub fn commit_of(&self, model: &str) -> Option<&str> {
+        self.commit.as_deref().filter(|_| self.model == model)
+    }
+
+    pub fn inherit_commit(&mut self, earlier: &Self) {
+        if let Some(commit) = earlier.commit_of(&self.model) {
+            tracing::info!("going on with {} at {commit}, which the earlier results came from", self.model);
+            self.commit = Some(commit.into());
+        }
     }
 
     /// Fails unless this listing's job can resume from the results that the manifest describes.

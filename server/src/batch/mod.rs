@@ -16,6 +16,8 @@ mod plan;
 mod progress;
 mod row;
 mod schema;
+mod tickets;
+mod worker;
 
 use std::{net::SocketAddr, path::PathBuf};
 
@@ -25,24 +27,19 @@ use clap::Args;
 use gleaner_telemetry::{Component, reports::ShardProgress};
 use tokio::sync::watch;
 
-use self::{
-    input::Input,
-    manifest::{Format, Manifest},
-    output::{Output, Tally},
-    pipeline::Pipeline,
-};
+use self::{input::Input, manifest::Format};
 use crate::{
-    engine::{Engine, Overrides},
+    engine::Overrides,
     model::{self, Task},
     storage::{Access, Store},
 };
 
 #[derive(Args)]
 pub struct Options {
-    /// A JSONL, CSV or Parquet file, or a folder of them or of images: a path, or s3://bucket/path
+    /// A JSONL, CSV or Parquet file, or a folder of them or of images: a path, or an s3://, gs:// or az:// URI
     #[arg(long, env = "GLEANER_INPUT")]
     input: String,
-    /// The folder for the results: a path, or s3://bucket/path
+    /// The folder for the results: a path, or an s3://, gs:// or az:// URI
     #[arg(long, env = "GLEANER_OUTPUT")]
     output: String,
     /// The field that holds each row's text
@@ -72,16 +69,19 @@ pub struct Options {
     /// Which of them this is, from 0
     #[arg(long, env = "GLEANER_SHARD", default_value_t = 0)]
     shard: u32,
-    /// Only check the input and the output, and record the input's files, so that later runs ignore new ones
+    /// Go on to any shard that no other worker with this run ID has taken
+    #[arg(long, value_name = "ID", value_parser = run_id)]
+    run: Option<String>,
+    /// Only check the input and the output, and record the input's files and the model's commit for later runs
     #[arg(long)]
     plan: bool,
     /// After a success, write a summary to this file, as JSON
     #[arg(long)]
     report: Option<PathBuf>,
-    /// An S3-compatible server for the input
+    /// The address of the input's store
     #[arg(long, env = "GLEANER_INPUT_ENDPOINT")]
     input_endpoint: Option<String>,
-    /// An S3-compatible server for the output
+    /// The address of the output's store
     #[arg(long, env = "GLEANER_OUTPUT_ENDPOINT")]
     output_endpoint: Option<String>,
     /// Serve /metrics, /healthz and /readyz at this address
@@ -98,6 +98,12 @@ fn percentage(text: &str) -> Result<f64> {
     number.filter(|number| (0.0..=100.0).contains(number)).context("write it with its sign, from 0% to 100%")
 }
 
+fn run_id(text: &str) -> Result<String> {
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+    ensure!(is_plain && (1..=64).contains(&text.len()), "it must be 1 to 64 letters, digits and dashes");
+    Ok(text.into())
+}
+
 pub async fn run(options: Options, component: Component) -> Result<()> {
     ensure!(
         options.model.task != Task::Tensors,
@@ -112,7 +118,7 @@ pub async fn run(options: Options, component: Component) -> Result<()> {
     let for_job = component.clone();
     match component
         .shutdown
-        .run_until_cancelled(tokio::task::spawn_blocking(move || job(&options, &for_job, reports)))
+        .run_until_cancelled(tokio::task::spawn_blocking(move || job(&options, &for_job, &reports)))
         .await
     {
         Some(outcome) => outcome?,
@@ -125,7 +131,7 @@ fn report(options: &Options, summary: &impl serde::Serialize) -> Result<()> {
     std::fs::write(path, serde_json::to_vec(summary)?).with_context(|| format!("cannot write {}", path.display()))
 }
 
-fn job(options: &Options, component: &Component, reports: watch::Sender<ShardProgress>) -> Result<()> {
+fn job(options: &Options, component: &Component, reports: &watch::Sender<ShardProgress>) -> Result<()> {
     let source = Store::open(&options.input, Access { purpose: "INPUT", endpoint: options.input_endpoint.as_deref() })?;
     let destination =
         Store::open(&options.output, Access { purpose: "OUTPUT", endpoint: options.output_endpoint.as_deref() })?;
@@ -134,36 +140,5 @@ fn job(options: &Options, component: &Component, reports: watch::Sender<ShardPro
         let input = Input::list(source, &destination, None, options)?;
         return report(options, &plan::plan(options, &input, &destination)?);
     }
-    let listing = output::listing(&destination)?;
-    let input = Input::list(source, &destination, listing.as_ref(), options)?;
-    let fingerprint = input.fingerprint()?;
-    listing.iter().try_for_each(|listing| listing.check_fingerprint(&fingerprint, &options.input))?;
-    let engine = Engine::start(&options.model, None, options.overrides, component)?;
-    let manifest = Manifest::new(options, input.format, engine.model.fingerprint()?, fingerprint.clone());
-    let output = Output::open(destination, manifest, listing.as_ref(), &input)?;
-    component.set_ready(true);
-
-    let counter =
-        component.counter("gleaner_server_batch_rows_total", "Rows that this run has worked on.", &["outcome"]);
-    let pipeline = Pipeline { options, engine: &engine, input: &input, output: &output, counter };
-    let own = pipeline.run(options.shard, reports)?;
-    let tally = own.tally;
-    let whole = finish::whole_tally(&pipeline, own)?;
-    let Tally { rows, rejected } = whole.unwrap_or(tally);
-    let reasons = output.store.describe(&format!("{}*.jsonl", output::REJECTED));
-    let rejections = format!("{rejected} of {rows} rows were rejected; the reasons are in {reasons}");
-    if whole.is_some() {
-        input.check_fingerprint(&fingerprint)?;
-        ensure!(rows > 0, "{} has no rows", options.input);
-        let limit = options.max_rejected;
-        ensure!(rejected as f64 <= rows as f64 * limit / 100.0, "{rejections}. That is over --max-rejected {limit}%");
-        output.mark_success(Tally { rows, rejected })?;
-    }
-    if rejected > 0 {
-        tracing::warn!("{rejections}");
-    }
-    let scope =
-        if whole.is_some() { String::new() } else { format!(" by shard {} of {}", options.shard, options.shards) };
-    println!("{} rows written to {}{scope}, {rejected} rejected", rows - rejected, options.output);
-    report(options, &ShardProgress { rows, rejected, rows_per_second: 0.0, share: 1.0, is_whole: whole.is_some() })
+    report(options, &worker::work(options, source, destination, component, reports)?)
 }

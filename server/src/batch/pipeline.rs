@@ -32,6 +32,8 @@ const CHUNK_BYTES: usize = 16 << 20;
 const GROUP_BYTES: usize = 1 << 20;
 const TEXTS_PER_GROUP: usize = 128;
 const IMAGES_PER_GROUP: usize = 16;
+/// Each value of a chunk's embeddings takes about this much memory, as a number and then in the part.
+const RESULT_VALUE_BYTES: usize = 16;
 const MAX_IMAGE_BYTES: u64 = 64 << 20;
 
 pub struct Pipeline<'a> {
@@ -115,6 +117,7 @@ impl Pipeline<'_> {
             } else if let Some(rejected) = chunks.done_before(id, &chunk)? {
                 send(Message::Skip(Tally { rows: count as u64, rejected }, bytes))?;
             } else {
+                self.check_room_for(count)?;
                 let mut chunk = chunk.into_iter();
                 let most = if self.input.is_images() { IMAGES_PER_GROUP } else { TEXTS_PER_GROUP };
                 while chunk.len() > 0 {
@@ -128,6 +131,14 @@ impl Pipeline<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Fails if a chunk's results would not fit in memory. They are all held until its part is written.
+    fn check_room_for(&self, rows: usize) -> Result<()> {
+        let model = &self.engine.model;
+        let values = if model.task == Task::Embedding { rows * model.width } else { rows };
+        let fits = model.memory.check(values * RESULT_VALUE_BYTES, || format!("a part of {rows} rows"));
+        fits.map_err(|failure| anyhow!("{failure}, or lower --rows-per-part"))
     }
 
     fn queue(&self, table: usize, mut rows: Vec<Row>) -> Result<Vec<(Row, failure::Result<Queued>)>> {

@@ -20,6 +20,8 @@ pub struct Progress {
     bar: ProgressBar,
     rows: CounterVec,
     reports: watch::Sender<ShardProgress>,
+    /// The worker's report stood so when this shard began.
+    before: ShardProgress,
     total_bytes: f64,
     passed_bytes: f64,
     /// This run has worked on this many rows and bytes, not counting skipped ones.
@@ -40,11 +42,13 @@ impl Progress {
         let bar = ProgressBar::new(BAR_STEPS).with_style(ProgressStyle::with_template("{wide_bar} {msg}")?);
         let start = Instant::now();
         let total_bytes = total_bytes.max(1) as f64;
+        let before = *reports.borrow();
         Ok(Self {
             tally: Tally::default(),
             bar,
             rows,
             reports,
+            before,
             total_bytes,
             passed_bytes: 0.0,
             worked: (0, 0.0),
@@ -72,7 +76,7 @@ impl Progress {
         let share = (self.passed_bytes / self.total_bytes).min(1.0);
         let Tally { rows, rejected } = self.tally;
         let rows_per_second = self.worked.0 as f64 / seconds.max(1e-3);
-        self.reports.send_replace(ShardProgress { rows, rejected, rows_per_second, share, is_whole: false });
+        self.reports.send_replace(ShardProgress { rows: self.before.rows + rows, rejected: self.before.rejected + rejected, rows_per_second, share, ..self.before });
         if self.shown.elapsed() < if self.bar.is_hidden() { LOG_PERIOD } else { DRAW_PERIOD } {
             return;
         }

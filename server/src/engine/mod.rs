@@ -19,7 +19,7 @@ use tokio::sync::oneshot;
 use self::{metrics::Metrics, state::State};
 use crate::{
     failure::{Failure, Result},
-    memory::Reservation,
+    memory::{self, Reservation},
     model::{self, Answer, Item, Model},
     serving::{capacity::Estimate, queue::Entry},
 };
@@ -102,7 +102,8 @@ impl Engine {
             target.is_some() || options.prompts.is_empty() || options.prompt_name.is_some(),
             "--prompt only defines a prompt; choose it with --prompt-name"
         );
-        let (model, session) = Model::load(options, overrides.threads.map_or(1, NonZeroUsize::get))?;
+        let threads = overrides.threads.map_or(1, NonZeroUsize::get);
+        let (model, session) = memory::within_cap(options.memory(), || Model::load(options, threads))?;
         let mut state = State::new(session);
         if target.is_some() {
             state.adopt_costs(tuner::profile(&model, &state.session));

@@ -1,10 +1,12 @@
 //! Keeps the work in progress within the memory cap.
 
+mod loading;
 mod process;
 
 use std::sync::Arc;
 
 use anyhow::ensure;
+pub use loading::within_cap;
 pub use process::{parse_size, return_large_blocks};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -28,9 +30,9 @@ impl Memory {
         Self::new(Budget::UNCAPPED, false)
     }
 
-    /// Shares out what the process has not yet used of its cap, which is the lower of `given` and its cgroup's limit.
+    /// Shares out what the process has not yet used of its cap.
     pub fn remaining(given: Option<usize>, decodes_images: bool) -> anyhow::Result<Self> {
-        let Some(cap) = given.into_iter().chain(process::cgroup_limit()).min() else { return Ok(Self::uncapped()) };
+        let Some(cap) = process::cap(given) else { return Ok(Self::uncapped()) };
         let used = process::used()?;
         let (cap_mib, model_mib) = (cap >> 20, used >> 20);
         ensure!(used < cap, "the model takes {model_mib} MiB, and the memory cap is {cap_mib} MiB; raise the cap");

@@ -21,8 +21,13 @@ pub fn parse_size(text: &str) -> Result<usize> {
     bytes.filter(|bytes| *bytes >= 1.0).map(|bytes| bytes as usize).context("write it as in 512Mi or 2Gi")
 }
 
+/// Returns the lower of `given` and the cgroup's limit.
+pub fn cap(given: Option<usize>) -> Option<usize> {
+    given.into_iter().chain(cgroup_limit()).min()
+}
+
 /// Returns the lowest memory limit of this process's cgroup and of those above it that it can see.
-pub fn cgroup_limit() -> Option<usize> {
+fn cgroup_limit() -> Option<usize> {
     let files = limit_files(&std::fs::read_to_string("/proc/self/cgroup").ok()?);
     let limits = files.iter().filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok());
     limits.filter(|limit| *limit < UNLIMITED).min()
@@ -41,7 +46,7 @@ fn limit_files(cgroups: &str) -> Vec<PathBuf> {
     files
 }
 
-/// Returns the bytes that the process holds and the kernel cannot reclaim, once it has given back what it has freed.
+/// Returns what the process holds once it has given back what it has freed.
 pub fn used() -> Result<usize> {
     #[cfg(target_env = "gnu")]
     #[allow(unsafe_code)]
@@ -49,6 +54,11 @@ pub fn used() -> Result<usize> {
     unsafe {
         libc::malloc_trim(0)
     };
+    held()
+}
+
+/// Returns the bytes that the process holds and the kernel cannot reclaim.
+pub fn held() -> Result<usize> {
     let status = std::fs::read_to_string("/proc/self/status")?;
     let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok());
     kib.map(|kib: usize| kib << 10).context("/proc/self/status has no RssAnon")

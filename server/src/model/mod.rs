@@ -18,7 +18,6 @@ use crate::{
     failure::{Failure, Result},
     memory::Memory,
     runtime::{self, Runtime, Session},
-    storage::Access,
     tensor::{Signature, Tensor},
 };
 
@@ -87,8 +86,7 @@ impl Model {
     pub fn load(options: &Options, threads: usize) -> anyhow::Result<(Self, Session)> {
         options.check()?;
         let runtime = Runtime::load()?;
-        let access = Access { purpose: "MODEL", endpoint: options.model_endpoint.as_deref() };
-        let mut source = Source::open(&options.model, options.file.as_deref(), access, &options.cache())?;
+        let mut source = Source::open(&options.model, options.file.as_deref(), options.access(), &options.cache())?;
         let session = open(&runtime, &source, threads)?;
         let task = options.task;
         let inputs = session.inputs()?;

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::Context;
 use clap::{Args, ValueEnum};
 
-use super::head::Pooling;
-use crate::memory::parse_size;
+use super::{head::Pooling, source};
+use crate::{memory::parse_size, storage::Access};
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Task {
@@ -35,7 +35,7 @@ impl std::fmt::Display for Task {
 #[group(id = "model options")]
 #[command(next_help_heading = "Model")]
 pub struct Options {
-    /// hf://owner/name[@revision], s3://bucket/folder, https://host/folder, a folder, or an .onnx file
+    /// hf://owner/name[@revision], s3://bucket/folder, gs://bucket/folder, az://container/folder, https://host/folder, a folder, or an .onnx file
     #[arg(long)]
     pub model: String,
     /// The ONNX file within the model's folder [default: onnx/model.onnx, or model.onnx]
@@ -61,9 +61,9 @@ pub struct Options {
     /// The memory to stay within, such as 1Gi [default: the cgroup's limit, which also applies if it is lower]
     #[arg(long, env = "GLEANER_MEMORY", value_name = "SIZE", value_parser = parse_size)]
     memory: Option<usize>,
-    /// An S3-compatible server, or a Hugging Face mirror
+    /// The address of the model's store, or of a Hugging Face mirror
     #[arg(long, env = "GLEANER_MODEL_ENDPOINT")]
-    pub(super) model_endpoint: Option<String>,
+    model_endpoint: Option<String>,
     /// Where downloads are kept [default: ~/.cache/gleaner/downloads]
     #[arg(long, env = "GLEANER_MODEL_CACHE")]
     cache: Option<PathBuf>,
@@ -83,7 +83,24 @@ impl Options {
         self.cache.clone().unwrap_or_else(|| user_cache().unwrap_or_else(std::env::temp_dir).join("gleaner/downloads"))
     }
 
-    pub(super) fn memory(&self) -> Option<usize> {
+    pub(super) fn access(&self) -> Access<'_> {
+        Access { purpose: "MODEL", endpoint: self.model_endpoint.as_deref() }
+    }
+
+    /// Asks the hub which commit the model's revision is at.
+    pub fn commit(&self) -> anyhow::Result<String> {
+        source::commit(&self.model, self.file.as_deref(), self.access())
+            .with_context(|| format!("cannot tell the commit of {}", self.model))
+    }
+
+    /// Returns these options with a commit, if one is given, in place of the hub revision.
+    pub fn at(&self, commit: Option<&str>) -> Self {
+        let repository = self.model.split('@').next().unwrap_or_default();
+        let model = commit.map_or(self.model.clone(), |commit| format!("{repository}@{commit}"));
+        Self { model, ..self.clone() }
+    }
+
+    pub fn memory(&self) -> Option<usize> {
         self.memory.filter(|bytes| *bytes < usize::MAX)
     }
 

@@ -1,14 +1,15 @@
-//! Files on disk, on S3 and on web servers. Everything here blocks, so call it only on threads that may block.
+//! Files on disk, in buckets and on web servers. Everything here blocks, so call it only on threads that may block.
 
+mod bucket;
+mod clouds;
 mod retry;
-mod s3;
 mod store;
 pub mod web;
 
-use std::{io::Read, path::Path};
+use std::{fs::File, io::Read, path::Path};
 
 use anyhow::Context;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 pub use store::Store;
 use tempfile::NamedTempFile;
 
@@ -68,19 +69,26 @@ fn write_draft<T>(
         std::io::copy(&mut content, &mut draft)?;
         draft.as_file().sync_all()?;
         let published = publish(draft)?;
-        std::fs::File::open(folder)?.sync_all().map(|()| published)
+        File::open(folder)?.sync_all().map(|()| published)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Calls [`write_atomically`], and shows a progress bar.
-pub fn download(content: impl Read, size: Option<u64>, path: &Path) -> anyhow::Result<()> {
+/// Downloads a file to `partial`, going on from whatever an earlier try at the same version left there.
+pub fn download(store: &Store, entry: &Entry, partial: &Path) -> anyhow::Result<()> {
+    let mut out = File::options().create(true).append(true).open(partial)?;
+    let held = out.metadata()?.len();
+    let start = if held <= entry.size && !entry.version.is_empty() { held } else { 0 };
+    out.set_len(start)?;
+    let bar = progress_bar(&entry.name)?.with_position(start);
+    bar.set_length(entry.size);
+    std::io::copy(&mut bar.wrap_read(store.reader_from(entry, start)?), &mut out)?;
+    Ok(out.sync_all()?)
+}
+
+fn progress_bar(file: &str) -> anyhow::Result<ProgressBar> {
     let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")?;
-    let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    let bar = size.map_or_else(ProgressBar::no_length, ProgressBar::new).with_style(style).with_message(name);
-    let outcome = write_atomically(path, bar.wrap_read(content));
-    bar.finish_and_clear();
-    outcome
+    Ok(ProgressBar::no_length().with_style(style).with_message(file.to_owned()).with_finish(ProgressFinish::AndClear))
 }
 
 /// Reads an asynchronous source of chunks from a thread that may block.

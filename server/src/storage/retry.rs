@@ -1,4 +1,4 @@
-//! When a request to S3 is sent again.
+//! When a request to an object store is sent again.
 //!
 //! The client's own retries are off. They count time in which the process was frozen, and they repeat a signature
 //! that may have expired meanwhile.
@@ -7,7 +7,9 @@ use std::{error::Error as _, time::Duration};
 
 use object_store::{Error, client::HttpError};
 
-/// S3 may be away for this long.
+use super::clouds::Cloud;
+
+/// A store may be away for this long.
 pub const OUTAGE_LIMIT: Duration = Duration::from_secs(120);
 /// An attempt that takes this long has stalled or been frozen. It counts for no more, and its answer is not believed,
 /// since S3 refuses a slow upload with 400, and an old signature with 403.
@@ -35,14 +37,16 @@ impl Backoff {
 }
 
 /// Returns true if a request got no answer, or an answer that asks for another try.
-pub fn is_transient(error: &Error) -> bool {
+pub fn is_transient(cloud: Cloud, error: &Error) -> bool {
     match status(error) {
-        Some(status) => matches!(status, 408 | 409 | 429 | 500 | 502..=599),
+        // S3 answers so while another write is under way, and Azure if the blob exists.
+        Some(409) => cloud == Cloud::Aws,
+        Some(status) => matches!(status, 408 | 429 | 500 | 502..=599),
         None => std::iter::successors(error.source(), |cause| (*cause).source()).any(|cause| cause.is::<HttpError>()),
     }
 }
 
-/// Returns the status of S3's answer. The client has no public type for it, so it is taken from the message.
+/// Returns the status of the store's answer. The client has no public type for it, so it is taken from the message.
 pub fn status(error: &Error) -> Option<u16> {
     error.to_string().split_once("non-2xx status code: ")?.1.get(..3)?.parse().ok()
 }

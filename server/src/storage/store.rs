@@ -1,4 +1,4 @@
-//! A file or a folder, on disk or on S3.
+//! A file or a folder, on disk or in a bucket.
 
 use std::{
     fmt,
@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 
-use super::{Access, DRAFT_PREFIX, Entry, s3::Bucket, write_draft};
+use super::{Access, DRAFT_PREFIX, Entry, bucket::Bucket, clouds::Cloud, write_draft};
 
 /// A tree deeper than this is taken to be a loop of symbolic links.
 const MAX_DEPTH: usize = 32;
@@ -25,7 +25,7 @@ pub struct Store {
 #[derive(Clone)]
 enum Backend {
     Disk(PathBuf),
-    S3(Bucket),
+    Bucket(Bucket),
 }
 
 impl Store {
@@ -33,13 +33,13 @@ impl Store {
         let backend = match location.split_once("://") {
             None => Backend::Disk(location.into()),
             Some(("file", path)) => Backend::Disk(path.into()),
-            Some(("s3", rest)) => {
-                Backend::S3(Bucket::open(rest, access).with_context(|| format!("cannot open {location}"))?)
+            Some((scheme, rest)) if let Some(cloud) = Cloud::of_scheme(scheme) => {
+                Backend::Bucket(Bucket::open(cloud, rest, access).with_context(|| format!("cannot open {location}"))?)
             }
             Some(("pvc", _)) => bail!(
                 "{location}: pvc:// works only in Gleaner's custom resources; give the folder where the claim is mounted"
             ),
-            Some((scheme, _)) => bail!("{location}: {scheme}:// is not supported here; give a path or s3://"),
+            Some((scheme, _)) => bail!("{location}: {scheme}:// is not supported here; give a path, s3://, gs:// or az://"),
         };
         Ok(Self { location: location.into(), backend })
     }
@@ -53,9 +53,10 @@ impl Store {
                 let store = Self { location: parent.display().to_string(), backend: Backend::Disk(parent.into()) };
                 Some((store, root.file_name()?.to_string_lossy().into()))
             }
-            Backend::S3(_) => {
-                let (parent, name) = self.location.strip_prefix("s3://")?.trim_end_matches('/').rsplit_once('/')?;
-                Some((self.at(&format!("s3://{parent}")).ok()?, name.into()))
+            Backend::Bucket(_) => {
+                let (scheme, path) = self.location.split_once("://")?;
+                let (parent, name) = path.trim_end_matches('/').rsplit_once('/')?;
+                Some((self.at(&format!("{scheme}://{parent}")).ok()?, name.into()))
             }
         }
     }
@@ -68,7 +69,7 @@ impl Store {
     fn at(&self, location: &str) -> Result<Self> {
         let backend = match &self.backend {
             Backend::Disk(_) => Backend::Disk(location.trim_start_matches("file://").into()),
-            Backend::S3(bucket) => Backend::S3(bucket.with_prefix(location.splitn(4, '/').nth(3).unwrap_or_default())?),
+            Backend::Bucket(bucket) => Backend::Bucket(bucket.with_prefix(location.splitn(4, '/').nth(3).unwrap_or_default())?),
         };
         Ok(Self { location: location.into(), backend })
     }
@@ -76,7 +77,7 @@ impl Store {
     /// Returns a copy that does not wait out an outage, for a caller that has something to fall back on.
     pub fn without_waiting(&self) -> Self {
         let mut store = self.clone();
-        if let Backend::S3(bucket) = &mut store.backend {
+        if let Backend::Bucket(bucket) = &mut store.backend {
             bucket.outage_limit = std::time::Duration::from_secs(1);
         }
         store
@@ -87,18 +88,18 @@ impl Store {
         if name.is_empty() { self.location.clone() } else { format!("{}/{name}", self.location.trim_end_matches('/')) }
     }
 
-    /// Returns a file's path on disk, or `None` if the store is on S3.
+    /// Returns a file's path on disk, or `None` if the store is in a bucket.
     pub fn local_path(&self, name: &str) -> Option<PathBuf> {
         match &self.backend {
             Backend::Disk(root) => Some(join(root, name)),
-            Backend::S3(_) => None,
+            Backend::Bucket(_) => None,
         }
     }
 
     /// Returns the entry with this name, or `None` unless it is a file.
     pub fn stat(&self, name: &str) -> Result<Option<Entry>> {
         let found = match &self.backend {
-            Backend::S3(bucket) => bucket.stat(name),
+            Backend::Bucket(bucket) => bucket.stat(name),
             Backend::Disk(root) => match join(root, name).metadata() {
                 Ok(metadata) => Ok(metadata.is_file().then(|| disk_entry(name.into(), &metadata))),
                 Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
@@ -112,7 +113,7 @@ impl Store {
     pub fn list(&self) -> Result<Vec<Entry>> {
         let mut entries = Vec::new();
         let listed = match &self.backend {
-            Backend::S3(bucket) => bucket.list().map(|listed| entries = listed),
+            Backend::Bucket(bucket) => bucket.list().map(|listed| entries = listed),
             Backend::Disk(root) if !root.exists() => Ok(()),
             Backend::Disk(root) => walk(root, "", &mut entries),
         };
@@ -129,7 +130,7 @@ impl Store {
     pub fn reader_from(&self, entry: &Entry, offset: u64) -> Result<Box<dyn Read + Send>> {
         let failed = || format!("cannot read {}", self.describe(&entry.name));
         Ok(match &self.backend {
-            Backend::S3(bucket) => Box::new(bucket.open_entry(entry, offset).with_context(failed)?),
+            Backend::Bucket(bucket) => Box::new(bucket.open_entry(entry, offset).with_context(failed)?),
             Backend::Disk(root) => {
                 let mut file = File::open(join(root, &entry.name)).with_context(failed)?;
                 file.seek(SeekFrom::Start(offset)).with_context(failed)?;
@@ -149,7 +150,7 @@ impl Store {
     /// Writes a file so that it appears whole, or not at all.
     pub fn write(&self, name: &str, content: Bytes) -> Result<Entry> {
         match &self.backend {
-            Backend::S3(bucket) => {
+            Backend::Bucket(bucket) => {
                 bucket.write(name, content).with_context(|| format!("cannot write {}", self.describe(name)))
             }
             Backend::Disk(root) => {
@@ -163,7 +164,7 @@ impl Store {
     /// Writes a file unless it exists. Of several writers at once, only one's content is stored.
     pub fn create(&self, name: &str, content: Bytes) -> Result<()> {
         match &self.backend {
-            Backend::S3(bucket) => {
+            Backend::Bucket(bucket) => {
                 bucket.create(name, content).with_context(|| format!("cannot write {}", self.describe(name)))
             }
             Backend::Disk(root) => {
@@ -181,7 +182,7 @@ impl Store {
     /// Removes a file, if it exists.
     pub fn remove(&self, name: &str) -> Result<()> {
         let removed = match &self.backend {
-            Backend::S3(bucket) => bucket.remove(name),
+            Backend::Bucket(bucket) => bucket.remove(name),
             Backend::Disk(root) => match std::fs::remove_file(root.join(name)) {
                 Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
                 _ => Ok(()),

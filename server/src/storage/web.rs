@@ -3,7 +3,7 @@
 use std::{fs::File, io::Write, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use reqwest::{
     Client, RequestBuilder, Response, StatusCode, Url,
     header::{self, HeaderMap},
@@ -81,8 +81,7 @@ impl Site {
     /// Downloads a file to `partial`, going on from whatever an earlier try at the same version left there.
     pub fn download(&self, file: &str, version: Option<&str>, partial: &Path) -> Result<()> {
         let mut out = File::options().create(true).append(true).open(partial)?;
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")?;
-        let bar = ProgressBar::no_length().with_style(style).with_message(file.to_owned());
+        let bar = super::progress_bar(file)?;
         let mut furthest = out.metadata()?.len();
         let mut failures = 0;
         while let Err(error) = self.append_rest(file, version, &mut out, &bar) {
@@ -94,7 +93,6 @@ impl Site {
             }
             tracing::info!("the download of {file} stopped at {reached} bytes, and is tried again: {error:#}");
         }
-        bar.finish_and_clear();
         Ok(out.sync_all()?)
     }
 

@@ -9,11 +9,13 @@ use crate::{
 
 const TABLE_EXTENSIONS: [&str; 8] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet", "pq", "jsonlines"];
 const IMAGE_EXTENSIONS: [&str; 3] = ["jpg", "jpeg", "png"];
+/// The last three cannot be read. They are here so that such a table stops the run, and is not passed over.
+const PACKINGS: [&str; 7] = [".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zip"];
 
-/// Returns the lower-case extension, ignoring that of gzip or zstd.
+/// Returns the lower-case extension, ignoring that of a compression.
 pub fn extension(name: &str) -> String {
     let name = name.to_lowercase();
-    let name = [".gz", ".zst", ".zstd"].iter().find_map(|packing| name.strip_suffix(packing)).unwrap_or(&name);
+    let name = PACKINGS.iter().find_map(|packing| name.strip_suffix(packing)).unwrap_or(&name);
     name.rsplit_once('.').map(|(_, extension)| extension.into()).unwrap_or_default()
 }
 

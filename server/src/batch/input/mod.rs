@@ -191,7 +191,7 @@ impl<'a> Input<'a> {
         Ok(hex(&digest.finalize()))
     }
 
-    /// Fails unless what has been read of a file is from the version that was listed. S3 checks each read by itself.
+    /// Fails unless what has been read of a file is from the version that was listed. A bucket checks each read.
     pub fn check_unchanged(&self, file: &Entry) -> Result<()> {
         let is_same = self.store.local_path("").is_none() || self.store.stat(&file.name)?.as_ref() == Some(file);
         ensure!(is_same, "{}", changed(&self.store.describe(&file.name)));

@@ -15,7 +15,10 @@ use parquet::{
     },
     basic::{ConvertedType, Type},
     errors::ParquetError,
-    file::reader::{ChunkReader, Length},
+    file::{
+        metadata::RowGroupMetaData,
+        reader::{ChunkReader, Length},
+    },
     schema::types::ColumnDescPtr,
 };
 
@@ -28,7 +31,9 @@ use crate::{
     storage::{Entry, Store},
 };
 
-const ROWS_AT_ONCE: usize = 256;
+/// Rows are decoded this many at a time, or fewer if they would take more than this many bytes.
+const ROWS_AT_ONCE: i64 = 256;
+const BYTES_AT_ONCE: i64 = 4 << 20;
 
 pub struct Table {
     metadata: ArrowReaderMetadata,
@@ -160,8 +165,16 @@ impl Table {
 
 fn batches(file: File, metadata: ArrowReaderMetadata, roots: &[usize]) -> Result<ParquetRecordBatchReader> {
     let projection = ProjectionMask::roots(metadata.parquet_schema(), roots.iter().copied());
+    let row_bytes = |group: &RowGroupMetaData| {
+        let used = group.columns().iter().enumerate().filter(|(leaf, _)| projection.leaf_included(*leaf));
+        // A dictionary stores a repeated value once, and only newer writers record the size that it expands to.
+        let sizes = used.map(|(_, it)| it.uncompressed_size().max(it.unencoded_byte_array_data_bytes().unwrap_or(0)));
+        sizes.fold(0, i64::saturating_add) / group.num_rows().max(1)
+    };
+    let widest = metadata.metadata().row_groups().iter().map(row_bytes).fold(1, i64::max);
+    let rows = (BYTES_AT_ONCE / widest).clamp(1, ROWS_AT_ONCE) as usize;
     let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata);
-    Ok(builder.with_projection(projection).with_batch_size(ROWS_AT_ONCE).build()?)
+    Ok(builder.with_projection(projection).with_batch_size(rows).build()?)
 }
 
 fn retype(

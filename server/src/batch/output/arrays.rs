@@ -25,7 +25,14 @@ pub fn build(field: &Field, values: Vec<Option<&str>>) -> Result<ArrayRef> {
         DataType::Boolean => Arc::new(BooleanArray::from(parse::<bool>(&values)?)),
         DataType::Int64 => Arc::new(Int64Array::from(parse::<i64>(&values)?)),
         DataType::UInt64 => Arc::new(UInt64Array::from(parse::<u64>(&values)?)),
-        DataType::Float64 => Arc::new(Float64Array::from(parse::<f64>(&values)?)),
+        DataType::Float64 => {
+            // A Parquet file may have made the column one of doubles.
+            let is_rounded = |json: &&&str| json.parse::<i128>().is_ok_and(|whole| whole as f64 as i128 != whole);
+            if let Some(json) = values.iter().flatten().find(is_rounded) {
+                bail!("other files make it Float64, which would change {json}; use --format jsonl");
+            }
+            Arc::new(Float64Array::from(parse::<f64>(&values)?))
+        }
         DataType::Decimal128(digits, 0) => {
             Arc::new(Decimal128Array::from(parse::<i128>(&values)?).with_precision_and_scale(*digits, 0)?)
         }

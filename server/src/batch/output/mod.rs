@@ -30,6 +30,7 @@ const PART: &str = "part-";
 pub const REJECTED: &str = "_rejected-";
 const LISTING: &str = "_listing.json";
 const SCHEMA: &str = "_schema";
+pub const SHARDS: &str = "_shards";
 const SUCCESS: &str = "_SUCCESS";
 /// The stored schema has the digest of its job under this key.
 const JOB_KEY: &str = "gleaner:job";
@@ -164,7 +165,12 @@ pub fn listing(store: &Store) -> Result<Option<Listing>> {
     store.stat(LISTING)?.map(read).transpose()
 }
 
-pub fn keep_listing(store: &Store, listing: &Listing) -> Result<()> {
-    claim::owner(store, |stored| listing.check_against(stored))?;
-    store.write(LISTING, serde_json::to_vec(listing)?.into()).map(drop)
+/// Stores a listing. A job that goes on from earlier results keeps their commit, wherever the branch is by now.
+pub fn keep_listing(store: &Store, mut new: Listing) -> Result<()> {
+    if claim::owner(store, |stored| new.check_against(stored))?.is_some()
+        && let Ok(Some(earlier)) = listing(store)
+    {
+        new.inherit_commit(&earlier);
+    }
+    store.write(LISTING, serde_json::to_vec(&new)?.into()).map(drop)
 }

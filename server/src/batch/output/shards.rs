@@ -3,9 +3,7 @@
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
-use super::{Output, PART, REJECTED, SUCCESS, Stamps, Tally, stamp};
-
-const SHARDS: &str = "_shards";
+use super::{Output, PART, REJECTED, SHARDS, SUCCESS, Stamps, Tally, stamp};
 
 /// Describes a finished pass over a shard. A job with several shards stores it as the shard's marker.
 #[derive(Serialize, Deserialize)]

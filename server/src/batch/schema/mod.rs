@@ -102,7 +102,7 @@ impl Survey {
             let old = first.field_with_name(field.name());
             !old.is_ok_and(|old| old.data_type() != field.data_type())
         };
-        let is_renamed = columns.gained.iter().any(|name| first.index_of(name).is_ok());
+        let is_renamed = first.fields().iter().any(|field| columns.is_gained(field.name()));
         if let Some(types) = first.metadata().get(PANDAS)
             && !is_renamed
             && schema.fields().iter().all(is_as_it_was)

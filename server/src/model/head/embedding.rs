@@ -69,6 +69,10 @@ impl Embedding {
         if let Some(layer) = modules.other_layer.as_ref().filter(|_| !is_pooled || output.name == "pooler_output") {
             bail!("modules.json has a {layer} layer that the graph lacks; export it with a sentence_embedding output");
         }
+        ensure!(
+            output.name != "pooler_output" || pooling_config.is_null(),
+            "its output is pooler_output, which is not what {pooling_file} pools; export it with last_hidden_state"
+        );
 
         let config = source.json_aside("config.json")?;
         let (poolings, chosen_by) = if is_pooled {

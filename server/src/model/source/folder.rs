@@ -151,18 +151,16 @@ impl Folder {
     }
 
     fn download(&self, file: &str, version: Option<&str>, path: &Path) -> Result<()> {
+        let partial = self.cache.join(format!("partial-{}", short_digest(&format!("{file} {version:?}"))));
         match &self.origin {
-            Origin::Web(site) | Origin::Hub(site) => {
-                let partial = self.cache.join(format!("partial-{}", short_digest(&format!("{file} {version:?}"))));
-                site.download(file, version, &partial)?;
-                std::fs::create_dir_all(path.parent().unwrap_or(&self.cache))?;
-                Ok(std::fs::rename(partial, path)?)
-            }
+            Origin::Web(site) | Origin::Hub(site) => site.download(file, version, &partial)?,
             Origin::Store(store) => {
-                let entry = store.stat(file)?.context("it has just been deleted")?;
-                download(store.reader(&entry)?, Some(entry.size), path)
+                let entry = store.stat(file)?.filter(|entry| Some(entry.version.as_str()) == version);
+                download(store, &entry.context("it has just been changed or deleted")?, &partial)?;
             }
         }
+        std::fs::create_dir_all(path.parent().unwrap_or(&self.cache))?;
+        Ok(std::fs::rename(partial, path)?)
     }
 }
 

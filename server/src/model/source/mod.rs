@@ -190,6 +190,13 @@ impl Source {
     }
 }
 
+/// Returns the commit that a hub model is at. It need not have an ONNX file, since other servers' models are pinned too.
+pub fn commit(uri: &str, file: Option<&str>, access: Access) -> Result<String> {
+    let repository = Repository::parse(uri.strip_prefix("hf://").context("it is not on the hub")?, access)?;
+    let files: Vec<_> = file.into_iter().chain(["config.json"]).chain(DEFAULT_FILES).map(String::from).collect();
+    repository.commit(&files)?.context("it may not exist, or need a token in HF_TOKEN, or the mirror tells no commits")
+}
+
 /// Returns the model's root folder, and the names that its ONNX file may have there. A model keeps its settings at its
 /// root, so they must be found even if `uri` names a subfolder or a file in one.
 fn locate(uri: &str, file: Option<&str>, access: Access, cache: &Path) -> Result<(Folder, Vec<String>)> {

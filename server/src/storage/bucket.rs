@@ -1,4 +1,4 @@
-//! A prefix in an S3 bucket.
+//! A prefix in a bucket of S3 or Cloud Storage, or in a container of Azure Blob Storage.
 
 use std::{
     io::Read,
@@ -9,15 +9,15 @@ use std::{
 use anyhow::{Result, anyhow};
 use bytes::Bytes;
 use object_store::{
-    Error, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
-    aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey},
-    list::{PaginatedListOptions, PaginatedListStore},
+    Error, GetOptions, ObjectMeta, ObjectStoreExt, PutMode,
+    list::PaginatedListOptions,
     path::Path,
 };
 use tokio::runtime::Handle;
 
 use super::{
     Access, ChunkReader, Entry,
+    clouds::{Client, Cloud},
     retry::{self, Backoff, OUTAGE_LIMIT},
 };
 
@@ -26,7 +26,8 @@ const RANGE_BYTES: u64 = 4 << 20;
 
 #[derive(Clone)]
 pub struct Bucket {
-    client: Arc<AmazonS3>,
+    cloud: Cloud,
+    client: Arc<dyn Client>,
     prefix: Path,
     runtime: Handle,
     /// A model is loaded by the names of its files, so its role need not be able to list them.
@@ -36,35 +37,11 @@ pub struct Bucket {
 
 impl Bucket {
     /// Opens `location`, which has the form `bucket/prefix`.
-    pub fn open(location: &str, access: Access) -> Result<Self> {
+    pub fn open(cloud: Cloud, location: &str, access: Access) -> Result<Self> {
         let (bucket, prefix) = location.split_once('/').unwrap_or((location, ""));
-        let has_own_key = access.own_variable("AWS_ACCESS_KEY_ID").is_some();
-        // Another key's session token must not be mixed in.
-        let mut builder = if has_own_key { AmazonS3Builder::new() } else { AmazonS3Builder::from_env() };
-        let credentials = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"]
-            .map(|name| (name, access.own_variable(name)));
-        let settings =
-            ["AWS_DEFAULT_REGION", "AWS_REGION", "AWS_ENDPOINT_URL"].map(|name| (name, access.variable(name)));
-        for (name, value) in credentials.into_iter().chain(settings).filter_map(|(name, value)| Some((name, value?))) {
-            builder = builder.with_config(name.to_lowercase().parse()?, value);
-        }
-        if let Some(endpoint) = access.endpoint {
-            builder = builder.with_endpoint(endpoint);
-        }
-        let has_identity = builder.get_config_value(&AmazonS3ConfigKey::AccessKeyId).is_some()
-            || ["AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_FULL_URI"]
-                .iter()
-                .any(|name| access.variable(name).is_some());
-        if !has_identity
-            && access.variable("AWS_EC2_METADATA_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"))
-        {
-            builder = builder.with_skip_signature(true);
-        }
-        let retry = RetryConfig { max_retries: 0, ..RetryConfig::default() };
-        let builder = builder.with_bucket_name(bucket).with_allow_http(true).with_disable_bulk_delete(true);
-        let client = builder.with_retry(retry).build()?;
         Ok(Self {
-            client: client.into(),
+            cloud,
+            client: cloud.connect(bucket, access)?,
             prefix: Path::parse(prefix)?,
             runtime: Handle::current(),
             may_lack_listing: access.purpose == "MODEL",
@@ -91,9 +68,9 @@ impl Bucket {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,
             };
-            let Some(pause) = backoff.after(retry::is_transient(&error), start.elapsed()) else { return Err(error) };
+            let Some(pause) = backoff.after(retry::is_transient(self.cloud, &error), start.elapsed()) else { return Err(error) };
             if pause >= Duration::from_secs(1) && !std::mem::replace(&mut has_warned, true) {
-                tracing::warn!("waiting up to {} s for S3: {}", self.outage_limit.as_secs(), explain(error));
+                tracing::warn!("waiting up to {} s for the store: {}", self.outage_limit.as_secs(), explain(error));
             }
             std::thread::sleep(pause);
         }
@@ -112,15 +89,15 @@ impl Bucket {
         }
     }
 
-    /// S3 denies a missing object to a role that may not list. So a denial means that the object is absent, if the
-    /// credentials are good and the role may indeed not list.
+    /// S3 and Cloud Storage deny a missing object to a role that may not list. So a denial means that the object is
+    /// absent, if the credentials are good and the role may indeed not list.
     fn check_absent(&self, path: &Path, denial: Error) -> Result<Option<Entry>> {
         let one = || PaginatedListOptions { max_keys: Some(1), ..PaginatedListOptions::default() };
         match self.send(async || self.client.list_paginated(Some(path.as_ref()), one()).await) {
             Ok(page) if page.result.objects.iter().any(|object| object.location == *path) => Err(explain(denial)),
             Err(error) if !error.to_string().contains("<Code>AccessDenied</Code>") => Err(explain(error)),
             _ => {
-                tracing::info!("S3 denies {path}, so it is taken to be absent; if it exists, allow s3:GetObject on it");
+                tracing::info!("{path} is denied, so it is taken to be absent; if it exists, let the role read it");
                 Ok(None)
             }
         }

@@ -1,0 +1,24 @@
+//! `gleaner-server resolve`: tells the commit that a hub revision is at, so that all of a service's replicas can be given it.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::Args;
+
+use crate::model;
+
+#[derive(Args)]
+pub struct Options {
+    /// Also write the commit to this file
+    #[arg(long)]
+    report: Option<PathBuf>,
+    #[command(flatten)]
+    model: model::Options,
+}
+
+pub async fn run(Options { report, model }: Options) -> Result<()> {
+    let commit = tokio::task::spawn_blocking(move || model.commit()).await??;
+    println!("{commit}");
+    let Some(path) = report else { return Ok(()) };
+    std::fs::write(&path, commit).with_context(|| format!("cannot write {}", path.display()))
+}
