@@ -72,7 +72,9 @@ def test_a_job_runs_on_azure_with_a_secrets_key(azurite, tiny, tmp_path):
 
     wrong = base64.b64encode(b"a wrong key").decode()
     variables = store.variables | {"GLEANER_MODEL_AZURE_STORAGE_ACCOUNT_KEY": wrong}
-    refused = run(*command("az://keyed/model", "az://keyed/in", "az://keyed/new", "--cache", tmp_path / "new"), **variables)
+    refused = run(
+        *command("az://keyed/model", "az://keyed/in", "az://keyed/new", "--cache", tmp_path / "new"), **variables
+    )
     assert refused.returncode == 1 and "cannot reach az://keyed/model" in refused.stderr and wrong not in refused.stderr
 
 

@@ -248,7 +248,10 @@ def test_a_table_in_a_compression_that_cannot_be_read_is_not_passed_over(tiny, t
 
 
 def test_an_integer_in_json_is_not_rounded_to_fit_another_files_doubles(tiny, tmp_path):
-    write_rows(write_tables(tmp_path / "in", {"a.parquet": {"text": ["a"], "n": [0.5]}}) / "b.jsonl", [{"text": "b", "n": 2**53 + 1}])
+    write_rows(
+        write_tables(tmp_path / "in", {"a.parquet": {"text": ["a"], "n": [0.5]}}) / "b.jsonl",
+        [{"text": "b", "n": 2**53 + 1}],
+    )
     done = run(*command(tiny, tmp_path / "in", tmp_path / "out", *PARQUET))
     assert done.returncode == 1 and f"would change {2**53 + 1}" in done.stderr
 

@@ -99,7 +99,18 @@ def test_a_worker_downloads_once_for_all_the_shards_that_it_takes(hub, tmp_path)
 
     def work(shard):
         report = tmp_path / f"report-{shard}"
-        flags = ("--run", "a", "--shards", 8, "--shard", shard, "--cache", tmp_path / f"pod-{shard}", "--report", report)
+        flags = (
+            "--run",
+            "a",
+            "--shards",
+            8,
+            "--shard",
+            shard,
+            "--cache",
+            tmp_path / f"pod-{shard}",
+            "--report",
+            report,
+        )
         succeed(*job, *flags, **hub.reach)
         return json.loads(report.read_text())
 

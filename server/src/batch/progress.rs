@@ -76,7 +76,13 @@ impl Progress {
         let share = (self.passed_bytes / self.total_bytes).min(1.0);
         let Tally { rows, rejected } = self.tally;
         let rows_per_second = self.worked.0 as f64 / seconds.max(1e-3);
-        self.reports.send_replace(ShardProgress { rows: self.before.rows + rows, rejected: self.before.rejected + rejected, rows_per_second, share, ..self.before });
+        self.reports.send_replace(ShardProgress {
+            rows: self.before.rows + rows,
+            rejected: self.before.rejected + rejected,
+            rows_per_second,
+            share,
+            ..self.before
+        });
         if self.shown.elapsed() < if self.bar.is_hidden() { LOG_PERIOD } else { DRAW_PERIOD } {
             return;
         }

@@ -8,11 +8,7 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use bytes::Bytes;
-use object_store::{
-    Error, GetOptions, ObjectMeta, ObjectStoreExt, PutMode,
-    list::PaginatedListOptions,
-    path::Path,
-};
+use object_store::{Error, GetOptions, ObjectMeta, ObjectStoreExt, PutMode, list::PaginatedListOptions, path::Path};
 use tokio::runtime::Handle;
 
 use super::{
@@ -68,7 +64,9 @@ impl Bucket {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,
             };
-            let Some(pause) = backoff.after(retry::is_transient(self.cloud, &error), start.elapsed()) else { return Err(error) };
+            let Some(pause) = backoff.after(retry::is_transient(self.cloud, &error), start.elapsed()) else {
+                return Err(error);
+            };
             if pause >= Duration::from_secs(1) && !std::mem::replace(&mut has_warned, true) {
                 tracing::warn!("waiting up to {} s for the store: {}", self.outage_limit.as_secs(), explain(error));
             }

@@ -39,7 +39,9 @@ impl Store {
             Some(("pvc", _)) => bail!(
                 "{location}: pvc:// works only in Gleaner's custom resources; give the folder where the claim is mounted"
             ),
-            Some((scheme, _)) => bail!("{location}: {scheme}:// is not supported here; give a path, s3://, gs:// or az://"),
+            Some((scheme, _)) => {
+                bail!("{location}: {scheme}:// is not supported here; give a path, s3://, gs:// or az://")
+            }
         };
         Ok(Self { location: location.into(), backend })
     }
@@ -69,7 +71,9 @@ impl Store {
     fn at(&self, location: &str) -> Result<Self> {
         let backend = match &self.backend {
             Backend::Disk(_) => Backend::Disk(location.trim_start_matches("file://").into()),
-            Backend::Bucket(bucket) => Backend::Bucket(bucket.with_prefix(location.splitn(4, '/').nth(3).unwrap_or_default())?),
+            Backend::Bucket(bucket) => {
+                Backend::Bucket(bucket.with_prefix(location.splitn(4, '/').nth(3).unwrap_or_default())?)
+            }
         };
         Ok(Self { location: location.into(), backend })
     }
