@@ -1,7 +1,9 @@
 //! What needs only a real API server. `make test-api` runs these one at a time, with no guest.
 
+mod chart;
 mod crds;
 mod docs;
+mod report;
 
 use anyhow::Result;
 use gleaner_e2e::cluster::kubectl;

@@ -1,5 +1,6 @@
 //! `gleaner-agent cores`: the fast loop, on a thread of its own, and what talks to it.
 
+mod accounts;
 mod fast_loop;
 mod lender;
 mod metrics;
@@ -94,7 +95,8 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
     let isolated = read_isolated("/sys".as_ref());
-    let host = |cgroups| Host { cgroups, topology: topology.clone(), isolated, procfs: "/proc".into() };
+    let host =
+        |cgroups| Host { cgroups, topology: topology.clone(), isolated, procfs: "/proc".into(), sysfs: "/sys".into() };
     let engine = match Cgroups::open(&options.cgroup_root) {
         Ok(cgroups) => Ok(Engine::start(host(cgroups), &node.state, settings)?),
         Err(error) => Err(Obstacle::UnsupportedCgroups(error.to_string())),
