@@ -126,6 +126,14 @@ impl Page {
         self.series(metric).filter_map(|(labels, _)| label_value(labels, label).map(Into::into)).collect()
     }
 
+    /// Returns each of a metric's series that has all these labels, with their values.
+    pub fn labelled<const N: usize>(&self, metric: &str, names: [&str; N]) -> impl Iterator<Item = ([&str; N], f64)> {
+        self.series(metric).filter_map(move |(labels, value)| {
+            let values = names.map(|name| label_value(labels, name));
+            values.iter().all(Option::is_some).then(|| (values.map(Option::unwrap_or_default), value))
+        })
+    }
+
     /// Returns a histogram's upper bounds and counts, summed over its series, or nothing if the page lacks it.
     pub fn buckets(&self, metric: &str) -> Vec<(f64, f64)> {
         self.by_label(&format!("{metric}_bucket"), "le", |a, b| a + b)

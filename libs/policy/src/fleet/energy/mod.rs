@@ -1,9 +1,11 @@
 //! One energy plan for a cluster: which devices serve which service, and so which nodes are on.
 //!
 //! A [`Forecast`] gives each service's rate. [`solve`] finds the replicas that serve those rates for the least
-//! power, and [`next_counts`] takes one safe step towards them. The operator and the simulator share all three.
+//! power, and [`next_counts`] takes one safe step towards them. Under a power limit, [`budget`] then cuts that step down
+//! to what fits. The operator and the simulator share all four.
 
 mod auction;
+pub mod budget;
 mod curve;
 mod forecast;
 mod greedy;
