@@ -130,3 +130,42 @@ services: [{{name: s, profile: llm.yaml, slo: [{{metric: InterTokenLatency, targ
     assert_eq!([watts("100ms"), watts("70ms")], [Ok([1190.0, 300.0]), Ok([1190.0, 450.0])]);
     assert!(watts("10ms").unwrap_err().contains("no server keeps its targets at any load"));
 }
+
+/// A busy server draws 550 W, and each of the others 10 W.
+const BUSY_DAY: &str = "time,s\n0,300\n86400,300";
+
+#[test]
+fn gleaner_alone_keeps_to_a_limit_in_its_window_and_training_counts() {
+    let budget = "trainingWatts: 1000\npowerBudget: {timeZone: Asia/Tokyo, schedule: [{from: '06:00', until: '12:00', watts: 2200}]}";
+    let (policies, _) = simulate(&format!("{SCENARIO}{budget}"), BUSY_DAY).unwrap();
+    let figure = |policy: &str, key: &str| (policies[policy][key].as_f64().unwrap() * 1e3).round() / 1e3;
+    assert_eq!([figure("gleaner", "exceededShare"), figure("autoscale", "exceededShare")], [0.0, 0.25]);
+    // Two servers fit, so a third of the load is missed for a quarter of the day.
+    assert_eq!(figure("gleaner", "servedShare"), 0.917);
+
+    let later = format!("{SCENARIO}{budget}\nstartTime: 2031-05-01T00:00:00Z\nscoreUntilSeconds: 21600");
+    let exceeded = simulate(&later, BUSY_DAY).unwrap().0["autoscale"]["exceededShare"].as_f64().unwrap();
+    assert!((exceeded - 0.5).abs() < 1e-6, "{exceeded}");
+}
+
+#[test]
+fn load_goes_to_other_servers_when_a_group_has_no_power() {
+    let racks = SCENARIO.replace("servers:", "servers:\n  - {gpu: a, count: 4, capacity: {m: 100}, labels: {rack: one}}");
+    let budget = "powerBudget: {groups: [{name: one, nodeSelector: {matchLabels: {rack: one}}, watts: 600}]}";
+    let (policies, _) = simulate(&format!("{racks}{budget}"), "time,s\n0,300\n3600,300").unwrap();
+    assert_eq!([&policies["gleaner"]["exceededShare"], &policies["gleaner"]["servedShare"]], [0.0, 1.0]);
+    assert!(policies["autoscale"]["exceededShare"].as_f64() > Some(0.99));
+}
+
+#[test]
+fn a_mistake_in_a_power_budget_is_refused_with_its_line() {
+    for (budget, expected) in [
+        ("{wats: 9}", "s.yaml:8: powerBudget has no field named wats"),
+        ("{watts: 9, timeZone: Paris}", "s.yaml:8: Paris is not a time zone"),
+        ("{schedule: [{from: '25:00', until: '1:00', watts: 9}]}", "is not a time of day"),
+        ("{groups: [{name: g, watts: 9, nodeSelector: {matchLabels: {a: b}}}]}", "s.yaml:8: the group g selects no servers"),
+    ] {
+        let error = simulate(&format!("{SCENARIO}powerBudget: {budget}"), BUSY_DAY).unwrap_err();
+        assert!(error.contains(expected), "{error}");
+    }
+}

@@ -1,5 +1,6 @@
 //! `make bench-energy`. docs/benchmarks.md gives the method.
 
+mod cap;
 mod large;
 mod variants;
 
@@ -10,7 +11,7 @@ use clap::{Parser, ValueEnum};
 use gleaner::simulate::{Outcome, Policy, Scenario, run_all, run_policy};
 use gleaner_bench::{Bound::*, Figures, Target};
 
-const TARGETS: [Target; 11] = [
+const TARGETS: [Target; 15] = [
     ("reference_error_pct", AtMost(2.0)),
     ("gleaner_kwh", AtMost(745.0)),
     ("vs_hierarchical", AtMost(1.0)),
@@ -19,6 +20,10 @@ const TARGETS: [Target; 11] = [
     ("overloaded_share", AtMost(0.05)),
     ("over_optimum_pct", AtMost(3.0)),
     ("variants_served_share", AtLeast(0.999)),
+    ("cap_exceeded_share", AtMost(0.005)),
+    ("cap_served_vs_optimum", AtLeast(0.97)),
+    ("variants_cap_exceeded_share", AtMost(0.005)),
+    ("variants_cap_served_vs_optimum", AtLeast(0.97)),
     ("simulate_s", AtMost(30.0)),
     ("large_plan_s", AtMost(2.0)),
     ("large_plan_gap_pct", AtMost(2.0)),
@@ -56,6 +61,7 @@ enum Part {
     Day,
     FewStarts,
     Variants,
+    Cap,
     Cores,
     Speed,
 }
@@ -75,6 +81,7 @@ fn run(options: &Options) -> Result<()> {
             Part::Day => with_real_boots(&day, &mut figures),
             Part::FewStarts => with_few_starts(&day, &mut figures),
             Part::Variants => variants::compare(&day, &mut figures)?,
+            Part::Cap => cap::compare(&day, &mut figures)?,
             Part::Cores => with_lent_cores(&day, options.resnet50_core_seconds, &mut figures),
             Part::Speed => speed(&day, &mut figures),
         }

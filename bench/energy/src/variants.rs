@@ -4,13 +4,13 @@ use anyhow::Result;
 use gleaner::simulate::{Policy, Scenario, run_all};
 use gleaner_bench::Figures;
 
-pub fn compare(day: &Scenario, figures: &mut Figures) -> Result<()> {
+pub fn all(day: &Scenario) -> Result<[(&'static str, Scenario); 7]> {
     let edited = |edit: &dyn Fn(&mut Scenario)| {
         let mut scenario = day.clone();
         edit(&mut scenario);
         scenario
     };
-    let variants = [
+    Ok([
         ("day_one", edited(&|it| (it.score_from, it.score_until) = (0.0, day.score_from))),
         (
             "fifth_of_the_load",
@@ -24,8 +24,11 @@ pub fn compare(day: &Scenario, figures: &mut Figures) -> Result<()> {
         ),
         ("other_ranking", edited(&reverse_the_ranking)),
         ("example", Scenario { lent_cores: 0, ..Scenario::example()? }),
-    ];
-    for (name, scenario) in variants {
+    ])
+}
+
+pub fn compare(day: &Scenario, figures: &mut Figures) -> Result<()> {
+    for (name, scenario) in all(day)? {
         let outcomes = run_all(&scenario, &[Policy::Gleaner, Policy::Optimum]);
         let ours = &outcomes[&Policy::Gleaner];
         let optimum = &outcomes[&Policy::Optimum];

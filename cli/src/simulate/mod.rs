@@ -1,5 +1,6 @@
 //! `gleaner simulate`: the planner beside simpler rules and two bounds, with no cluster.
 
+mod budget;
 mod numbers;
 mod policies;
 mod report;
@@ -12,11 +13,12 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Args;
+use gleaner_crds::PowerBudget;
 use serde_json::json;
 
 pub use self::{
     policies::Policy,
-    scenario::Scenario,
+    scenario::{Scenario, Tuning},
     world::{Outcome, run as run_policy},
 };
 use crate::output::Format;
@@ -33,6 +35,9 @@ pub struct Options {
     /// The standard deviation of each measured rate, such as 3% or 0.03, in place of the scenario's
     #[arg(long, value_parser = parse_share)]
     noise: Option<f64>,
+    /// A limit for the whole cluster, in place of the scenario's powerBudget
+    #[arg(long, value_name = "WATTS", value_parser = clap::value_parser!(u32).range(1..))]
+    power_limit: Option<u32>,
 }
 
 fn parse_share(text: &str) -> Result<f64, &'static str> {
@@ -44,6 +49,8 @@ fn parse_share(text: &str) -> Result<f64, &'static str> {
 pub fn run(options: &Options) -> Result<()> {
     let mut scenario = options.scenario.as_deref().map_or_else(Scenario::example, Scenario::load)?;
     scenario.noise = options.noise.unwrap_or(scenario.noise);
+    scenario.power_budget = options.power_limit.map(PowerBudget::of_watts).or(scenario.power_budget);
+    let has_limit = scenario.power_budget.is_some();
     let outcomes = run_all(&scenario, if options.report.is_some() { &Policy::ALL } else { Policy::COMPARED });
     if let Some(path) = &options.report {
         std::fs::write(path, report::page(&scenario, &outcomes))
@@ -51,15 +58,33 @@ pub fn run(options: &Options) -> Result<()> {
     }
     let compared = Policy::COMPARED.iter().map(|policy| (policy.name(), &outcomes[policy]));
     if options.output == Format::Json {
-        let entry = |&Outcome { kwh, served_share, starts, overloaded_share, .. }: &Outcome| json!({"kwh": kwh, "servedShare": served_share, "starts": starts, "overloadedShare": overloaded_share});
+        let entry = |it: &Outcome| {
+            json!({
+                "kwh": it.kwh,
+                "servedShare": it.served_share,
+                "starts": it.starts,
+                "overloadedShare": it.overloaded_share,
+                "peakWatts": it.peak_watts() + scenario.training_watts,
+                "exceededShare": it.exceeded_share,
+            })
+        };
         println!("{:#}", json!({"policies": compared.map(|(name, it)| (name, entry(it))).collect::<BTreeMap<_, _>>()}));
         return Ok(());
     }
     println!("{}, simulated over {:.1} hours", scenario.name, scenario.scored_hours());
-    println!("policy              kWh  against autoscale    served  starts");
+    println!(
+        "policy              kWh  against autoscale    served  starts{}",
+        if has_limit { "  over a limit" } else { "" }
+    );
     for (name, it) in compared {
         let change = 100.0 * (it.kwh / outcomes[&Policy::Autoscale].kwh - 1.0);
-        println!("{name:<14} {:>8.1} {change:>+17.1}% {:>8.3}% {:>7}", it.kwh, 100.0 * it.served_share, it.starts);
+        let over = if has_limit { format!(" {:>12.2}%", 100.0 * it.exceeded_share) } else { String::new() };
+        println!(
+            "{name:<14} {:>8.1} {change:>+17.1}% {:>8.3}% {:>7}{over}",
+            it.kwh,
+            100.0 * it.served_share,
+            it.starts
+        );
     }
     Ok(())
 }

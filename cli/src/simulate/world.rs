@@ -3,13 +3,14 @@
 use std::{collections::VecDeque, time::Duration};
 
 use gleaner_policy::fleet::{
-    energy::{self, Counts, Curve, Fleet, Offer, Pool, interpolate},
+    energy::{self, Counts, Curve, Fleet, Offer, Pool},
     margins, routing,
 };
 
 use super::{
+    budget::Limits,
     policies::{Controller, Policy},
-    scenario::{Placing, Scenario, Service, Tuning},
+    scenario::{Scenario, Service},
 };
 
 /// Before the scored time, rates are observed from the start, but servers are run only for this many steps.
@@ -24,6 +25,8 @@ pub struct Outcome {
     pub starts: u32,
     /// On average, a service spent this share of the time with more load than `maxUtilization` allows.
     pub overloaded_share: f64,
+    /// Some power limit was exceeded for this share of the time.
+    pub exceeded_share: f64,
     pub steps: Vec<Sample>,
 }
 
@@ -31,6 +34,8 @@ pub struct Outcome {
 pub struct Sample {
     pub time: f64,
     pub watts: f64,
+    /// All services together were served at this rate.
+    pub served: f64,
     /// The list has a count for each kind of server.
     pub servers_on: Vec<u32>,
 }
@@ -44,9 +49,16 @@ struct World<'a> {
     starting: Vec<Vec<VecDeque<f64>>>,
 }
 
+impl Outcome {
+    pub fn peak_watts(&self) -> f64 {
+        self.steps.iter().map(|step| step.watts).fold(0.0, f64::max)
+    }
+}
+
 pub fn run(scenario: &Scenario, policy: Policy) -> Outcome {
     let mut world = World::new(scenario, policy);
     let mut controller = Controller::new(scenario, policy, &world.fleet);
+    let limits = Limits::of(scenario);
     let mut random = fastrand::Rng::with_seed(1);
     let Scenario { step_seconds, score_from, score_until, .. } = *scenario;
     let mut outcome = Outcome::default();
@@ -69,7 +81,11 @@ pub fn run(scenario: &Scenario, policy: Policy) -> Outcome {
         let mut starts = 0;
         // A server that boots at once lets the one that it replaces stop at once too.
         for _ in 0..if boot_seconds == 0.0 && !policy.is_bound() { 2 } else { 1 } {
-            starts += world.apply(&controller.decide(&world.fleet), now + boot_seconds);
+            let mut counts = controller.decide(&world.fleet);
+            if let Some(limits) = limits.as_ref().filter(|_| policy == Policy::Gleaner) {
+                counts = limits.allow(now, &world.fleet, &counts);
+            }
+            starts += world.apply(&counts, now + boot_seconds);
             world.finish_boots(now);
         }
         let starts = if std::mem::replace(&mut has_begun, true) { starts } else { 0 };
@@ -77,16 +93,22 @@ pub fn run(scenario: &Scenario, policy: Policy) -> Outcome {
             continue;
         }
         let seconds = step_seconds.min(score_until - now);
-        let mut watts = world.watts_with_no_load();
+        let mut pool_watts = world.watts_with_no_load();
+        let mut all_taken = 0.0;
         for (index, (rate, (served, offered))) in rates.iter().zip(&mut requests).enumerate() {
-            let (taken, is_overloaded, load_watts) = world.serve(index, *rate);
-            (*served, *offered, watts) = (*served + taken * seconds, *offered + rate * seconds, watts + load_watts);
+            let (taken, is_overloaded) = world.serve(index, *rate, &mut pool_watts);
+            *served += taken * seconds;
+            *offered += rate * seconds;
+            all_taken += taken;
             outcome.overloaded_share +=
                 f64::from(is_overloaded) * seconds / (score_until - score_from) / rates.len() as f64;
         }
+        let watts: f64 = pool_watts.iter().sum();
+        let is_exceeded = limits.as_ref().is_some_and(|limits| limits.are_exceeded(now, &pool_watts));
+        outcome.exceeded_share += f64::from(is_exceeded) * seconds / (score_until - score_from);
         outcome.kwh += watts * seconds / 3.6e6;
         outcome.starts += starts;
-        outcome.steps.push(Sample { time: now, watts, servers_on: world.servers_on() });
+        outcome.steps.push(Sample { time: now, watts, served: all_taken, servers_on: world.servers_on() });
     }
     let shares = requests.iter().filter(|(_, offered)| *offered > 0.0).map(|(served, offered)| served / offered);
     Outcome { served_share: (shares.fold(1.0, f64::min) * 1e9).round() / 1e9, ..outcome }
@@ -95,11 +117,6 @@ pub fn run(scenario: &Scenario, policy: Policy) -> Outcome {
 /// Draws from the standard normal distribution, by the Box-Muller transform.
 fn normal(random: &mut fastrand::Rng) -> f64 {
     (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos()
-}
-
-/// Returns the power that a server draws at this rate, above the host's idle power.
-fn server_watts(scenario: &Scenario, placing: &Placing, tuning: Tuning, rate: f64) -> f64 {
-    interpolate(&placing.curves[tuning as usize], rate) + scenario.host.load_watts * rate / placing.capacity
 }
 
 impl<'a> World<'a> {
@@ -116,7 +133,7 @@ impl<'a> World<'a> {
         let service = |service: &Service| {
             let on_servers = service.placings.iter().map(|it| {
                 let curve =
-                    Curve::new(it.capacity * utilisation, |rate| server_watts(scenario, it, policy.tuning(), rate));
+                    Curve::new(it.capacity * utilisation, |rate| it.watts(scenario.host, policy.tuning(), rate));
                 Offer::new(it.servers, curve.expect("a scenario's figures have been checked"))
             });
             let on_cores = service
@@ -177,16 +194,17 @@ impl<'a> World<'a> {
         self.fleet.devices_used(&self.fleet.counts(|offer| offer.running))[..self.scenario.servers.len()].into()
     }
 
-    /// Returns the hosts' power with no load. A server that is starting draws only this.
-    fn watts_with_no_load(&self) -> f64 {
+    /// Returns the power of each pool's hosts with no load. A server that is starting draws only this.
+    fn watts_with_no_load(&self) -> Vec<f64> {
         let host = self.scenario.host;
-        let on = self.servers_on().into_iter().sum::<u32>();
-        let all: u32 = self.scenario.servers.iter().map(|(_, count)| count).sum();
-        f64::from(on) * host.idle_watts + f64::from(all - on) * host.off_watts
+        let kinds = self.servers_on().into_iter().zip(&self.scenario.servers);
+        let watts = kinds.map(|(on, (_, all))| f64::from(on) * host.idle_watts + f64::from(all - on) * host.off_watts);
+        watts.chain([0.0]).collect()
     }
 
-    /// Returns the rate that is served, whether the service is overloaded, and the power of its ready replicas.
-    fn serve(&self, index: usize, rate: f64) -> (f64, bool, f64) {
+    /// Returns the rate that is served, and whether the service is overloaded. The power of its ready replicas is added
+    /// to that of their pools.
+    fn serve(&self, index: usize, rate: f64, pool_watts: &mut [f64]) -> (f64, bool) {
         let service = &self.scenario.services[index];
         let planned = &self.fleet.services[index];
         let ready: Vec<_> = planned.offers.iter().map(|offer| offer.ready).collect();
@@ -205,12 +223,13 @@ impl<'a> World<'a> {
             routing::split(&Vec::from_iter(planned.offers.iter().map(group)), served)
         };
         let groups = shares.into_iter().zip(ready).enumerate().filter(|(_, (_, count))| *count > 0);
-        let watts = groups.map(|(index, (rate, count))| match service.placings.get(index) {
-            Some(placing) => {
-                f64::from(count) * server_watts(self.scenario, placing, self.policy.tuning(), rate / f64::from(count))
-            }
-            None => rate * service.core_seconds.unwrap_or(0.0) * self.scenario.watts_per_core,
-        });
-        (served, is_overloaded, watts.sum())
+        for (index, (rate, count)) in groups {
+            let count = f64::from(count);
+            pool_watts[planned.offers[index].pool] += match service.placings.get(index) {
+                Some(placing) => count * placing.watts(self.scenario.host, self.policy.tuning(), rate / count),
+                None => rate * service.core_seconds.unwrap_or(0.0) * self.scenario.watts_per_core,
+            };
+        }
+        (served, is_overloaded)
     }
 }

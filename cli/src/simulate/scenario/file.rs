@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use gleaner_crds::Objective;
+use gleaner_crds::{Objective, PowerBudget};
+use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Deserializer, de};
 
 pub const VERSION: u32 = 1;
@@ -24,6 +25,10 @@ pub struct File {
     pub servers: Vec<Servers>,
     pub services: Vec<ServiceEntry>,
     pub surplus: Option<Surplus>,
+    pub power_budget: Option<PowerBudget>,
+    #[serde(default)]
+    pub training_watts: Amount,
+    pub start_time: Option<Timestamp>,
 }
 
 #[derive(Deserialize)]
@@ -46,6 +51,8 @@ pub struct Servers {
     #[serde(default)]
     pub capacity: BTreeMap<String, Positive>,
     pub replicas: Option<std::num::NonZeroU8>,
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
 }
 
 #[derive(Deserialize)]

@@ -1,13 +1,15 @@
 //! A fleet, its services and their load. docs/simulate.md gives the format.
 
+mod budget;
 mod file;
 mod profiled;
 
 use std::{collections::BTreeMap, fs, io::Read, path::Path};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use gleaner_crds::yaml;
+use gleaner_crds::{PowerBudget, yaml};
 use gleaner_policy::fleet::energy::interpolate;
+use k8s_openapi::jiff::Timestamp;
 
 use self::file::{File, VERSION, line_of};
 use super::{
@@ -35,6 +37,14 @@ pub struct Scenario {
     pub services: Vec<Service>,
     pub lent_cores: u32,
     pub watts_per_core: f64,
+    /// Only the policy `Gleaner` keeps to these limits.
+    pub power_budget: Option<PowerBudget>,
+    /// Each kind of server has the labels by which the budget's groups select it.
+    pub labels: Vec<BTreeMap<String, String>>,
+    /// This much counts against the cluster's limit, and is no part of any policy's energy.
+    pub training_watts: f64,
+    /// The trace begins at this time, or else at midnight in the budget's time zone.
+    pub start_time: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -82,6 +92,13 @@ impl Service {
 
     pub fn peak(&self) -> f64 {
         self.trace.iter().map(|(_, rate)| *rate).fold(0.0, f64::max)
+    }
+}
+
+impl Placing {
+    /// Returns the power that a server draws at this rate, above the host's idle power.
+    pub fn watts(&self, host: Host, tuning: Tuning, rate: f64) -> f64 {
+        interpolate(&self.curves[tuning as usize], rate) + host.load_watts * rate / self.capacity
     }
 }
 
@@ -161,6 +178,7 @@ impl Scenario {
         );
         let file::Host { idle_watts, load_watts, off_watts, boot_seconds } = file.host;
         ensure!(off_watts.0 <= idle_watts.0, "{}: offWatts is above idleWatts", at(&["offWatts"]));
+        budget::check(&file, text, at)?;
         Ok(Self {
             name: name.into(),
             score_from: from,
@@ -179,6 +197,10 @@ impl Scenario {
             services,
             lent_cores: file.surplus.as_ref().map_or(0, |it| it.cores.into()),
             watts_per_core: file.surplus.map_or(0.0, |it| it.watts_per_core.0),
+            power_budget: file.power_budget,
+            labels: file.servers.into_iter().map(|it| it.labels).collect(),
+            training_watts: file.training_watts.0,
+            start_time: file.start_time,
         })
     }
 }
