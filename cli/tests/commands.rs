@@ -78,7 +78,7 @@ fn a_report_keeps_the_urls_prefix_and_leaves_unknown_figures_empty() {
     let all: Value = report("json").parse().unwrap();
     assert_eq!(all["total"]["gpuKwh"], 5.0);
     assert!(all["namespaces"]["b"]["measuredSavingPercent"].is_null() && all["total"]["onlineCoreHours"].is_null());
-    assert!(report("table").contains("data for only 1m of these 1day (under 0.1%)"));
+    assert!(report("table").contains("data for only 1 minute of these 24 hours (under 0.1%)"));
 }
 
 #[test]

@@ -178,7 +178,11 @@ pub(super) async fn plots(source: &Source<'_>) -> Result<Vec<Plot>> {
 
 /// Returns a counter's rate against the hours since the period began. `label` holds its namespace, if it has one.
 async fn rate_over_time(source: &Source<'_>, counter: &str, label: Option<&str>, step: i64) -> Result<Vec<(f64, f64)>> {
-    let query = format!("sum by ({}) (rate({counter}[{}s]))", label.unwrap_or_default(), step.max(300));
+    let by = label.unwrap_or_default();
+    let window = step.max(300);
+    // A window that begins or ends in an outage would show a dip.
+    let is_whole = format!("(group(gleaner_build_info) and group(gleaner_build_info offset {window}s))");
+    let query = format!("sum by ({by}) (rate({counter}[{window}s])) and on () {is_whole}");
     let all = source.over_time(&query, step).await?;
     let wanted = all.iter().filter(|series| label.is_none_or(|label| source.namespace_of(series, label).is_some()));
     let mut rates = BTreeMap::<_, f64>::new();

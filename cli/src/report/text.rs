@@ -6,7 +6,7 @@ use super::{
     Report,
     figures::{Job, Lender, Usage},
 };
-use crate::output::{columns, figure};
+use crate::output::{columns, count, figure};
 
 pub(super) const TOTAL: &str = "(total)";
 
@@ -67,7 +67,10 @@ impl Report {
         if with_data + Duration::from_mins(1) > period {
             return "Prometheus has data for the whole period.".into();
         }
-        let [part, whole] = [with_data, period].map(humantime::format_duration);
+        let [part, whole] = [with_data, period].map(|time| match time.as_secs() / 60 {
+            minutes @ ..120 => count(minutes as i32, "minute"),
+            minutes => format!("{} hours", (minutes as f64 / 6.0).round() / 10.0),
+        });
         let percent = (1e3 * with_data.div_duration_f64(period)).floor() / 10.0;
         let percent = if percent > 0.0 { percent.to_string() } else { "under 0.1".into() };
         format!("Prometheus has data for only {part} of these {whole} ({percent}%). Nothing is scaled up to the rest.")
@@ -86,7 +89,7 @@ impl Report {
             money.map(|money| format!(", {before} {}{after}", self.money(money))).unwrap_or_default()
         };
         let sentences = [
-            some(cluster.surplus_core_hours).map(|hours| format!("Training left {hours:.2} core-hours on offer.")),
+            some(cluster.surplus_core_hours).map(|hours| format!("The cluster's training left {hours:.2} core-hours on offer.")),
             some(total.used_core_hours).map(|hours| {
                 format!("Inference used {hours:.2} lent core-hours{}.", worth("worth", total.used_cores_worth, ""))
             }),
