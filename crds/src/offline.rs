@@ -9,7 +9,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Access, Model, PodOptions, Span};
+use crate::{Access, Model, Percent, PodOptions, Span};
 
 /// A batch job on the lent cores that online services leave.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -26,9 +26,11 @@ use crate::{Access, Model, PodOptions, Span};
     printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Complete\")].reason"),
     printcolumn(name = "Workers", type_ = "integer", json_path = ".status.workers"),
     printcolumn(name = "Rows", type_ = "integer", json_path = ".status.rowsDone"),
+    printcolumn(name = "Total", type_ = "integer", json_path = ".status.rowsTotal"),
     printcolumn(name = "Rejected", type_ = "integer", json_path = ".status.rowsRejected"),
     printcolumn(name = "Rate", type_ = "number", json_path = ".status.rowsPerSecond"),
     printcolumn(name = "Left", type_ = "string", json_path = ".status.timeLeft"),
+    printcolumn(name = "Reused", type_ = "integer", json_path = ".status.rowsReused", priority = 1),
     printcolumn(name = "Done", type_ = "integer", json_path = ".status.completedShards", priority = 1),
     printcolumn(name = "Shards", type_ = "integer", json_path = ".status.shards", priority = 1),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
@@ -40,6 +42,9 @@ use crate::{Access, Model, PodOptions, Span};
     validation = Rule::new("has(self.model) == has(oldSelf.model)").message("model and template cannot be swapped; create a new job"),
     validation = Rule::new("has(self.shards) == has(oldSelf.shards)").message("cannot change; create a new job").field_path(".shards"),
     validation = Rule::new("!has(self.model) || self.model.task != 'Tensors'").message("cannot be Tensors in a batch job").field_path(".model.task"),
+    validation = Rule::new("has(self.model) || !(has(self.input.queryColumn) || has(self.input.encoding) || has(self.output.format) || has(self.output.maxRejected) || has(self.output.incremental))")
+        .message("input.queryColumn, input.encoding, output.format, output.maxRejected and output.incremental need model, since your own worker is not told them"),
+    validation = Rule::new("!has(self.model) || !has(self.input.queryColumn) || self.model.task == 'Reranking'").message("needs model.task Reranking").field_path(".input.queryColumn"),
     validation = Rule::new("self.input.uri != self.output.uri").message("must differ from input.uri").field_path(".output.uri")
 )]
 #[serde(rename_all = "camelCase")]
@@ -74,6 +79,10 @@ pub struct OfflineInferenceSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub active_deadline_seconds: Option<i64>,
+    /// The job and its pods are deleted this long after it completes or fails. Its output stays. By default it is kept.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub ttl_seconds_after_finished: Option<i32>,
     /// Each worker's memory cap.
     #[serde(default = "default_memory")]
     #[schemars(schema_with = "crate::scalars::memory_schema")]
@@ -90,6 +99,7 @@ fn default_memory() -> Quantity {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct Input {
     /// A file or folder: s3://bucket/path, pvc://claim/path, or file:///path on one of pod.volumes.
     #[schemars(length(max = 1024))]
@@ -100,6 +110,14 @@ pub struct Input {
     #[serde(default = "default_column")]
     #[schemars(length(min = 1, max = 256))]
     pub column: String,
+    /// For reranking, the field that holds each row's query. By default, query.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 256))]
+    pub query_column: Option<String>,
+    /// The encoding of text files that are neither UTF-8 nor UTF-16, such as windows-1252.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 64))]
+    pub encoding: Option<String>,
     #[serde(flatten)]
     pub access: Access,
 }
@@ -116,6 +134,15 @@ pub struct Output {
     #[x_kube(validation = Rule::new("self.matches('^((s3|pvc)://[^/]+(/.*)?|file:///.+)$')").message("must start with s3://, pvc:// or file:///"))]
     #[x_kube(validation = Rule::new("!self.matches('^s3://[^/]*@')").message("must hold no credentials; use secretRef"))]
     pub uri: String,
+    /// The form of the results. By default, OpenAI if the input is requests for OpenAI's Batch API, and otherwise JSONL.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub format: Option<OutputFormat>,
+    /// Processes only the files that are new or changed since the last job with this output, and publishes the results as a snapshot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub incremental: Option<bool>,
+    /// The job fails if more than this share of its rows are rejected. By default, 10%.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_rejected: Option<Percent>,
     /// The input fields to copy to the output. By default, all of them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 256), inner(length(min = 1, max = 256)))]
@@ -126,6 +153,15 @@ pub struct Output {
     pub rows_per_part: Option<i32>,
     #[serde(flatten)]
     pub access: Access,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum OutputFormat {
+    #[serde(rename = "JSONL")]
+    Jsonl,
+    Parquet,
+    #[serde(rename = "OpenAI")]
+    OpenAi,
 }
 
 /// What the operator last saw.
@@ -144,6 +180,12 @@ pub struct OfflineInferenceStatus {
     pub rows_done: i64,
     /// Rows that could not be processed.
     pub rows_rejected: i64,
+    /// Rows that this job has to answer or reject. It is an estimate until the job is complete.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rows_total: Option<i64>,
+    /// In an incremental job, the further rows whose results earlier jobs made.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rows_reused: Option<i64>,
     /// Over all running workers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rows_per_second: Option<f64>,
@@ -153,6 +195,16 @@ pub struct OfflineInferenceStatus {
     /// When it started, or was last resumed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_time: Option<Time>,
+    /// When it completed. A job that failed has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub completion_time: Option<Time>,
     /// Complete and, after a failure, Failed.
     pub conditions: Vec<Condition>,
+}
+
+impl OfflineInferenceStatus {
+    /// Returns the condition, Complete or Failed, with which the job ended.
+    pub fn end(&self) -> Option<&Condition> {
+        self.conditions.iter().find(|it| matches!(it.type_.as_str(), "Complete" | "Failed") && it.status == "True")
+    }
 }

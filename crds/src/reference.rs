@@ -11,9 +11,10 @@ Every kind is in `gleaner.dev/v1alpha1`, and `kubectl get gleaner -A` lists them
 its SMT threads. The fields of Kubernetes' own types are left to `kubectl explain`.
 ";
 
-/// These fields have one of Kubernetes' own types. Each is matched by the end of its path.
-const FOREIGN: [(&str, &str); 10] = [
+/// These fields have a type that is described elsewhere. Each is matched by the end of its path.
+const FOREIGN: [(&str, &str); 11] = [
     ("template", "PodTemplateSpec"),
+    ("jobTemplate.spec", "The spec of an [OfflineInference](#offlineinference)"),
     ("selector", "LabelSelector"),
     ("Selector", "LabelSelector"),
     ("conditions", "Condition"),

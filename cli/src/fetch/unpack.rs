@@ -1,0 +1,80 @@
+//! Writes what `gleaner-server export` sends into a folder, which appears whole or not at all.
+
+use std::{
+    fs::File,
+    io::Write,
+    path::{Component, Path},
+};
+
+use anyhow::{Context, Result, ensure};
+use gleaner_telemetry::reports::ExportedFile;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
+
+/// Returns a hidden folder beside the destination, which is removed unless it is renamed.
+pub fn draft_beside(destination: &Path) -> Result<TempDir> {
+    let is_free = !destination.exists() || destination.read_dir().is_ok_and(|mut files| files.next().is_none());
+    ensure!(is_free, "{} is not an empty folder, so old results would be mixed with new", destination.display());
+    let destination = std::path::absolute(destination)?;
+    let parent = destination.parent().unwrap_or(&destination);
+    let draft = std::fs::create_dir_all(parent)
+        .and_then(|()| tempfile::Builder::new().prefix(".gleaner-fetch-").tempdir_in(parent));
+    draft.with_context(|| format!("cannot write in {}", parent.display()))
+}
+
+/// Writes the stream's files into the folder, and returns their list. The stream is that list as a line of JSON, and
+/// then the bytes of each file.
+pub async fn unpack(stream: impl AsyncRead + Unpin, folder: &Path) -> Result<Vec<ExportedFile>> {
+    let mut stream = BufReader::with_capacity(1 << 16, stream);
+    let mut list = String::new();
+    stream.read_line(&mut list).await?;
+    let files: Vec<ExportedFile> = serde_json::from_str(&list).context("the list of files did not arrive")?;
+    let bar = ProgressBar::new(files.iter().map(|file| file.size).sum())
+        .with_style(ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {eta}")?)
+        .with_finish(ProgressFinish::AndClear);
+    for ExportedFile { name, size } in &files {
+        let is_inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+        ensure!(is_inside, "the output has a file named {name:?}, which would lie outside the folder");
+        let path = folder.join(name);
+        let failed = || format!("cannot write {}", path.display());
+        std::fs::create_dir_all(path.parent().unwrap_or(folder)).with_context(failed)?;
+        let mut file = bar.wrap_write(File::create_new(&path).with_context(failed)?);
+        let mut left = *size as usize;
+        while left > 0 {
+            let bytes = stream.fill_buf().await?;
+            let count = bytes.len().min(left);
+            ensure!(count > 0, "the connection ended in the middle of {name}");
+            file.write_all(&bytes[..count]).with_context(failed)?;
+            stream.consume(count);
+            left -= count;
+        }
+    }
+    Ok(files)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STREAM: &str = r#"[{"name":"a/b","size":2},{"name":"empty","size":0},{"name":"c","size":3}]
+x
+yz
+"#;
+
+    #[tokio::test]
+    async fn files_are_written_only_inside_the_folder_and_a_cut_stream_is_an_error() {
+        let folder = tempfile::tempdir().unwrap();
+        unpack(STREAM.as_bytes(), folder.path()).await.unwrap();
+        let read = |name| std::fs::read_to_string(folder.path().join(name)).unwrap();
+        assert_eq!(["a/b", "empty", "c"].map(read), ["x\n", "", "yz\n"]);
+        assert!(draft_beside(folder.path()).unwrap_err().to_string().contains("not an empty folder"));
+
+        let cuts = (0..STREAM.len()).map(|end| STREAM[..end].to_owned());
+        for stream in cuts.chain([STREAM.replace("a/b", "../b")]) {
+            let draft = draft_beside(&folder.path().join("new")).unwrap();
+            assert!(unpack(stream.as_bytes(), draft.path()).await.is_err(), "{stream}");
+        }
+        assert_eq!(folder.path().read_dir().unwrap().count(), 3);
+    }
+}
