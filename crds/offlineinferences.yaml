@@ -28,6 +28,9 @@ spec:
     - jsonPath: .status.rowsDone
       name: Rows
       type: integer
+    - jsonPath: .status.rowsTotal
+      name: Total
+      type: integer
     - jsonPath: .status.rowsRejected
       name: Rejected
       type: integer
@@ -37,6 +40,10 @@ spec:
     - jsonPath: .status.timeLeft
       name: Left
       type: string
+    - jsonPath: .status.rowsReused
+      name: Reused
+      priority: 1
+      type: integer
     - jsonPath: .status.completedShards
       name: Done
       priority: 1
@@ -71,11 +78,23 @@ spec:
                     maxLength: 256
                     minLength: 1
                     type: string
+                  encoding:
+                    description: The encoding of text files that are neither UTF-8 nor UTF-16, such as windows-1252.
+                    maxLength: 64
+                    minLength: 1
+                    nullable: true
+                    type: string
                   endpoint:
                     description: The address of an S3-compatible server, or of a Hugging Face mirror, with no credentials in it.
                     maxLength: 1024
                     nullable: true
                     pattern: ^https?://[^@]+$
+                    type: string
+                  queryColumn:
+                    description: For reranking, the field that holds each row's query. By default, query.
+                    maxLength: 256
+                    minLength: 1
+                    nullable: true
                     type: string
                   secretRef:
                     description: A Secret of this namespace that holds HF_TOKEN, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
@@ -231,6 +250,19 @@ spec:
                     nullable: true
                     pattern: ^https?://[^@]+$
                     type: string
+                  format:
+                    description: The form of the results. By default, OpenAI if the input is requests for OpenAI's Batch API, and otherwise JSONL.
+                    enum:
+                    - JSONL
+                    - Parquet
+                    - OpenAI
+                    - null
+                    nullable: true
+                    type: string
+                  incremental:
+                    description: Processes only the files that are new or changed since the last job with this output, and publishes the results as a snapshot.
+                    nullable: true
+                    type: boolean
                   keepColumns:
                     description: The input fields to copy to the output. By default, all of them.
                     items:
@@ -239,6 +271,14 @@ spec:
                       type: string
                     maxItems: 256
                     type: array
+                  maxRejected:
+                    description: The job fails if more than this share of its rows are rejected. By default, 10%.
+                    maxLength: 8
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a percentage from 0% to 100%, such as 2%
+                      rule: self.matches('^([0-9]{1,2}([.][0-9]+)?|100)%$')
                   rowsPerPart:
                     description: The most rows in one file, and so the most that a stopped worker loses. By default, 1024.
                     format: int32
@@ -4710,6 +4750,12 @@ spec:
                 x-kubernetes-validations:
                 - message: cannot change; create a new job
                   rule: self == oldSelf
+              ttlSecondsAfterFinished:
+                description: The job and its pods are deleted this long after it completes or fails. Its output stays. By default it is kept.
+                format: int32
+                minimum: 0.0
+                nullable: true
+                type: integer
             required:
             - input
             - output
@@ -4725,6 +4771,11 @@ spec:
             - fieldPath: .model.task
               message: cannot be Tensors in a batch job
               rule: '!has(self.model) || self.model.task != ''Tensors'''
+            - message: input.queryColumn, input.encoding, output.format, output.maxRejected and output.incremental need model, since your own worker is not told them
+              rule: has(self.model) || !(has(self.input.queryColumn) || has(self.input.encoding) || has(self.output.format) || has(self.output.maxRejected) || has(self.output.incremental))
+            - fieldPath: .input.queryColumn
+              message: needs model.task Reranking
+              rule: '!has(self.model) || !has(self.input.queryColumn) || self.model.task == ''Reranking'''
             - fieldPath: .output.uri
               message: must differ from input.uri
               rule: self.input.uri != self.output.uri
@@ -4737,6 +4788,11 @@ spec:
                 description: Shards whose output is whole.
                 format: int32
                 type: integer
+              completionTime:
+                description: When it completed. A job that failed has none.
+                format: date-time
+                nullable: true
+                type: string
               conditions:
                 default: []
                 description: Complete and, after a failure, Failed.
@@ -4790,6 +4846,16 @@ spec:
                 default: 0
                 description: Rows that could not be processed.
                 format: int64
+                type: integer
+              rowsReused:
+                description: In an incremental job, the further rows whose results earlier jobs made.
+                format: int64
+                nullable: true
+                type: integer
+              rowsTotal:
+                description: Rows that this job has to answer or reject. It is an estimate until the job is complete.
+                format: int64
+                nullable: true
                 type: integer
               shards:
                 default: 0

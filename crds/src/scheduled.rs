@@ -7,6 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::OfflineInferenceSpec;
 
+/// A schedule's jobs and their workers have its name in this label.
+pub const SCHEDULED_INFERENCE_LABEL: &str = "gleaner.dev/scheduled-inference";
+/// Each new value asks a schedule for one job, whose name ends in that value.
+pub const RUN_ANNOTATION: &str = "gleaner.dev/run";
+/// A scheduled job has the time for which it was created here.
+pub const SCHEDULED_TIME_ANNOTATION: &str = "gleaner.dev/scheduled-time";
+
 /// Creates an OfflineInference on a schedule, one at a time.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[kube(

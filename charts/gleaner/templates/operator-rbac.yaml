@@ -13,11 +13,15 @@ metadata:
 rules:
   # What users ask for.
   - apiGroups: [gleaner.dev]
-    resources: [gleanerconfigs, onlineinferences, offlineinferences]
+    resources: [gleanerconfigs, onlineinferences, scheduledinferences]
     verbs: [list, watch]
+  # Users' batch jobs, and those of schedules. One is deleted after its time to live, or to bound a schedule's history.
+  - apiGroups: [gleaner.dev]
+    resources: [offlineinferences]
+    verbs: [get, list, watch, create, delete]
   # The status that they get back. That of an object which cannot be decoded is read, and added to.
   - apiGroups: [gleaner.dev]
-    resources: [trainingjobs/status, onlineinferences/status, offlineinferences/status]
+    resources: [trainingjobs/status, onlineinferences/status, offlineinferences/status, scheduledinferences/status]
     verbs: [get, patch]
   # Users' profiles, and those that are learned.
   - apiGroups: [gleaner.dev]
@@ -75,7 +79,7 @@ rules:
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
     verbs: [get, list, watch, create, patch, delete]
-  # Those lists.
+  # Those lists, and the descriptions of the pods with which `gleaner fetch` reads results.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, watch, create, patch, delete]

@@ -8,7 +8,7 @@ metadata:
 rules:
   # A namespace's own objects. NodePlans name every tenant's pods, so they are left out.
   - apiGroups: [gleaner.dev]
-    resources: [trainingjobs, onlineinferences, offlineinferences, modelprofiles]
+    resources: [trainingjobs, onlineinferences, offlineinferences, scheduledinferences, modelprofiles]
     verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -20,6 +20,6 @@ metadata:
 rules:
   # For those who can run pods there anyway. Status is left out, since the guard keeps its state in it.
   - apiGroups: [gleaner.dev]
-    resources: [trainingjobs, onlineinferences, offlineinferences, modelprofiles]
+    resources: [trainingjobs, onlineinferences, offlineinferences, scheduledinferences, modelprofiles]
     verbs: [create, update, patch, delete, deletecollection]
 {{- end }}

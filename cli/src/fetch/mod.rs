@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
-use gleaner_crds::{OfflineInference, ScheduledInference, names};
+use gleaner_crds::{OfflineInference, ScheduledInference, reader};
 use gleaner_telemetry::reports::ExportedFile;
 use indicatif::HumanBytes;
 use k8s_openapi::{
@@ -50,12 +50,12 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
         "offlineinference" | "goff" => {
             let job: OfflineInference = get(&client, name).await?;
             check_is_whole(&job)?;
-            reader(&client, &job).await?
+            reader_pod(&client, &job).await?
         }
         "scheduledinference" | "gsi" => {
             let schedule: ScheduledInference = get(&client, name).await?;
             check_is_at_rest(&schedule)?;
-            reader(&client, &schedule).await?
+            reader_pod(&client, &schedule).await?
         }
         _ => bail!("{kind} has no results; name an offlineinference or a scheduledinference"),
     };
@@ -106,13 +106,13 @@ fn check_is_at_rest(schedule: &ScheduledInference) -> Result<()> {
 }
 
 /// Returns the pod that the operator has described for reading an object's output.
-async fn reader<K: Kind>(client: &Client, owner: &K) -> Result<Pod> {
-    let name = names::reader_config_map(&K::kind(&()), &owner.name_any());
+async fn reader_pod<K: Kind>(client: &Client, owner: &K) -> Result<Pod> {
+    let name = reader::config_map_name(&K::kind(&()), &owner.name_any());
     let missing = || format!("the operator has not described how to read {}; run gleaner doctor", owner.name_any());
     let map: ConfigMap = get(client, &name).await.with_context(missing)?;
     // The pod is created with the user's rights, so it must not come from just any ConfigMap of that name.
     let is_owned = map.owner_references().iter().any(|it| Some(&it.uid) == owner.meta().uid.as_ref());
-    let described = map.data.as_ref().and_then(|data| data.get(names::READER_KEY)).filter(|_| is_owned);
+    let described = map.data.as_ref().and_then(|data| data.get(reader::KEY)).filter(|_| is_owned);
     let mut pod: Pod = serde_json::from_str(described.with_context(missing)?)?;
     pod.metadata.generate_name = Some(format!("{}-fetch-", owner.name_any()));
     pod.metadata.owner_references = Some(owner.owner_ref(&()).into_iter().collect());
@@ -121,7 +121,7 @@ async fn reader<K: Kind>(client: &Client, owner: &K) -> Result<Pod> {
 
 async fn copy(pods: &Api<Pod>, pod: &str, options: &Options, folder: &Path) -> Result<Vec<ExportedFile>> {
     wait_until_ready(pods, pod, options.pod_running_timeout).await?;
-    let streams = AttachParams::default().container(names::READER).max_stdout_buf_size(1 << 20);
+    let streams = AttachParams::default().container(reader::CONTAINER).max_stdout_buf_size(1 << 20);
     let process = pods.exec(pod, ["gleaner-server", "export"], &streams).await.map_err(in_words);
     let mut process = process.with_context(|| format!("cannot exec in the pod {pod}"))?;
     let (output, mut errors) = process.stdout().zip(process.stderr()).context("the pod has no output")?;

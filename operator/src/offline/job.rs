@@ -1,6 +1,6 @@
 //! What an `OfflineInference` runs as.
 
-use gleaner_crds::{OfflineInference, names, quantity_value};
+use gleaner_crds::{OfflineInference, OfflineInferenceSpec, OutputFormat, names, quantity_value};
 use k8s_openapi::api::{
     batch::v1::{Job, JobSpec},
     core::v1::Pod,
@@ -98,9 +98,7 @@ fn worker(defaults: &Defaults, batch: &OfflineInference, stage: Stage) -> Templa
             let mut template = server::template(defaults, "batch", model);
             template.flag("metrics-listen", format!("[::]:{METRICS_PORT}"));
             template.main().ports = Some(vec![port("metrics", METRICS_PORT)]);
-            template.flag("column", &spec.input.column);
-            spec.output.keep_columns.iter().for_each(|column| template.flag("keep", column));
-            spec.output.rows_per_part.iter().for_each(|rows| template.flag("rows-per-part", rows));
+            add_settings(&mut template, spec);
             template.flag("report", "/dev/termination-log");
             template.main().args.get_or_insert_default().extend((stage == Stage::Plan).then(|| "--plan".into()));
             template
@@ -121,4 +119,24 @@ fn worker(defaults: &Defaults, batch: &OfflineInference, stage: Stage) -> Templa
     template.main().termination_message_policy.get_or_insert_with(|| "FallbackToLogsOnError".into());
     template.spec.restart_policy = Some("Never".into());
     template
+}
+
+fn add_settings(template: &mut Template, OfflineInferenceSpec { input, output, .. }: &OfflineInferenceSpec) {
+    template.flag("column", &input.column);
+    input.query_column.iter().for_each(|column| template.flag("query-column", column));
+    input.encoding.iter().for_each(|encoding| template.flag("encoding", encoding));
+    output.keep_columns.iter().for_each(|column| template.flag("keep", column));
+    output.rows_per_part.iter().for_each(|rows| template.flag("rows-per-part", rows));
+    output.max_rejected.iter().for_each(|limit| template.flag("max-rejected", String::from(*limit)));
+    if let Some(format) = output.format {
+        let name = match format {
+            OutputFormat::Jsonl => "jsonl",
+            OutputFormat::Parquet => "parquet",
+            OutputFormat::OpenAi => "openai",
+        };
+        template.flag("format", name);
+    }
+    if output.incremental == Some(true) {
+        template.argument("--incremental");
+    }
 }

@@ -1,21 +1,23 @@
 //! `OfflineInference`: a Job that plans, and then an Indexed Job whose pods each borrow one offline slot.
 
 mod backups;
+mod ending;
 mod job;
+pub mod reader;
 #[cfg(test)]
 mod tests;
 mod workers;
 
 use std::sync::Arc;
 
-use gleaner_crds::{Mode, OfflineInference, OfflineInferenceStatus, conditions};
+use gleaner_crds::{Mode, OfflineInference, OfflineInferenceStatus, conditions, names};
 use gleaner_policy::fleet::shards;
 use gleaner_telemetry::reports::ShardProgress;
 use k8s_openapi::{
     api::{batch::v1::Job, core::v1::Pod},
     apimachinery::pkg::apis::meta::v1::Time,
 };
-use kube::ResourceExt;
+use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
 use self::{job::Stage, workers::Workers};
@@ -71,7 +73,17 @@ async fn reconcile_one(writer: &Writer, context: Context<'_>) -> writer::Result 
     }
     let Decision { mut status, progress, .. } = decision;
     status.conditions = conditions(progress.updates(), &status.conditions, status.observed_generation, snapshot.now);
-    writer.write_status(batch, batch.status.as_ref(), &status).await.and(outcome)
+    ending::complete_status(batch, &mut status);
+    writer.write_status(batch, batch.status.as_ref(), &status).await?;
+    if let Some((is_warning, reason, note)) = ending::event(batch, &status) {
+        writer.announce(&batch.object_ref(&()), is_warning, reason, note).await;
+    }
+    if ending::has_expired(snapshot, batch) {
+        return writer.delete(batch).await;
+    }
+    outcome?;
+    let label = names::OFFLINE_INFERENCE_LABEL;
+    writer.ensure(&reader::config_map(snapshot, context.defaults, batch, &batch.spec, label)).await
 }
 
 fn decide<'a>(context: &Context<'a>) -> Decision<'a> {
@@ -100,7 +112,7 @@ fn decide<'a>(context: &Context<'a>) -> Decision<'a> {
         _ if stage != Stage::Plan && status.completed_shards == status.shards => JobState::Complete,
         _ if let Some(why) = workers.failure(context, stage) => JobState::Failed("WorkerFailed", why),
         _ if ran_for.zip(batch.spec.active_deadline_seconds).is_some_and(|(ran, limit)| ran >= limit) => {
-            JobState::Failed("DeadlineExceeded", "it ran for longer than activeDeadlineSeconds".into())
+            JobState::Failed("DeadlineExceeded", "it ran for longer than spec.activeDeadlineSeconds".into())
         }
         (_, Some(why)) => JobState::Blocked("Suspended", why.into()),
         (JobState::Running, _) if let Some(held) = job.and_then(kueue::held_job) => held,

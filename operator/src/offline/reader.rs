@@ -1,7 +1,7 @@
 //! The pod in which `gleaner fetch` reads a job's output. It reaches the output as the workers do, so the user needs
 //! neither their credentials nor a route to the store. The operator only describes it, in a ConfigMap.
 
-use gleaner_crds::{OfflineInferenceSpec, names};
+use gleaner_crds::{OfflineInferenceSpec, SCHEDULED_INFERENCE_LABEL, reader};
 use k8s_openapi::api::core::v1::{ConfigMap, PodAffinityTerm, WeightedPodAffinityTerm};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 use kube::{Resource, ResourceExt};
@@ -25,7 +25,7 @@ pub fn config_map<K: Resource<DynamicType = ()>>(
     spec: &OfflineInferenceSpec,
     label: &str,
 ) -> Desired<ConfigMap> {
-    let mut template = Template::of_program(defaults, names::READER, "gleaner-server");
+    let mut template = Template::of_program(defaults, reader::CONTAINER, "gleaner-server");
     template.main().args = Some(vec!["export".into(), "--wait".into()]);
     let output = template.reach(Purpose::Output, &spec.output.uri, &spec.output.access);
     template.default_variables(&[variable("GLEANER_OUTPUT", output)]);
@@ -35,9 +35,10 @@ pub fn config_map<K: Resource<DynamicType = ()>>(
     }
     template.apply_options(&spec.pod);
     // With this label, it would pass for a worker that holds up the schedule's next job.
-    template.metadata.labels.get_or_insert_default().remove(names::SCHEDULED_INFERENCE_LABEL);
+    template.metadata.labels.get_or_insert_default().remove(SCHEDULED_INFERENCE_LABEL);
     template.use_allotted_group(snapshot, owner);
-    let request = ResourceRequest { request_millicpus: None, peak_millicpus: 1000, memory_bytes: 512 << 20, pods: 1 };
+    let request =
+        ResourceRequest { request_millicpus: Some(100), peak_millicpus: 1000, memory_bytes: 512 << 20, pods: 1 };
     template.default_resources(fit(request, &quota::rules(snapshot, owner)));
     template.spec.restart_policy = Some("Never".into());
     // A ReadWriteOnce claim can be mounted only beside the workers that have it.
@@ -53,8 +54,8 @@ pub fn config_map<K: Resource<DynamicType = ()>>(
 
     let pod = serde_json::json!(template.into_pod(ObjectMeta::default()));
     Desired::new(ConfigMap {
-        metadata: child_metadata(owner, &names::reader_config_map(&K::kind(&()), &owner.name_any())),
-        data: Some([(names::READER_KEY.into(), pod.to_string())].into()),
+        metadata: child_metadata(owner, &reader::config_map_name(&K::kind(&()), &owner.name_any())),
+        data: Some([(reader::KEY.into(), pod.to_string())].into()),
         ..ConfigMap::default()
     })
 }

@@ -225,3 +225,16 @@ fn a_claim_is_written_with_the_group_that_openshift_allots() {
     assert_eq!(group(&format!("{users}, openshift.io/sa.scc.supplemental-groups: '5000-5999,7000/10'"), OURS), 5000);
     assert_eq!(group(users, "template: {spec: {containers: [], securityContext: {fsGroup: 65532}}}"), 65532);
 }
+
+#[test]
+fn the_batch_modes_settings_reach_the_worker() {
+    let snapshot = Snapshot::from_yaml(
+        "{kind: OfflineInference, metadata: {name: b, namespace: a}, spec: {model: {uri: 'hf://a/b'},
+          input: {uri: 's3://in', queryColumn: q, encoding: latin1},
+          output: {uri: 's3://out', format: OpenAI, maxRejected: 0.5%, incremental: true}}}",
+    );
+    let context =
+        Context { snapshot: &snapshot, defaults: &Defaults::example(), batch: &snapshot.all.batches[0], reports: None };
+    let words = Vec::from_iter(job::template(&context, Stage::Plan).words().map(String::from)).join(" ");
+    assert!(words.contains("--query-column=q --encoding=latin1 --max-rejected=0.5% --format=openai --incremental"));
+}

@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 
 use gleaner_crds::{
     ConditionUpdate, OfflineInference, ScheduledInference, ScheduledInferenceStatus, conditions,
-    names::{RUN_ANNOTATION, SCHEDULED_INFERENCE_LABEL, SCHEDULED_TIME_ANNOTATION},
+    RUN_ANNOTATION, SCHEDULED_INFERENCE_LABEL, SCHEDULED_TIME_ANNOTATION,
 };
 use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time},
