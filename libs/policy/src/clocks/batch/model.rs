@@ -13,6 +13,8 @@ const FEWEST_ANSWERS: f64 = 500.0;
 /// A batch of measurements ends with at least so many answers and seconds, or with a minute of anything.
 const BATCH: (f64, f64) = (16.0, 2.0);
 const LONGEST_BATCH_SECONDS: f64 = 60.0;
+/// A batch outlasts a gap in the readings unless that could put its service time out by this share.
+const GAP_ERROR: f64 = 0.1;
 /// A throttled clock is taken to be the highest that can be reached for this long.
 const THROTTLE_MEMORY: Duration = Duration::from_secs(60);
 
@@ -23,6 +25,8 @@ pub(super) struct Model {
     estimate: Option<Estimate>,
     batch: Batch,
     last_joules: Option<f64>,
+    last_queue: f64,
+    is_after_gap: bool,
     /// The GPU was last seen throttled at this time, to this clock.
     ceiling: Option<(Duration, u32)>,
     points: Vec<OperatingPoint>,
@@ -82,7 +86,7 @@ impl Model {
             at_once.filter(|_| is_learned).map(|at_once| Concurrency { at_once, ..Concurrency::default() });
         guess.iter_mut().filter(|_| is_learned).for_each(|point| point.set_capacity(1.0 / point.latency.as_secs_f64()));
         let estimate = (!guess.is_empty()).then(|| Estimate::new(guess, concurrency));
-        Self { clocks, estimate, batch, last_joules: None, ceiling: None, points }
+        Self { clocks, estimate, batch, last_joules: None, last_queue: 0.0, is_after_gap: false, ceiling: None, points }
     }
 
     /// Returns the operating points by rising clock, allowing for any throttling. There are none while nothing is
@@ -101,12 +105,20 @@ impl Model {
     }
 
     pub fn skip_gap(&mut self) {
-        (self.batch, self.last_joules) = (Batch::new(self.clocks.len()), None);
+        self.is_after_gap = true;
     }
 
     pub fn observe(&mut self, now: Duration, interval: &Interval, gpu: GpuReading) {
         let index = self.nearest(gpu.clock_mhz);
         let before = std::mem::replace(&mut self.last_joules, gpu.joules);
+        let queue_before = std::mem::replace(&mut self.last_queue, interval.queue);
+        if std::mem::take(&mut self.is_after_gap) {
+            if !self.batch.outlasts_gap(queue_before, interval.queue) {
+                self.batch = Batch::new(self.clocks.len());
+            }
+            // The energy of this interval is not known, so it is left out with the gap.
+            return;
+        }
         if gpu.clock_mhz > self.clocks[index] + self.clocks[index] / 20 && index + 1 == self.clocks.len() {
             // The default clock is beyond this profile.
             return;
@@ -165,6 +177,13 @@ impl Batch {
 
     fn totals(&self) -> (f64, f64) {
         (self.answers.iter().sum(), self.seconds.iter().sum())
+    }
+
+    /// Returns true if the batch can go on after a gap. Under a standing queue a batch is long, and would never end if
+    /// each gap began it anew. The requests in a queue of `n` have waited for `n² / 2` service times. The batch has the
+    /// waits of those before the gap and the latencies of those after it, so like queues cancel out.
+    fn outlasts_gap(&self, queue_before: f64, queue_after: f64) -> bool {
+        (queue_before.powi(2) - queue_after.powi(2)).abs() / 2.0 <= GAP_ERROR * self.totals().0
     }
 
     /// Returns true if the batch can end. The queue must be nearly empty, so that every wait in the batch belongs to a
