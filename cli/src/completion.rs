@@ -19,7 +19,7 @@ pub fn script(shell: Shell, mut command: Command) -> Result<()> {
 pub fn candidates(words: &[String], mut root: Command) -> Result<()> {
     root.build();
     let (typed, before) = words.split_last().map_or(("", words), |(typed, before)| (typed, before));
-    let command = before.iter().find_map(|word| root.find_subcommand(word)).unwrap_or(&root);
+    let command = before.iter().fold(&root, |command, word| command.find_subcommand(word).unwrap_or(command));
     let commands = command.get_subcommands().filter(|it| !it.is_hide_set()).map(|it| it.get_name().to_owned());
     let flags = command
         .get_arguments()

@@ -20,6 +20,7 @@ use crate::{
 
 const CONCURRENT_SCRAPES: usize = 16;
 const LONGEST_BAR: usize = 32;
+const LEGEND: &str = "Cores: # kept for training and other pods, o lent to services, . on offer to offline work\n";
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(Args)]
@@ -170,9 +171,10 @@ impl fmt::Display for View {
                 let pod = pod.map_or("-".into(), |pod| pod.to_string());
                 [node.name.clone(), uuid, product, clock, wanted, watts, reason, pod]
             });
+        let legend = if self.nodes.iter().any(|node| node.cores.is_some()) { LEGEND } else { "" };
         let mut parts = vec![
-            table(["NODE", "MODE", "TRAINING #", "ONLINE o", "OFFLINE .", "CORES", "REASON"], cores),
-            table(["NODE", "GPU", "PRODUCT", "MHZ", "WANTED", "WATTS", "REASON", "POD"], gpus),
+            table(["NODE", "MODE", "TRAINING", "ONLINE", "OFFLINE", "CORES", "LENDING"], cores) + legend,
+            table(["NODE", "GPU", "PRODUCT", "MHZ", "WANTED MHZ", "WATTS", "STATE", "POD"], gpus),
             self.warnings.iter().take(5).map(|warning| format!("warning: {warning}\n")).collect(),
         ];
         parts.retain(|part| !part.is_empty());
@@ -199,6 +201,6 @@ mod tests {
         let text = View { nodes: vec![Node::new(&plan, page)], warnings: Vec::new() }.to_string();
         let rows: Vec<_> = text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
         assert_eq!(rows[1], "n Enforce 1 1 2 #o..");
-        assert_eq!(rows[4..], ["n GPU-a A100 810 - 91 Governed -", "n GPU-b A100 - - - GpuLost -"]);
+        assert_eq!(rows[5..], ["n GPU-a A100 810 - 91 Governed -", "n GPU-b A100 - - - GpuLost -"]);
     }
 }
