@@ -5,6 +5,7 @@ pub mod chaos;
 pub mod client;
 pub mod cluster;
 pub mod driver;
+pub mod guide;
 pub mod lender;
 pub mod lending;
 pub mod node;

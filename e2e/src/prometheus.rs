@@ -94,7 +94,9 @@ fn scrape_job(monitor: &Value, endpoint: &Value) -> Result<Value> {
     // A Service's slices have its labels.
     let slices = cluster::get(&format!("endpointslices {scope} --selector {}", selector.join(",")))?;
     let targets: Vec<_> = list(&slices["items"]).iter().flat_map(|slice| targets(slice, port)).collect();
-    ensure!(!targets.is_empty(), "{} selects nothing with a port {port}", monitor["metadata"]["name"]);
+    // A cluster may have no router yet.
+    let may_be_empty = spec["namespaceSelector"]["any"] == true;
+    ensure!(may_be_empty || !targets.is_empty(), "{} selects nothing with a port {port}", monitor["metadata"]["name"]);
     let rules = |name: &str| -> Result<Value> {
         let rules = json!(list(&endpoint[name])).to_string();
         Ok(rules.replace("sourceLabels", "source_labels").replace("targetLabel", "target_label").parse()?)

@@ -17,7 +17,8 @@ fn check_all(namespace: Namespace, repository: &Path) -> Result<()> {
     )?;
     namespace.kubectl("apply --dry-run=server --recursive --filename examples/")?;
     let mut manifests = 0;
-    for entry in repository.read_dir()?.chain(repository.join("docs").read_dir()?) {
+    let [top, docs, guides] = ["", "docs", "docs/guides"].map(|folder| repository.join(folder).read_dir());
+    for entry in top?.chain(docs?).chain(guides?) {
         let path = entry?.path();
         if path.extension().is_none_or(|extension| extension != "md") {
             continue;
