@@ -396,6 +396,269 @@ spec:
                     description: matchLabels is a map of {key,value} pairs. A single {key,value} in the matchLabels map is equivalent to an element of matchExpressions, whose key field is "key", the operator is "In", and the values array contains only "value". The requirements are ANDed.
                     type: object
                 type: object
+              powerBudget:
+                description: Limits in watts, which all draw counts against, and to which only inference yields.
+                nullable: true
+                properties:
+                  groups:
+                    description: Limits for groups of nodes, such as racks. A node may be in several.
+                    items:
+                      properties:
+                        name:
+                          description: Its name in the status and in metrics.
+                          maxLength: 63
+                          minLength: 1
+                          type: string
+                        nodeSelector:
+                          description: Its nodes.
+                          properties:
+                            matchExpressions:
+                              description: matchExpressions is a list of label selector requirements. The requirements are ANDed.
+                              items:
+                                description: A label selector requirement is a selector that contains values, a key, and an operator that relates the key and values.
+                                properties:
+                                  key:
+                                    description: key is the label key that the selector applies to.
+                                    type: string
+                                  operator:
+                                    description: operator represents a key's relationship to a set of values. Valid operators are In, NotIn, Exists and DoesNotExist.
+                                    type: string
+                                  values:
+                                    description: values is an array of string values. If the operator is In or NotIn, the values array must be non-empty. If the operator is Exists or DoesNotExist, the values array must be empty. This array is replaced during a strategic merge patch.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                            matchLabels:
+                              additionalProperties:
+                                type: string
+                              description: matchLabels is a map of {key,value} pairs. A single {key,value} in the matchLabels map is equivalent to an element of matchExpressions, whose key field is "key", the operator is "In", and the values array contains only "value". The requirements are ANDed.
+                              type: object
+                          type: object
+                        schedule:
+                          description: Other limits for them, by the time of day.
+                          items:
+                            properties:
+                              from:
+                                description: When it begins each day, such as 17:00.
+                                pattern: ^(([01]?[0-9]|2[0-3]):[0-5][0-9]|24:00)$
+                                type: string
+                              until:
+                                description: When it ends. A time that is not after from is on the next day.
+                                pattern: ^(([01]?[0-9]|2[0-3]):[0-5][0-9]|24:00)$
+                                type: string
+                              watts:
+                                description: The limit meanwhile. Where windows overlap, the lowest holds.
+                                format: uint32
+                                minimum: 1.0
+                                type: integer
+                            required:
+                            - from
+                            - until
+                            - watts
+                            type: object
+                          maxItems: 48
+                          type: array
+                        watts:
+                          description: The most that they may draw together, outside the schedule's windows. By default, there is no limit.
+                          format: uint32
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                      required:
+                      - name
+                      - nodeSelector
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set watts or schedule
+                        rule: has(self.watts) || has(self.schedule)
+                      - message: the name cluster is that of the limit for all nodes
+                        rule: self.name != 'cluster'
+                    maxItems: 128
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                  mode:
+                    default: Enforce
+                    description: In Observe, the status says who would be held back, and nobody is. GleanerConfig's own mode can only make it more cautious.
+                    enum:
+                    - Disabled
+                    - Observe
+                    - Enforce
+                    type: string
+                  schedule:
+                    description: Other limits for all nodes together, by the time of day.
+                    items:
+                      properties:
+                        from:
+                          description: When it begins each day, such as 17:00.
+                          pattern: ^(([01]?[0-9]|2[0-3]):[0-5][0-9]|24:00)$
+                          type: string
+                        until:
+                          description: When it ends. A time that is not after from is on the next day.
+                          pattern: ^(([01]?[0-9]|2[0-3]):[0-5][0-9]|24:00)$
+                          type: string
+                        watts:
+                          description: The limit meanwhile. Where windows overlap, the lowest holds.
+                          format: uint32
+                          minimum: 1.0
+                          type: integer
+                      required:
+                      - from
+                      - until
+                      - watts
+                      type: object
+                    maxItems: 48
+                    type: array
+                  timeZone:
+                    default: UTC
+                    description: The time zone of every schedule, such as Europe/Paris.
+                    maxLength: 64
+                    minLength: 1
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be the name of a time zone, such as Europe/Paris
+                      rule: self != 'Local' && !self.contains(':') && timestamp('2030-01-01T00:00:00Z').getHours(self) >= 0
+                  watts:
+                    description: The most that all nodes together may draw, outside the schedule's windows. By default, there is no limit.
+                    format: uint32
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                type: object
+                x-kubernetes-validations:
+                - message: set watts, schedule or groups
+                  rule: has(self.watts) || has(self.schedule) || has(self.groups)
+            type: object
+          status:
+            description: What the operator reports on the cluster as a whole.
+            nullable: true
+            properties:
+              conditions:
+                description: WithinPowerBudget and PowerMeasured, while there is a budget.
+                items:
+                  description: Condition contains details for one aspect of the current state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: lastTransitionTime is the last time the condition transitioned from one status to another. This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: message is a human readable message indicating details about the transition. This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: observedGeneration represents the .metadata.generation that the condition was set based upon. For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date with respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: reason contains a programmatic identifier indicating the reason for the condition's last transition. Producers of specific condition types may define expected values and meanings for this field, and whether the values are considered a guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              heldBack:
+                description: The inference that yields to those limits, or in Observe, that would.
+                items:
+                  properties:
+                    clocksCapped:
+                      description: Its GPUs run at no more than two thirds of their top clock.
+                      type: boolean
+                    kind:
+                      default: ''
+                      description: OnlineInference, OfflineInference, or Pod for a borrower of your own.
+                      type: string
+                    limit:
+                      default: ''
+                      description: The limit that it yields to.
+                      type: string
+                    name:
+                      default: ''
+                      description: Its name.
+                      type: string
+                    namespace:
+                      default: ''
+                      description: Its namespace.
+                      type: string
+                    pods:
+                      default: 0
+                      description: The replicas that it lacks, or its workers that are paused or cannot start.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    requestsPerSecond:
+                      description: About how many requests a second its GPU replicas cannot take. Absent if they can take them all, or that is not known.
+                      format: double
+                      nullable: true
+                      type: number
+                  type: object
+                type: array
+              offlinePausedOn:
+                description: The nodes on which there is no power for offline work.
+                items:
+                  type: string
+                type: array
+              powerLimits:
+                description: The draw under each limit of spec.powerBudget.
+                items:
+                  properties:
+                    drawnWatts:
+                      default: 0
+                      description: 'What those nodes draw: measuredWatts, and what is assumed for hosts, lent cores and unmeasured GPUs.'
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    fixedWatts:
+                      default: 0
+                      description: 'The part that never yields, at its highest in the last minute: training, other pods, idle GPUs and hosts.'
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    measuredWatts:
+                      default: 0
+                      description: The part of that which their GPUs report.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    name:
+                      default: ''
+                      description: A group's name, or cluster.
+                      type: string
+                    nodes:
+                      default: 0
+                      description: The nodes that count against it.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    unmeasuredGpus:
+                      default: 0
+                      description: GPUs from which there is no reading.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    watts:
+                      description: The limit now. Absent if there is none at this time of day.
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                  type: object
+                type: array
             type: object
         required:
         - spec
@@ -406,3 +669,5 @@ spec:
           rule: self.metadata.name == 'default'
     served: true
     storage: true
+    subresources:
+      status: {}

@@ -4,7 +4,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{EnergySettings, Mode, NodePower, Percent, Progress, Span, quantity_value};
+use crate::{EnergySettings, GleanerConfigStatus, Mode, NodePower, Percent, PowerBudget, Progress, Span, quantity_value};
 
 /// Cluster-wide settings. Without this object, every default applies.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -12,6 +12,7 @@ use crate::{EnergySettings, Mode, NodePower, Percent, Progress, Span, quantity_v
     group = "gleaner.dev",
     version = "v1alpha1",
     kind = "GleanerConfig",
+    status = "GleanerConfigStatus",
     shortname = "gcfg",
     category = "gleaner",
     doc = "Cluster-wide settings. Without this object, every default applies.",
@@ -39,6 +40,9 @@ pub struct GleanerConfigSpec {
     /// Powering idle nodes off, over Redfish. Without it, empty nodes are left to the cluster's autoscaler.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node_power: Option<NodePower>,
+    /// Limits in watts, which all draw counts against, and to which only inference yields.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub power_budget: Option<PowerBudget>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
