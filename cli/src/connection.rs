@@ -58,6 +58,17 @@ fn parse_timeout(text: &str) -> Result<Duration, humantime::DurationError> {
 
 impl Connection {
     pub async fn client(&self) -> Result<Client> {
+        Ok(self.config().await?.try_into()?)
+    }
+
+    /// Returns a client that waits for ever, since a log may be silent for any time.
+    pub async fn client_for_streams(&self) -> Result<Client> {
+        let mut config = self.config().await?;
+        config.read_timeout = None;
+        Ok(config.try_into()?)
+    }
+
+    async fn config(&self) -> Result<Config> {
         let mut config = match (self.stored_config().await, &self.server) {
             (Err(_), Some(server)) if self.kubeconfig.is_none() && self.context.is_none() => {
                 Config::new(server.clone())
@@ -83,7 +94,7 @@ impl Connection {
         config.read_timeout = self.timeout();
         // kube's retries would keep a person waiting for minutes on an agent that is down.
         config.default_retry = false;
-        Ok(config.try_into()?)
+        Ok(config)
     }
 
     pub fn timeout(&self) -> Option<Duration> {

@@ -4,12 +4,14 @@ mod completion;
 mod connection;
 mod doctor;
 mod explain;
+mod logs;
 mod objects;
 mod output;
 mod page;
 mod profile;
 mod report;
 pub mod simulate;
+mod subject;
 mod top;
 
 use std::process::ExitCode;
@@ -36,6 +38,8 @@ enum Command {
     Top(top::Options),
     /// Tell why an object has its cores, replicas and GPUs, or why it waits
     Explain(explain::Options),
+    /// Print the logs of a service's, a batch job's or a training job's pods
+    Logs(logs::Options),
     /// Sum up cores lent, slowdown and energy over a period, and what they were worth
     Report(report::Options),
     /// Measure a GPU service's speed and power at each clock, and leave a ModelProfile
@@ -63,6 +67,7 @@ async fn dispatch(Options { command, connection }: &Options) -> Result<()> {
         Command::Doctor(options) => doctor::run(options, connection).await,
         Command::Top(options) => top::run(options, connection).await,
         Command::Explain(options) => explain::run(options, connection).await,
+        Command::Logs(options) => logs::run(options, connection).await,
         Command::Report(options) => report::run(options, connection).await,
         Command::Profile(options) => profile::run(options, connection).await,
         Command::Simulate(options) => simulate::run(options),

@@ -4,9 +4,9 @@ mod guard;
 mod power;
 mod reasons;
 
-use std::{fmt, str::FromStr};
+use std::fmt;
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use clap::Args;
 use gleaner_crds::{GleanerConfig, NodePlan, OfflineInference, OnlineInference, TrainingJob, names};
 use k8s_openapi::{
@@ -14,7 +14,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::Condition,
     jiff::Timestamp,
 };
-use kube::{Api, Client, api::ListParams};
+use kube::{Api, Client, ResourceExt, api::ListParams};
 use serde::Serialize;
 
 use self::reasons::Related;
@@ -22,41 +22,17 @@ use crate::{
     connection::Connection,
     objects::{self, Kind, in_words},
     output::{Format, table},
+    subject::{self, Reference, Subject},
 };
 
 const MOST_EVENTS: usize = 8;
 
 #[derive(Args)]
 pub struct Options {
-    /// A trainingjob, onlineinference, offlineinference or node, such as gon/minilm
-    #[arg(value_name = "KIND/NAME", num_args = 1..=2, required = true)]
-    object: Vec<String>,
+    #[command(flatten)]
+    object: Reference,
     #[arg(short, long, value_enum, default_value_t)]
     output: Format,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Subject {
-    Training,
-    Online,
-    Offline,
-    Node,
-}
-
-impl FromStr for Subject {
-    type Err = anyhow::Error;
-
-    fn from_str(kind: &str) -> Result<Self> {
-        Ok(match kind.to_lowercase().trim_end_matches(".gleaner.dev").trim_end_matches('s') {
-            "trainingjob" | "gtj" => Self::Training,
-            "onlineinference" | "gon" => Self::Online,
-            "offlineinference" | "goff" => Self::Offline,
-            "node" | "no" | "nodeplan" | "gnp" => Self::Node,
-            _ => bail!(
-                "cannot explain a {kind:?}; the kinds are trainingjob, onlineinference, offlineinference and node"
-            ),
-        })
-    }
 }
 
 #[derive(Default, Serialize)]
@@ -85,14 +61,14 @@ struct Happening {
 }
 
 pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
-    let object = options.object.join("/");
-    let (kind, name) = object.split_once('/').context("name an object as KIND/NAME, such as gon/minilm")?;
-    let subject = kind.parse()?;
-    let is_name = !name.is_empty() && name.bytes().all(|it| it.is_ascii_alphanumeric() || b"-.".contains(&it));
-    anyhow::ensure!(is_name, "{name:?} is not an object's name");
+    let (subject, name) = options.object.parse()?;
+    let name = name.as_str();
     let client = connection.client().await?;
     let explanation = match subject {
-        Subject::Training => explain(&client, own::<TrainingJob>(&client), name, reasons::of_training).await?,
+        Subject::Training => {
+            let name = subject::training_job(&client, name).await?.name_any();
+            explain(&client, own::<TrainingJob>(&client), &name, reasons::of_training).await?
+        }
         Subject::Online => explain(&client, own::<OnlineInference>(&client), name, reasons::of_service).await?,
         Subject::Offline => explain(&client, own::<OfflineInference>(&client), name, reasons::of_batch).await?,
         Subject::Node => explain(&client, Api::<Node>::all(client.clone()), name, reasons::of_node).await?,
