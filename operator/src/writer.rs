@@ -177,12 +177,21 @@ impl Writer {
 
     /// Sets one of the pod's labels, or removes it if `value` is `None`.
     pub async fn label(&self, pod: &Pod, key: &str, value: Option<&str>) -> Result {
-        let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid(), "labels": {key: value}}}));
+        self.mark(pod, "labels", key, value).await
+    }
+
+    /// Sets one of the pod's annotations, or removes it if `value` is `None`.
+    pub async fn annotate(&self, pod: &Pod, key: &str, value: Option<&str>) -> Result {
+        self.mark(pod, "annotations", key, value).await
+    }
+
+    async fn mark(&self, pod: &Pod, field: &str, key: &str, value: Option<&str>) -> Result {
+        let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid(), field: {key: value}}}));
         let write = async {
             let params = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
             unless_gone(self.api(pod).patch(&pod.name_any(), &params, &patch).await.map(|it| self.note(it)))
         };
-        self.with_backoff(format!("label {}", pod.uid().unwrap_or_default()), write).await
+        self.with_backoff(format!("{field} {}", pod.uid().unwrap_or_default()), write).await
     }
 
     pub async fn delete<K: Namespaced>(&self, object: &K) -> Result {

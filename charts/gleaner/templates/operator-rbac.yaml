@@ -47,7 +47,7 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, resourceslices, resourceclaims, resourceclaimtemplates]
     verbs: [list, watch]
-  # Cordoning the nodes of GleanerConfig's nodePower, and noting their phase.
+  # Tainting the nodes of GleanerConfig's nodePower, and noting their phase.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [patch]
@@ -55,7 +55,7 @@ rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, patch]
-  # Finding trainers and borrowers, running replicas, and labelling the active ones.
+  # Finding trainers and borrowers, running replicas, and marking those that are active or may move.
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch, create, patch, delete]
@@ -75,11 +75,15 @@ rules:
   - apiGroups: [apps]
     resources: [deployments]
     verbs: [get, list, watch, create, patch, delete]
+  # Their disruption budget.
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, patch, delete]
   # Letting them read their own list of replicas, and nothing else.
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
     verbs: [get, list, watch, create, patch, delete]
-  # Those lists, and the descriptions of the pods with which `gleaner fetch` reads results.
+  # Those lists, the descriptions of the pods with which `gleaner fetch` reads results, and the BMCs of nodes that are off.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, watch, create, patch, delete]

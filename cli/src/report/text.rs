@@ -89,7 +89,8 @@ impl Report {
             money.map(|money| format!(", {before} {}{after}", self.money(money))).unwrap_or_default()
         };
         let sentences = [
-            some(cluster.surplus_core_hours).map(|hours| format!("The cluster's training left {hours:.2} core-hours on offer.")),
+            some(cluster.surplus_core_hours)
+                .map(|hours| format!("The cluster's training left {hours:.2} core-hours on offer.")),
             some(total.used_core_hours).map(|hours| {
                 format!("Inference used {hours:.2} lent core-hours{}.", worth("worth", total.used_cores_worth, ""))
             }),

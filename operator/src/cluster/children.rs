@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{ConfigMap, Service, ServiceAccount},
+    policy::v1::PodDisruptionBudget,
     rbac::v1::{Role, RoleBinding},
 };
 use kube::{
@@ -41,6 +42,7 @@ impl Children {
         let kinds = [
             ApiResource::erase::<ConfigMap>(&()),
             ApiResource::erase::<Deployment>(&()),
+            ApiResource::erase::<PodDisruptionBudget>(&()),
             ApiResource::erase::<Role>(&()),
             ApiResource::erase::<RoleBinding>(&()),
             ApiResource::erase::<Service>(&()),

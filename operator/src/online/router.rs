@@ -11,6 +11,7 @@ use k8s_openapi::{
             ConfigMap, ConfigMapVolumeSource, Pod, Service, ServiceAccount, ServicePort, ServiceSpec,
             TopologySpreadConstraint, Volume,
         },
+        policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec},
         rbac::v1::{PolicyRule, Role, RoleBinding, RoleRef, Subject},
     },
     apimachinery::pkg::{apis::meta::v1::ObjectMeta, util::intstr::IntOrString},
@@ -40,6 +41,7 @@ pub(super) struct FrontDoor {
     binding: Desired<RoleBinding>,
     deployment: Desired<Deployment>,
     service: Desired<Service>,
+    budget: Desired<PodDisruptionBudget>,
 }
 
 pub(super) async fn reconcile(
@@ -62,6 +64,7 @@ pub(super) async fn reconcile(
         binding: Desired::new(role_binding(context, &metadata)),
         deployment: Desired::new(deployment(context, &metadata, &rules)),
         service: Desired::new(service(context)),
+        budget: Desired::new(disruption_budget(context, &metadata)),
         generation,
         rules,
     });
@@ -71,7 +74,8 @@ pub(super) async fn reconcile(
     sync(writer, is_wanted, &door.role).await?;
     sync(writer, is_wanted, &door.binding).await?;
     sync(writer, is_wanted, &door.deployment).await?;
-    sync(writer, is_wanted, &door.service).await
+    sync(writer, is_wanted, &door.service).await?;
+    sync(writer, is_wanted, &door.budget).await
 }
 
 fn name(context: &Context) -> String {
@@ -182,6 +186,17 @@ pub(super) fn deployment(context: &Context, metadata: &ObjectMeta, rules: &Rules
         ..DeploymentSpec::default()
     };
     Deployment { metadata, spec: Some(spec), status: None }
+}
+
+/// Lets routers be evicted one at a time. It never holds a node for good, even for a sole router or one that is broken.
+fn disruption_budget(context: &Context, metadata: &ObjectMeta) -> PodDisruptionBudget {
+    let spec = PodDisruptionBudgetSpec {
+        selector: Some(context.router_selector()),
+        max_unavailable: Some(IntOrString::Int(1)),
+        min_available: None,
+        unhealthy_pod_eviction_policy: Some("AlwaysAllow".into()),
+    };
+    PodDisruptionBudget { metadata: metadata.clone(), spec: Some(spec), status: None }
 }
 
 /// Returns the routers' Service. The chart's ServiceMonitor selects it by its labels and its `metrics` port.

@@ -115,6 +115,12 @@ fn lending(snapshot: &Snapshot, job: &TrainingJob) -> ConditionUpdate {
         (Err(error), ..) => not("InvalidSelector", &error.to_string()),
         (_, Mode::Disabled, _) => not("Disabled", "the mode is Disabled, here or in GleanerConfig"),
         _ if lending.is_empty() => not("NoPods", "no pod of this job is on a node"),
+        _ if lending
+            .iter()
+            .all(|pod| snapshot.node_of(pod).is_some_and(|it| snapshot.mode_on(it) == Mode::Disabled)) =>
+        {
+            not("Disabled", "this job's nodes are outside GleanerConfig's nodeSelector")
+        }
         _ if warm.is_empty() => not("WarmingUp", &format!("no pod has run for {}", job.spec.warmup)),
         (_, Mode::Observe, _) => not("Observing", "each NodePlan shows what would be lent"),
         (.., None) => not("NoAgent", "no cores agent reports from this job's nodes"),

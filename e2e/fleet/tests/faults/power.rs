@@ -148,17 +148,17 @@ fn a_hung_bmc_delays_only_its_own_node() -> Result<()> {
         set_secret("bmc", PASSWORD, &certificate)?;
         list(&entries, 0)?;
         let _operator = operator(Faults::default())?;
-        until("the sound node is shut down", PAUSE, || {
-            ensure!(mock.system("sound").is_off);
+        let record = |name: &str| anyhow::Ok(record_of(&cluster::get(&format!("node {name}"))?));
+        until("the sound node is drained", PAUSE, || {
+            ensure!(!record("sound")?.is_null());
             Ok(())
         })?;
-        for name in &names[..20] {
-            let record = record_of(&cluster::get(&format!("node {name}"))?);
-            // Had the sound node waited for any of them, that call would have timed out and left an error.
-            assert_eq!(mock.system(name).requests, 1, "{name}");
-            ensure!(*name != names[0] || record.is_null(), "{record}");
-        }
-        Ok(())
+        // Had the sound node waited for the first, that call would have timed out and left an error.
+        assert_eq!(record("hung-0")?, Value::Null);
+        until("it is shut down, while every other BMC has been called and hangs", PAUSE, || {
+            ensure!(mock.system("sound").is_off && mock.systems().values().all(|system| system.requests > 0));
+            Ok(())
+        })
     })
 }
 
