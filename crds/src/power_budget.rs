@@ -24,7 +24,7 @@ pub struct PowerBudget {
     pub mode: Mode,
     /// The most that all nodes together may draw, outside the schedule's windows. By default, there is no limit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(range(min = 1))]
+    #[schemars(range(min = 1, max = 2_000_000_000))]
     pub watts: Option<u32>,
     /// Other limits for all nodes together, by the time of day.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -55,7 +55,7 @@ pub struct PowerGroup {
     pub node_selector: LabelSelector,
     /// The most that they may draw together, outside the schedule's windows. By default, there is no limit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(range(min = 1))]
+    #[schemars(range(min = 1, max = 2_000_000_000))]
     pub watts: Option<u32>,
     /// Other limits for them, by the time of day.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -72,7 +72,7 @@ pub struct PowerWindow {
     #[schemars(with = "String", pattern(TimeOfDay::PATTERN))]
     pub until: TimeOfDay,
     /// The limit meanwhile. Where windows overlap, the lowest holds.
-    #[schemars(range(min = 1))]
+    #[schemars(range(min = 1, max = 2_000_000_000))]
     pub watts: u32,
 }
 
