@@ -11,19 +11,13 @@ use super::{Engine, cores, instance, state::State};
 use crate::{
     model::Model,
     runtime::Session,
-    serving::{
-        costs::Costs,
-        threads::{self, Goal},
-    },
+    serving::{costs::Costs, threads},
 };
 
 const PERIOD: Duration = Duration::from_millis(40);
 const METRICS_PERIOD: Duration = Duration::from_secs(1);
 /// A new count of threads is measured for this long before it may change again.
 const TRIAL: Duration = Duration::from_secs(3);
-/// Offline work tries other thread counts only after this long. A trial costs the loading of two sessions, which only a
-/// long job earns back.
-const EXPLORE_AFTER: Duration = Duration::from_secs(120);
 /// What was measured at higher counts of threads is forgotten after this long, so that they are tried again.
 const FORGET_AFTER: Duration = Duration::from_secs(1800);
 const PROFILE_BUDGET: Duration = Duration::from_millis(500);
@@ -131,6 +125,8 @@ impl Tuner {
 
     fn wanted_threads(&mut self, state: &mut State) -> usize {
         let present = state.session.threads;
+        // Offline, one thread an instance does the most, and a trial of more would hold a second copy of the weights.
+        let Some(target) = self.engine.target else { return present };
         let is_on_trial = self.last_switch.elapsed() < TRIAL && present <= state.cores;
         let is_fixed = self.engine.overrides.threads.is_some() || !self.engine.model.has_room_for_session();
         if is_fixed || self.building.is_some() || is_on_trial {
@@ -140,12 +136,8 @@ impl Tuner {
             state.costs.retain(|threads, _| *threads <= present);
             self.last_switch = Instant::now();
         }
-        let (goal, share, time): (_, _, fn(&Costs, usize) -> _) = match self.engine.target {
-            Some(target) => (Goal::Latency(target), 0.95, Costs::alone),
-            None => (Goal::Throughput { may_explore: self.engine.now() > EXPLORE_AFTER }, 0.5, Costs::batched),
-        };
-        let Some(length) = state.recent_length(share) else { return present.min(state.cores) };
+        let Some(length) = state.recent_length(0.95) else { return present.min(state.cores) };
         let cores = state.cores / self.engine.overrides.instances.map_or(1, usize::from);
-        threads::choose(cores, goal, |threads| time(state.costs.get(&threads)?, length))
+        threads::choose(cores, target, |threads| state.costs.get(&threads)?.alone(length))
     }
 }

@@ -88,15 +88,6 @@ impl Costs {
         Duration::try_from_secs_f64(cell.seconds_per_unit * self.drift * length.max(1) as f64).ok()
     }
 
-    /// Returns one item's share of the time of the best batch.
-    pub fn batched(&self, length: usize) -> Option<Duration> {
-        let known = self.nearest(length)?.iter().filter(|cell| cell.samples > 0);
-        Duration::try_from_secs_f64(
-            known.map(|cell| cell.seconds_per_unit).reduce(f64::min)? * self.drift * length.max(1) as f64,
-        )
-        .ok()
-    }
-
     /// Returns the cheapest batch size so far, and now and then one next to it.
     pub fn advise(&self, length: usize) -> Advice {
         let class = length_class(length);
@@ -171,9 +162,9 @@ mod tests {
     fn a_noisy_neighbour_does_not_change_the_best_size() {
         let mut costs = Costs::default();
         settle(&mut costs, 64, machine);
-        let calm = costs.batched(64).unwrap();
+        let calm = costs.alone(64).unwrap();
         assert_eq!(settle(&mut costs, 64, |units| 2 * machine(units)), 4);
-        assert!((costs.batched(64).unwrap().div_duration_f64(calm) - 2.0).abs() < 0.1);
+        assert!((costs.alone(64).unwrap().div_duration_f64(calm) - 2.0).abs() < 0.1);
     }
 
     #[test]
