@@ -7,6 +7,11 @@ use super::costs::Advice;
 /// A request is planned to use this share of the target. The rest absorbs bad estimates and the time
 /// that the answer takes to travel.
 const PLANNED_SHARE: f64 = 0.8;
+/// However short a request is, room must be left for this share of the target. Under overload, short requests would
+/// otherwise take all the room as it came free, and long ones would never be served.
+const LEAST_SHARE: f64 = 0.15;
+/// A request is due at this share of its time, so that batches which jump the queue leave time for its answer to travel.
+const DUE_SHARE: f64 = 0.9;
 /// A request too large for the target gets this multiple of its own running time instead.
 const BULK_ALLOWANCE: f64 = 3.0;
 
@@ -80,12 +85,12 @@ impl<T> Queue<T> {
         // Refusing what not even an idle server could do in time would refuse it for ever.
         let (allowed, planned) =
             if own > planned { [own.mul_f64(BULK_ALLOWANCE).max(target); 2].into() } else { (target, planned) };
-        let deadline = arrived + allowed;
+        let deadline = arrived + allowed.mul_f64(DUE_SHARE);
 
         let ahead = self.0.iter().take_while(|entry| entry.deadline <= Some(deadline));
         let start = outlook.finish(ahead.map(|entry| entry.cost).sum());
         let is_idle = self.is_empty() && outlook.running.is_zero();
-        if is_idle || start + own <= arrived + planned {
+        if is_idle || start + own.max(target.mul_f64(LEAST_SHARE)) <= arrived + planned {
             Ok(deadline)
         } else {
             Err(Refusal { retry_after: start - outlook.now })
@@ -193,12 +198,18 @@ mod tests {
 
     #[test]
     fn a_request_is_refused_if_the_queue_would_make_it_late() {
-        let queue = queue(&[50, 20], Some(100));
+        let queue = queue(&[50, 12], Some(90));
         let admit = |outlook: Outlook, cost| queue.admit(&outlook, ms(0), ms(100), &[ms(cost)]);
-        assert_eq!(admit(IDLE, 5), Ok(ms(100)));
-        assert_eq!(admit(IDLE, 20), Err(Refusal { retry_after: ms(70) }));
+        assert_eq!(admit(IDLE, 5), Ok(ms(90)));
+        assert_eq!(admit(IDLE, 20), Err(Refusal { retry_after: ms(62) }));
         assert!(admit(Outlook { instances: 2, ..IDLE }, 20).is_ok());
         assert!(admit(Outlook { pace: 2.0, ..IDLE }, 5).is_err());
+    }
+
+    #[test]
+    fn short_requests_do_not_take_the_room_that_longer_ones_need() {
+        let admits = |ahead, cost| queue(&[ahead], Some(90)).admit(&IDLE, ms(0), ms(100), &[ms(cost)]).is_ok();
+        assert_eq!([admits(64, 1), admits(64, 15), admits(66, 1), admits(66, 15)], [true, true, false, false]);
     }
 
     #[test]
