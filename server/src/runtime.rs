@@ -48,6 +48,8 @@ impl Runtime {
             .with_intra_op_spinning(false)?
             // A pattern is kept for every shape, and batches come in hundreds of shapes.
             .with_memory_pattern(false)?
+            // Without VNNI, the quickest int8 product saturates at 16 bits, and would give other results.
+            .with_precise_qmm()?
             .with_log_level(LogLevel::Fatal)?
             .commit_from_file(path)?;
         Ok(Session { session, threads })

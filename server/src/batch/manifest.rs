@@ -6,7 +6,10 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::Options;
-use crate::{model::hex, storage::Entry};
+use crate::{
+    model::{Precision, hex},
+    storage::Entry,
+};
 
 /// The format version covers the manifest, the names of the other files, and the rule by which chunks are cut.
 const VERSION: u32 = 2;
@@ -30,6 +33,9 @@ pub struct Manifest {
     model_sha256: String,
     input_sha256: String,
     task: String,
+    /// The model's digest covers the precision too. It is here so that a refusal can name it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    int8: bool,
     max_length: Option<u32>,
     column: String,
     query_column: String,
@@ -48,6 +54,7 @@ impl Manifest {
             model_sha256,
             input_sha256,
             task: options.model.task.to_string(),
+            int8: options.model.precision == Precision::Int8,
             max_length: options.model.max_length,
             column: options.column.clone(),
             query_column: options.query_column.clone(),
@@ -83,6 +90,7 @@ impl Manifest {
 
     /// Fails, naming the difference, unless this job can resume from the stored one.
     pub fn check_against(&self, old: &Self) -> Result<()> {
+        ensure!(self.int8 == old.int8, "it was made with --precision {}", if old.int8 { "int8" } else { "fp32" });
         let or_settings = match old.is_version_1() {
             true => {
                 "or an earlier release wrote it, which ignored some of this model's settings and so gave wrong results"

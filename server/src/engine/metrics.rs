@@ -4,6 +4,7 @@ use gleaner_telemetry::Component;
 use prometheus::{Counter, Gauge, GaugeVec};
 
 use super::EngineReport;
+use crate::model::Model;
 
 pub(super) struct Metrics {
     items: Counter,
@@ -17,9 +18,15 @@ pub(super) struct Metrics {
 }
 
 impl Metrics {
-    pub fn new(component: &Component) -> Self {
+    pub fn new(component: &Component, model: &Model) -> Self {
         let counter = |name, help| component.plain_counter(name, help);
         let gauge = |name, help| component.plain_gauge(name, help);
+        if let Some(quantised) = &model.quantised {
+            gauge("gleaner_server_int8_agreement", "How closely int8 followed fp32 on the samples, up to 1.")
+                .set(quantised.agreement);
+            gauge("gleaner_server_int8_speedup", "How many times as fast as fp32 int8 ran the samples.")
+                .set(quantised.speedup);
+        }
         Self {
             items: counter(
                 "gleaner_server_items_total",

@@ -109,7 +109,7 @@ impl Engine {
             state.adopt_costs(tuner::profile(&model, &state.session));
         }
         let state = Mutex::new(state);
-        let metrics = Metrics::new(component);
+        let metrics = Metrics::new(component, &model);
         let engine =
             Arc::new(Self { model, target, overrides, state, wake: Condvar::new(), epoch: Instant::now(), metrics });
         tuner::start(&engine)?;

@@ -3,17 +3,20 @@
 mod footprint;
 mod head;
 mod image;
+mod int8;
+mod onnx;
 mod options;
 mod source;
 mod text;
 
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
-pub use options::{Options, Task};
+pub use options::{Options, Precision, Task};
+use ort::value::DynValue;
 pub use source::hex;
 pub use text::TextOptions;
 
-use self::{head::Head, image::ImageEncoder, source::Source, text::TextEncoder};
+use self::{head::Head, image::ImageEncoder, int8::Quantised, source::Source, text::TextEncoder};
 use crate::{
     failure::{Failure, Result},
     memory::Memory,
@@ -75,6 +78,11 @@ pub struct Model {
     /// Each answer has this many values, unless the model takes raw tensors.
     pub width: usize,
     pub memory: Memory,
+    /// This is set if the model was quantised as it loaded.
+    pub quantised: Option<Quantised>,
+    /// The flag is true if the model was quantised, here or before. Its scales may then span a batch, and even if they
+    /// do not, rounding magnifies the last bits that padding changes.
+    rounds_activations: bool,
     /// A model that takes raw tensors has no pipeline.
     pipeline: Option<(Encoder, Head)>,
     runtime: Runtime,
@@ -87,7 +95,8 @@ impl Model {
         options.check()?;
         let runtime = Runtime::load()?;
         let mut source = Source::open(&options.model, options.file.as_deref(), options.access(), &options.cache())?;
-        let session = open(&runtime, &source, threads)?;
+        let rounds_activations = int8::comes_quantised(source.model_path());
+        let mut session = open(&runtime, &source, threads)?;
         let task = options.task;
         let inputs = session.inputs()?;
         let outputs = session.outputs();
@@ -95,9 +104,28 @@ impl Model {
 
         let unfit = format!("{} cannot be used with --task {task}", source.describe_model());
         let pipeline = pipeline(&mut source, options, &inputs, &outputs).context(unfit.clone())?;
-        let mut model = Self { task, inputs, outputs, width: 0, memory: Memory::uncapped(), pipeline, runtime, source };
+        let mut model = Self {
+            task,
+            inputs,
+            outputs,
+            width: 0,
+            memory: Memory::uncapped(),
+            quantised: None,
+            rounds_activations,
+            pipeline,
+            runtime,
+            source,
+        };
         if let Some(sample) = model.sample(1) {
             model.width = model.run(&session, &[&sample]).context(unfit)?[0].values.len();
+        }
+        if options.precision == Precision::Int8 {
+            let unfit = format!("{} cannot be used with --precision int8", model.source.describe_model());
+            let (quantised, its_session) = int8::quantise(&model, session, options).context(unfit)?;
+            session = its_session;
+            model.quantised = Some(quantised);
+            model.rounds_activations = true;
+            model.source.note("precision", int8::SCHEME);
         }
         model.memory = Memory::remaining(options.memory(), task == Task::ImageClassification)?;
         tracing::info!("loaded {}", model.source.describe_model());
@@ -111,7 +139,10 @@ impl Model {
 
     pub fn open_session(&self, threads: usize) -> anyhow::Result<Session> {
         let _reservation = self.memory.is_capped.then(|| self.memory.scratch.reserve(self.loading_bytes()));
-        open(&self.runtime, &self.source, threads)
+        match &self.quantised {
+            Some(quantised) => Ok(self.runtime.open(&quantised.graph.path(), threads)?),
+            None => open(&self.runtime, &self.source, threads),
+        }
     }
 
     /// ONNX Runtime holds the file's weights and its own packed copy while it loads.
@@ -136,7 +167,7 @@ impl Model {
     /// Returns the most items that can run together.
     pub fn max_rows(&self) -> usize {
         let has_free_rows = self.inputs.iter().all(|input| input.shape.first().is_some_and(|rows| *rows < 0));
-        if self.pipeline.is_some() && has_free_rows { usize::MAX } else { 1 }
+        if self.pipeline.is_some() && has_free_rows && !self.rounds_activations { usize::MAX } else { 1 }
     }
 
     /// Returns true if padding leaves an item's result as it is.
@@ -197,16 +228,21 @@ impl Model {
 
     /// Returns one answer for each item, or a failure that any one of them may have caused.
     pub fn run(&self, session: &Session, items: &[&Item]) -> Result<Vec<Answer>> {
-        let Some((encoder, head)) = &self.pipeline else {
+        let Some((_, head)) = &self.pipeline else {
             return items.iter().map(|item| run_tensors(session, item)).collect();
         };
-        let inputs = match encoder {
-            Encoder::Text(encoder) => encoder.batch(items)?,
-            Encoder::Image(encoder) => encoder.batch(items, &self.memory)?,
-        };
-        let output = session.run(&inputs, &[head.output()]).map_err(Failure::internal)?;
+        let output = session.run(&self.encode(items)?, &[head.output()]).map_err(Failure::internal)?;
         let rows = head.finish(&output[0], items)?;
         Ok(rows.into_iter().map(|values| Answer { values, tensors: Vec::new() }).collect())
+    }
+
+    /// Returns the graph's inputs for a batch of texts or images.
+    fn encode(&self, items: &[&Item]) -> Result<Vec<(&str, DynValue)>> {
+        match &self.pipeline {
+            Some((Encoder::Text(encoder), _)) => encoder.batch(items),
+            Some((Encoder::Image(encoder), _)) => encoder.batch(items, &self.memory),
+            None => Err(Failure::bad_input("this model takes only tensors")),
+        }
     }
 }
 

@@ -31,6 +31,14 @@ impl std::fmt::Display for Task {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Precision {
+    /// Run the graph as it is
+    Fp32,
+    /// Quantise a transformer's fp32 graph as it loads, for speed
+    Int8,
+}
+
 #[derive(Args, Clone)]
 #[group(id = "model options")]
 #[command(next_help_heading = "Model")]
@@ -43,6 +51,11 @@ pub struct Options {
     pub(super) file: Option<String>,
     #[arg(long, value_enum, ignore_case = true, default_value = "tensors")]
     pub task: Task,
+    #[arg(long, value_enum, ignore_case = true, default_value = "fp32")]
+    pub precision: Precision,
+    /// With int8, refuse to run if the agreement with fp32 is below this
+    #[arg(long, env = "GLEANER_MIN_AGREEMENT", value_name = "SHARE", default_value_t = 0.99, value_parser = share)]
+    pub(super) min_agreement: f64,
     /// Cut texts to this many tokens [default: the model's own limit]
     #[arg(long, value_parser = clap::value_parser!(u32).range(8..))]
     pub max_length: Option<u32>,
@@ -73,6 +86,10 @@ fn named_prompt(text: &str) -> anyhow::Result<(String, String)> {
     let parts = text.split_once('=').filter(|(name, _)| !name.is_empty());
     let (name, prompt) = parts.context("write it as NAME=TEXT; to choose a prompt, use --prompt-name")?;
     Ok((name.into(), prompt.into()))
+}
+
+fn share(text: &str) -> anyhow::Result<f64> {
+    text.parse().ok().filter(|share| (0.0..=1.0).contains(share)).context("write a number from 0 to 1")
 }
 
 impl Options {
@@ -114,6 +131,10 @@ impl Options {
             ("prompt", !self.prompts.is_empty() && !takes_text),
             ("prompt-name", self.prompt_name.is_some() && !takes_text),
         ];
+        anyhow::ensure!(
+            self.precision == Precision::Fp32 || self.task != Task::Tensors,
+            "--precision int8 does not apply to --task tensors, which has no sample inputs to check its results on"
+        );
         for (flag, is_unused) in unused {
             anyhow::ensure!(!is_unused, "--{flag} does not apply to --task {}", self.task);
         }

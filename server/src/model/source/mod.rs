@@ -89,7 +89,7 @@ impl Source {
         let beside = name.rsplit_once('/').map_or("", |(folder, _)| folder);
         self.search_path.push(beside.into());
         self.add_to_digest(&path)?;
-        let weights = graph::weight_files(&std::fs::read(&path)?);
+        let weights = graph::weight_files(std::fs::read(&path)?);
         self.model_file = (name.into(), path);
         for file in weights.iter().map(|file| format!("{beside}/{file}")) {
             let file = file.trim_start_matches('/');
