@@ -19,48 +19,57 @@ from support.process import SHIPPED_RUNTIME
 
 MINILM_FILE = models.MINILM / "onnx/model.onnx"
 FINALISTS = 2
+# A sweep tries each setting on this many texts.
+SAMPLE = 384
 
 
 class Setting(NamedTuple):
     instances: int
     threads: int
     batch: int
-    by_length: bool = True
 
     def __str__(self) -> str:
         return f"{self.instances} x {self.threads} x {self.batch}"
 
 
+def sessions(model: Path, setting: Setting) -> list[Any]:
+    return [reference.session(model, setting.threads) for _ in range(setting.instances)]
+
+
 def run_python(
-    model: Path, setting: Setting, prepare: Callable[[], Sequence[Any]], work: Callable[..., object]
+    instances: Sequence[Any], size: int, prepare: Callable[[], Sequence[Any]], work: Callable[..., object]
 ) -> float:
-    """Items a second. Loading is not timed, and the results are not written anywhere."""
-    sessions = [reference.session(model, setting.threads) for _ in range(setting.instances)]
+    """Items a second, in batches of this size. The results are not written anywhere."""
     start = time.perf_counter()
     items = prepare()
-    batches = iter([items[at : at + setting.batch] for at in range(0, len(items), setting.batch)])
-    with ThreadPoolExecutor(setting.instances) as pool:
-        list(pool.map(lambda session: [work(session, batch) for batch in batches], sessions))
+    batches = iter([items[at : at + size] for at in range(0, len(items), size)])
+    with ThreadPoolExecutor(len(instances)) as pool:
+        list(pool.map(lambda session: [work(session, batch) for batch in batches], instances))
     return len(items) / (time.perf_counter() - start)
 
 
-def python_texts(texts: Sequence[str], setting: Setting) -> float:
+def embed_texts(instances: Sequence[Any], texts: Sequence[str], size: int) -> float:
     tokenizer = reference.tokenizer(models.MINILM)
+    return run_python(
+        instances, size, lambda: sorted(tokenizer.encode_batch_fast(texts), key=len, reverse=True), reference.embed
+    )
 
-    def prepare() -> Sequence[Any]:
-        encodings = tokenizer.encode_batch_fast(texts)
-        return sorted(encodings, key=len, reverse=True) if setting.by_length else list(encodings)
 
-    return run_python(MINILM_FILE, setting, prepare, reference.embed)
+def python_texts(texts: Sequence[str], setting: Setting) -> float:
+    return embed_texts(sessions(MINILM_FILE, setting), texts, setting.batch)
+
+
+def settings(batches: Sequence[int]) -> list[Setting]:
+    """Every way to divide the CPUs, at every batch size."""
+    counts = sorted({1 << power for power in range(len(CPUS).bit_length())} | {len(CPUS)})
+    return [Setting(len(CPUS) // threads, threads, batch) for threads, batch in product(counts, batches)]
 
 
 def sweep(measure: Callable[[Setting], float], batches: Sequence[int]) -> list[Setting]:
-    """The best settings among every way to divide the CPUs, at every batch size."""
-    counts = sorted({1 << power for power in range(len(CPUS).bit_length())} | {len(CPUS)})
-    settings = [Setting(len(CPUS) // threads, threads, batch) for threads, batch in product(counts, batches)]
-    rates = {setting: measure(setting) for setting in settings}
+    """The best settings."""
+    rates = {setting: measure(setting) for setting in settings(batches)}
     print("sweep:", ", ".join(f"{setting}: {rate:.1f}" for setting, rate in rates.items()), flush=True)
-    return sorted(settings, key=rates.__getitem__, reverse=True)[:FINALISTS]
+    return sorted(rates, key=rates.__getitem__, reverse=True)[:FINALISTS]
 
 
 def fastembed_rate(setup: Setup, texts: Sequence[str]) -> float:
@@ -84,9 +93,9 @@ def on_one_cpu(measure: Callable[[], float]) -> float:
 
 
 def texts(setup: Setup) -> Figures:
-    everything, sample = setup.texts, setup.texts[:512]
+    everything, sample = setup.texts, setup.texts[:SAMPLE]
     source = setup.write_lines("texts.jsonl", [{"text": text} for text in everything])
-    finalists = sweep(partial(python_texts, sample), [1, 2, 4, 8, 16, 32, 64])
+    finalists = sweep(partial(python_texts, sample), [1, 2, 4, 8, 16, 32])
     race = setup.race(
         lambda: len(everything) / setup.batch(source, *MINILM).seconds,
         {setting: partial(python_texts, everything, setting) for setting in finalists},
@@ -104,9 +113,9 @@ def texts(setup: Setup) -> Figures:
         "texts_per_second": race.our_rate,
         "texts_per_second_shipped_runtime": shipped,
         "best_sweep_texts_per_second": race.peer_rate,
-        "best_sweep_instances": race.best_peer.instances,
-        "best_sweep_threads": race.best_peer.threads,
-        "best_sweep_batch": race.best_peer.batch,
+        "best_sweep_instances": race.peer.instances,
+        "best_sweep_threads": race.peer.threads,
+        "best_sweep_batch": race.peer.batch,
         **race.ratio("vs_best_sweep"),
         **{f"{name}_texts_per_second": rate for name, rate in slow.items()},
         **{f"vs_{name}": ours_on_sample / rate for name, rate in slow.items()},
@@ -120,13 +129,15 @@ def images(setup: Setup) -> Figures:
         (setup.folder / f"images/{index:04}.jpg").write_bytes(picture)
 
     def python(count: int, setting: Setting) -> float:
-        return run_python(model / "model.onnx", setting, lambda: pictures[:count], reference.classify_images)
+        return run_python(
+            sessions(model / "model.onnx", setting), setting.batch, lambda: pictures[:count], reference.classify_images
+        )
 
     def ours() -> float:
         run = setup.batch(setup.folder / "images", "--model", model, "--task", "image-classification")
         return len(pictures) / run.seconds
 
-    finalists = sweep(partial(python, 32), [1, 2, 4, 8, 16])
+    finalists = sweep(partial(python, 32), [1, 2, 4, 8])
     race = setup.race(ours, {setting: partial(python, len(pictures), setting) for setting in finalists})
     return {
         "resnet_images_per_second": race.our_rate,

@@ -2,24 +2,23 @@
 
 import bisect
 import json
-import os
 import random
-import signal
 import statistics
 import subprocess
-import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
+from bench.server import peers
 from bench.server.setup import CPUS, MINILM, PEERS_RUNTIME, Figures, Setup
-from support.process import RELEASE, Server, free_port, is_listening, set_cpus, wait_until
+from support.process import RELEASE, Server, set_cpus
 
 TARGET_SECONDS = 0.2
-TRIAL_SECONDS = 6
+# This many arrangements of each peer go on from the trial at saturation.
+FINALISTS = {"kserve": 1, "triton": 2}
 BISECTIONS = 5
 WINDOW_SECONDS = 0.2
 
@@ -36,7 +35,7 @@ class Outcome(NamedTuple):
 
 
 def write_bodies(setup: Setup, texts: Sequence[str]) -> Path:
-    requests = [{"inputs": [{"name": "text", "datatype": "BYTES", "shape": [1], "data": [text]}]} for text in texts]
+    requests = [{"inputs": [{"name": "text", "datatype": "BYTES", "shape": [1, 1], "data": [text]}]} for text in texts]
     return setup.write_lines("bodies.jsonl", requests)
 
 
@@ -72,74 +71,61 @@ def gleaner(latency: str = f"{TARGET_SECONDS * 1000:.0f}ms") -> Server:
     return Server(*MINILM, "--latency", latency, ORT_DYLIB_PATH=PEERS_RUNTIME)
 
 
-@contextmanager
-def kserve(setup: Setup, arrangement: str) -> Iterator[str]:
-    port, log_path = free_port(), setup.folder / f"kserve-{arrangement}.log"
-    command = [sys.executable, "-m", "bench.server.kserve_peer", str(port), arrangement]
-    with log_path.open("w") as log, subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True) as server:
-        try:
-            wait_until(lambda: is_listening(port) or server.poll() is not None, "KServe listens")
-            if server.poll() is not None:
-                raise RuntimeError(log_path.read_text())
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            if server.poll() is None:
-                os.killpg(server.pid, signal.SIGKILL)
+def warm_rate(setup: Setup, url: str, bodies: Path) -> float:
+    saturate(url, bodies, setup.seconds / 5)
+    return rate_of(saturate(url, bodies, setup.seconds / 2))
 
 
-def against_kserve(setup: Setup) -> Figures:
+def against_servers(setup: Setup) -> Figures:
     bodies = write_bodies(setup, setup.texts)
     with ExitStack() as stack:
         urls = {"gleaner": stack.enter_context(gleaner()).url}
-        urls |= {
-            f"kserve_{name}": stack.enter_context(kserve(setup, name)) for name in ("processes", "threads", "wide")
-        }
-        for url in urls.values():
-            wait_until(lambda: saturate(url, bodies, 2), "it answers")  # noqa: B023
-        most = {name: rate_of(saturate(url, bodies, 3)) for name, url in urls.items()}
-        bounds = {name: [0.3 * rate, 1.1 * rate] for name, rate in most.items()}
+        most = {"gleaner": warm_rate(setup, urls["gleaner"], bodies)}
+        for family, arrangements in peers.arrangements(setup).items():
+            started = {f"{family}_{name}": stack.enter_context(start()) for name, start in arrangements.items()}
+            most |= {name: warm_rate(setup, url, bodies) for name, url in started.items()}
+            finalists = sorted(started, key=most.__getitem__, reverse=True)[: FINALISTS[family]]
+            urls |= {name: started[name] for name in finalists}
+        bounds = {name: [0.5 * most[name], 1.1 * most[name]] for name in urls}
         passed = dict.fromkeys(urls, 0.0)
         for _ in range(BISECTIONS):
             for name, url in urls.items():
                 rate = statistics.mean(bounds[name])
-                on_time = statistics.mean(it.is_on_time for it in open_loop(setup, url, bodies, rate, TRIAL_SECONDS))
+                on_time = statistics.mean(it.is_on_time for it in open_loop(setup, url, bodies, rate, setup.seconds))
                 print(f"{name:<20} {rate:7.1f}/s  {on_time:7.2%} on time", flush=True)
                 bounds[name][on_time < 0.99] = rate
                 passed[name] = rate if on_time >= 0.99 else passed[name]
-    best_peer = max(rate for name, rate in passed.items() if name != "gleaner")
+    # A peer that never passed is credited with the lowest rate at which it failed.
+    credited = {name: rate or bounds[name][1] for name, rate in passed.items() if name != "gleaner"}
     return {
         **{f"{name}_saturated_per_second": rate for name, rate in most.items()},
         **{f"{name}_on_time_per_second": rate for name, rate in passed.items()},
-        "vs_python_server": passed["gleaner"] / best_peer,
+        "vs_python_server": passed["gleaner"] / max(rate for name, rate in credited.items() if "kserve" in name),
+        "vs_best_server": passed["gleaner"] / max(credited.values()),
     }
 
 
 def overload(setup: Setup) -> Figures:
-    """Refusals fall more often on long texts, which flatters a count, so characters are counted too."""
-    bodies, seconds = write_bodies(setup, setup.texts), 8
+    """Work is counted in tokens, since a count of requests would reward refusing the long ones."""
+    bodies = write_bodies(setup, setup.texts)
 
-    def characters(answers: Sequence[Outcome]) -> int:
-        return sum(len(setup.texts[answer.body]) for answer in answers)
+    def token_rate(answers: Sequence[Outcome], among: Sequence[Outcome]) -> float:
+        return sum(setup.tokens[answer.body] for answer in answers) * rate_of(among) / len(among)
 
-    shares, character_shares = [], []
+    shares, late_shares = [], []
     with gleaner() as server, gleaner("1m") as patient:
+        for url in (server.url, patient.url):
+            saturate(url, bodies, setup.seconds / 5)
         for _ in range(setup.rounds):
-            full = saturate(patient.url, bodies, seconds)
-            capacity = rate_of(full)
-            sent = open_loop(setup, server.url, bodies, 2 * capacity, seconds)
-            on_time, span = (
-                [it for it in sent if it.is_on_time],
-                max(it.finished for it in sent) - min(it.due for it in sent),
-            )
-            shares.append(len(on_time) / span / capacity)
-            character_shares.append(characters(on_time) / span / (characters(full) * capacity / len(full)))
-            refused = sum(it.status == 503 for it in sent)
-            late = len(sent) - len(on_time) - refused
-            print(f"capacity {capacity:.0f}/s: {len(on_time)} on time, {refused} refused, {late} late")
-    return {
-        "overload_goodput": statistics.median(shares),
-        "overload_goodput_by_characters": statistics.median(character_shares),
-    }
+            full = saturate(patient.url, bodies, setup.seconds)
+            capacity = token_rate(full, full)
+            sent = open_loop(setup, server.url, bodies, 2 * capacity / statistics.mean(setup.tokens), setup.seconds)
+            on_time = [it for it in sent if it.is_on_time]
+            admitted = sum(it.status != 503 for it in sent)
+            shares.append(token_rate(on_time, sent) / capacity)
+            late_shares.append(1 - len(on_time) / admitted)
+            print(f"capacity {capacity:.0f} tokens/s: {len(sent)} sent, {admitted} admitted, {len(on_time)} on time")
+    return {"overload_goodput": statistics.median(shares), "overload_late_share": statistics.median(late_shares)}
 
 
 def retune(setup: Setup) -> Figures:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -9,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -37,7 +39,7 @@ Peer = TypeVar("Peer")
 @dataclass
 class Race(Generic[Peer]):
     our_rate: float
-    best_peer: Peer
+    peer: Peer
     peer_rate: float
     # One for each round, sorted.
     ratios: list[float]
@@ -51,11 +53,24 @@ class Setup:
     folder: Path
     texts: list[str]
     rounds: int
+    # The length of a trial under load.
+    seconds: float
+
+    @property
+    def output(self) -> Path:
+        return self.folder / "output"
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        return [len(encoding) for encoding in reference.tokenizer(models.MINILM).encode_batch(self.texts)]
 
     def describe(self) -> Figures:
-        lengths = [len(encoding) for encoding in reference.tokenizer(models.MINILM).encode_batch(self.texts)]
+        cpuinfo = Path("/proc/cpuinfo").read_text()
+        print("CPU:", *re.findall(r"^model name\s*: (.*)", cpuinfo, re.MULTILINE)[:1])
+        lengths = self.tokens
         return {
             "cpus": len(CPUS),
+            "cpu_has_vnni": int("_vnni" in cpuinfo),
             "texts": len(lengths),
             "tokens_mean": statistics.mean(lengths),
             "tokens_median": statistics.median(lengths),
@@ -68,6 +83,10 @@ class Setup:
         return path
 
     def race(self, ours: Callable[[], float], peers: Mapping[Peer, Callable[[], float]]) -> Race[Peer]:
+        """The race against the best of these peers."""
+        return min(self.races(ours, peers).values(), key=lambda race: statistics.median(race.ratios))
+
+    def races(self, ours: Callable[[], float], peers: Mapping[Peer, Callable[[], float]]) -> dict[Peer, Race[Peer]]:
         """Our runs alternate with the peers'. Each peer's run is set against the two of ours around it,
         so that a drift in the machine favours nobody."""
         own = [ours()]
@@ -79,28 +98,30 @@ class Setup:
         for label, rates in [("gleaner", own), *theirs.items()]:
             print(f"{label!s:<16}", *(f"{rate:8.1f}" for rate in rates), flush=True)
         around = [statistics.mean(pair) for pair in pairwise(own)]
-        ratios = {name: [a / b for a, b in zip(around, rates, strict=True)] for name, rates in theirs.items()}
-        best = min(ratios, key=lambda name: statistics.median(ratios[name]))
-        return Race(statistics.median(own), best, statistics.median(theirs[best]), sorted(ratios[best]))
+        ratios = {name: sorted(a / b for a, b in zip(around, rates, strict=True)) for name, rates in theirs.items()}
+        return {
+            name: Race(statistics.median(own), name, statistics.median(theirs[name]), ratios[name]) for name in peers
+        }
 
     def batch(self, source: Path, *arguments: object, runtime: str = PEERS_RUNTIME) -> BatchRun:
         """Timed from when the model is loaded until the results are on disk and the process has gone."""
-        output = self.folder / "output"
-        shutil.rmtree(output, ignore_errors=True)
-        command = [str(part) for part in (PROGRAM, "batch", "--input", source, "--output", output, *arguments)]
+        shutil.rmtree(self.output, ignore_errors=True)
+        command = [str(part) for part in (PROGRAM, "batch", "--input", source, "--output", self.output, *arguments)]
         variables = environment(ORT_DYLIB_PATH=runtime, RUST_LOG="info")
         with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
             assert process.stderr is not None
             peaks: list[float] = []
             watcher = threading.Thread(target=_watch_memory, args=(process.pid, peaks))
             watcher.start()
-            first_line = process.stderr.readline()
+            log = b""
+            while b"tuned" not in log and (line := process.stderr.readline()):
+                log += line
             start = time.perf_counter()
-            rest = process.stderr.read()
+            log += process.stderr.read()
             seconds = time.perf_counter() - start
             watcher.join()
-        if process.returncode != 0 or b"tuned" not in first_line:
-            raise RuntimeError((first_line + rest).decode())
+        if process.returncode != 0 or b"tuned" not in log:
+            raise RuntimeError(log.decode())
         return BatchRun(seconds, peaks[-1])
 
 

@@ -14,12 +14,20 @@ CACHE = Path(os.environ["GLEANER_CACHE"])
 CHAT_MODEL = Path(os.environ["MODELS"]) / "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def triton_server(repository: Path) -> tuple[list[object], dict[str, str]]:
+    """Returns the start of Triton's command, and the variables with which it finds its Python."""
+    prefix = CACHE / "triton"
+    flags = [f"--model-repository={repository}", f"--backend-directory={prefix / 'tritonserver/backends'}"]
+    python = {"PATH": f"{prefix / 'bin'}:{os.environ['PATH']}", "LD_LIBRARY_PATH": str(prefix / "libpython")}
+    return [prefix / "tritonserver/bin/tritonserver", *flags], python
+
+
 class Triton(Program):
     """Triton with these models of `triton_models/`."""
 
     def __init__(self, node: Node, index: int, *models: str) -> None:
         self.replica = replica = Replica("triton", index, free_port(), free_port(), free_port())
-        folder, prefix = node.new_folder("triton"), CACHE / "triton"
+        folder = node.new_folder("triton")
         for model in models:
             version = folder / "models" / model / "1"
             version.mkdir(parents=True)
@@ -28,10 +36,8 @@ class Triton(Program):
             for file in (HERE / "triton_models").glob(f"{model}.*"):
                 shutil.copy(file, version / "model.py" if file.suffix == ".py" else version.parent / "config.pbtxt")
         ports = {"http": replica.port, "grpc": replica.grpc_port, "metrics": replica.metrics_port}
-        command = [
-            prefix / "tritonserver/bin/tritonserver",
-            f"--model-repository={folder / 'models'}",
-            f"--backend-directory={prefix / 'tritonserver/backends'}",
+        command, python = triton_server(folder / "models")
+        command += [
             *(f"--{name}-port={port}" for name, port in ports.items()),
             *(f"--{name}-address=127.0.0.1" for name in ports),
             "--allow-gpu-metrics=false",
@@ -40,7 +46,6 @@ class Triton(Program):
             "summary_latencies=true",
             "--exit-timeout-secs=2",
         ]
-        python = {"PATH": f"{prefix / 'bin'}:{os.environ['PATH']}", "LD_LIBRARY_PATH": str(prefix / "libpython")}
         super().__init__(folder / "triton.log", command, python | node.gpu_variables(index))
 
     def ready(self) -> Replica:
