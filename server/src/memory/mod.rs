@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::ensure;
 pub use loading::within_cap;
-pub use process::{parse_size, return_large_blocks};
+pub use process::{parse_size, return_freed, return_large_blocks};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{

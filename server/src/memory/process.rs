@@ -48,13 +48,18 @@ fn limit_files(cgroups: &str) -> Vec<PathBuf> {
 
 /// Returns what the process holds once it has given back what it has freed.
 pub fn used() -> Result<usize> {
+    return_freed();
+    held()
+}
+
+/// Gives back to the kernel what has been freed in small blocks.
+pub fn return_freed() {
     #[cfg(target_env = "gnu")]
     #[allow(unsafe_code)]
     // SAFETY: `malloc_trim` takes no pointer, and locks what it touches.
     unsafe {
         libc::malloc_trim(0)
     };
-    held()
 }
 
 /// Returns the bytes that the process holds and the kernel cannot reclaim.

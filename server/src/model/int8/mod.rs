@@ -18,7 +18,7 @@ use anyhow::{Context, Result, ensure};
 
 use self::{file::GraphFile, rewrite::Channels, samples::Samples};
 use super::{Item, Model, Options, Task};
-use crate::runtime::Session;
+use crate::{memory::return_freed, runtime::Session};
 
 /// The model's digest has this in it. It must change with the samples for calibration, or with the arithmetic.
 pub const SCHEME: &str = "int8-1";
@@ -35,7 +35,7 @@ pub fn comes_quantised(path: &Path) -> bool {
     file::read_graph(path).is_ok_and(|model| rewrite::is_quantised(&model))
 }
 
-/// Takes a model's fp32 session, and returns an int8 one. Only one session is open at a time, to save memory.
+/// Takes a model's fp32 session, and returns an int8 one. Each stage gives its memory back before the next begins.
 pub fn quantise(model: &Model, exact: Session, options: &Options) -> Result<(Quantised, Session)> {
     ensure!(!model.rounds_activations, "it is quantised already");
     ensure!(model.source.weight_bytes < file::MAX_BYTES, "its weights are over the limit of 2 GiB");
@@ -43,12 +43,15 @@ pub fn quantise(model: &Model, exact: Session, options: &Options) -> Result<(Qua
     let expected = Trial::run(model, &exact, &samples.for_checking)?;
     let threads = exact.threads;
     drop(exact);
+    return_freed();
 
     let factors = calibrate(model, &samples.for_calibration, &options.cache())?;
+    return_freed();
     let mut rewritten = file::read_whole(model.source.model_path())?;
     model.source.check_unchanged()?;
     rewrite::quantise(&mut rewritten, &factors)?;
     let graph = GraphFile::write(rewritten, &options.cache())?;
+    return_freed();
     let session = model.runtime.open(&graph.path(), threads)?;
 
     let found = Trial::run(model, &session, &samples.for_checking)?;
