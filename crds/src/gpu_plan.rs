@@ -48,6 +48,38 @@ pub struct PlannedGpuServer {
     pub sweep: Option<ClockSweep>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct GpuType {
+    /// The GPUs' name, spelled as in the node label nvidia.com/gpu.product.
+    pub product: String,
+    /// The memory of each.
+    #[serde(rename = "memoryMiB", skip_serializing_if = "Option::is_none")]
+    pub memory_mib: Option<i64>,
+    /// How many cards the agent has counted, unless one is under MIG.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cards: Option<i32>,
+    /// They come from NVIDIA's DRA driver.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub dra: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ClaimedGpu {
+    /// The namespace of the ResourceClaim.
+    pub namespace: String,
+    /// Its name.
+    pub claim: String,
+    /// The device's name in the node's ResourceSlice.
+    pub device: String,
+    /// The UUID of the GPU, or of the MIG device.
+    pub uuid: String,
+    /// Its address on the PCI bus, which tells its NUMA node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pci_address: Option<String>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ClockSweep {
@@ -86,12 +118,18 @@ pub struct GpusStatus {
     pub conditions: Vec<Condition>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct GpuStatus {
     /// NVML's UUID.
     pub uuid: String,
     /// NVML's name for the GPU.
     pub product: String,
+    /// Its memory.
+    #[serde(rename = "memoryMiB", default, skip_serializing_if = "Option::is_none")]
+    pub memory_mib: Option<i64>,
+    /// MIG is on.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub mig: bool,
     /// The planned server that holds it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pod: Option<PodRef>,

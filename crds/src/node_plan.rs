@@ -6,7 +6,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{GpusStatus, GuardLevel, GuardRegime, Mode, Percent, PlannedGpuServer, ProgressCounter, ProgressLog};
+use crate::{ClaimedGpu, GpuType, GpusStatus, GuardLevel, GuardRegime, Mode, Percent, PlannedGpuServer, ProgressCounter, ProgressLog};
 
 /// The operator's plan for one node. People read it; they do not write it.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -38,8 +38,14 @@ pub struct NodePlanSpec {
     /// The pods whose GPUs are governed.
     #[schemars(length(max = 128))]
     pub gpu_servers: Vec<PlannedGpuServer>,
-    /// The GPU driver is being replaced, so the agent must let go of it.
+    /// The GPU driver is being replaced, or the GPUs are being reset or partitioned, so the agent must let go of them.
     pub releases_driver: bool,
+    /// The GPUs that DRA has allocated here, except for admin access. They are listed while the node trains or is governed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub claimed_gpus: Vec<ClaimedGpu>,
+    /// The node's GPUs, as its ResourceSlices or its agent last described them. NVIDIA's node labels take precedence.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_type: Option<GpuType>,
 }
 
 impl NodePlan {

@@ -71,8 +71,9 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
     let service = Api::<OnlineInference>::default_namespaced(client.clone()).get(&options.service).await?;
     let (node, pod) = replica(&client, &service, options).await?;
     let labels = Api::<Node>::all(client.clone()).get(&node).await?.metadata.labels.unwrap_or_default();
-    let product = labels.get(names::NVIDIA_GPU_PRODUCT);
-    let product = product.with_context(|| format!("the node {node} has no label {}", names::NVIDIA_GPU_PRODUCT))?;
+    let gpu_type = Api::<NodePlan>::all(client.clone()).get(&node).await?.spec.gpu_type.map(|it| it.product);
+    let product = labels.get(names::NVIDIA_GPU_PRODUCT).or(gpu_type.as_ref());
+    let product = product.with_context(|| format!("neither a label nor its agent says which GPUs {node} has"))?;
     let sender = Sender::new(client.clone(), &pod, options, samples);
     sender.send().await.context("the replica did not answer the sample request")?;
 

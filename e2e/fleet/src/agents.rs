@@ -112,6 +112,7 @@ impl Agent {
             pod: Some(server.pod.clone()),
             reason: "Governed".into(),
             message: "a stand-in".into(),
+            ..GpuStatus::default()
         });
         GpusStatus { observed_generation: self.generation, devices: devices.collect(), ..GpusStatus::default() }
     }

@@ -12,6 +12,7 @@ use std::{
     os::unix::net::UnixStream,
     path::{Path, PathBuf},
     str::FromStr,
+    sync::OnceLock,
 };
 
 type Status = u32;
@@ -24,16 +25,23 @@ const INSUFFICIENT_SIZE: Status = 7;
 const DRIVER_NOT_LOADED: Status = 9;
 const UNSIGNED_LONG_LONG: u32 = 3;
 
+/// Finds this copy of the library by the address of its code, since a test may load several.
 fn socket() -> Option<PathBuf> {
     let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
-    let library = maps.split_whitespace().find(|word| word.ends_with("/libnvidia-ml.so.1"))?;
-    Some(Path::new(library).ancestors().nth(3)?.join("gpu.sock"))
+    let address = socket as *const () as usize;
+    let library = maps.lines().find_map(|line| {
+        let (start, end) = line.split_whitespace().next()?.split_once('-')?;
+        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        line.split_whitespace().nth(5).filter(|_| range.contains(&address))
+    })?;
+    Path::new(library).ancestors().map(|folder| folder.join("gpu.sock")).find(|socket| socket.exists())
 }
 
 fn ask<T: FromStr>(question: &str) -> Result<T, Status> {
-    static SOCKET: std::sync::LazyLock<Option<PathBuf>> = std::sync::LazyLock::new(socket);
+    static SOCKET: OnceLock<PathBuf> = OnceLock::new();
     let exchange = || {
-        let mut stream = UnixStream::connect(SOCKET.as_ref()?).ok()?;
+        let path = SOCKET.get().or_else(|| socket().map(|path| SOCKET.get_or_init(|| path)))?;
+        let mut stream = UnixStream::connect(path).ok()?;
         let mut answer = String::new();
         stream.write_all(format!("{question}\n").as_bytes()).ok()?;
         stream.read_to_string(&mut answer).ok().map(|_| answer)
@@ -87,6 +95,13 @@ pub struct Process {
     instances: [u32; 2],
 }
 
+/// This mirrors the start of `nvmlMemory_v2_t`.
+#[repr(C)]
+pub struct Memory {
+    version: u32,
+    total: u64,
+}
+
 #[repr(C)]
 pub struct FieldValue {
     id: u32,
@@ -129,6 +144,8 @@ export! {
     }
     fn nvmlDeviceGetUUID(gpu: Handle, text: *mut c_char, capacity: u32) { fetch_text(&format!("uuid {gpu}"), text, capacity) }
     fn nvmlDeviceGetName(gpu: Handle, text: *mut c_char, capacity: u32) { fetch_text(&format!("name {gpu}"), text, capacity) }
+    fn nvmlDeviceGetMinorNumber(gpu: Handle, minor: *mut u32) { fetch(&format!("minor {gpu}"), minor) }
+    fn nvmlDeviceGetMemoryInfo_v2(gpu: Handle, memory: *mut Memory) { fetch(&format!("memory {gpu}"), &raw mut (*memory).total) }
     fn nvmlDeviceGetClockInfo(gpu: Handle, _kind: u32, mhz: *mut u32) { fetch(&format!("clock {gpu}"), mhz) }
     fn nvmlDeviceGetSupportedMemoryClocks(gpu: Handle, count: *mut u32, mhz: *mut u32) {
         fetch_list(&format!("memory-clocks {gpu}"), count, mhz, |mhz| mhz)

@@ -52,6 +52,13 @@ impl PodResources {
         self.devices(resource).flat_map(|device| &device.topology).flat_map(|it| &it.nodes).map(|node| node.id as usize)
     }
 
+    /// Returns true if the pod has this DRA device through this claim.
+    pub fn has_claimed(&self, claim: &str, driver: &str, device: &str) -> bool {
+        let claims = self.containers.iter().flat_map(|container| &container.dynamic_resources);
+        let mut devices = claims.filter(|it| it.claim_name == claim).flat_map(|it| &it.claim_resources);
+        devices.any(|it| it.driver_name == driver && it.device_name == device)
+    }
+
     fn devices<'a>(&'a self, resource: &str) -> impl Iterator<Item = &'a api::ContainerDevices> {
         let devices = self.containers.iter().flat_map(|container| &container.devices);
         devices.filter(move |device| device.resource_name == resource)

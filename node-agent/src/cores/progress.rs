@@ -1,13 +1,13 @@
 //! Reads every signal that may show a job's progress. The guard picks among them.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     net::SocketAddr,
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use gleaner_crds::{Mode, PlannedJob, PodRef, ProgressCounter, ProgressLog, names};
+use gleaner_crds::{Mode, PlannedJob, PodRef, ProgressCounter, ProgressLog};
 use gleaner_kubelet::pod_resources::PodResources;
 use gleaner_node::{
     gpus::{GpuCounter, GpuTotals},
@@ -20,6 +20,7 @@ use tokio::{sync::watch, time::MissedTickBehavior};
 use super::State;
 use crate::{
     feeds::{AllocationFeed, PlanFeed},
+    gpus::holdings::{Directory, Holding},
     unix_time,
 };
 
@@ -79,14 +80,16 @@ impl Sources {
                 .any(|job| job.uid == *job_uid && job.log == *pattern && job.pods.iter().any(|it| it.uid == *pod_uid))
         });
         let totals = self.gpus_state.as_deref().and_then(|state| GpuTotals::read(state).ok()).unwrap_or_default();
+        let planned = self.plans.borrow().clone();
+        let directory = Directory { claimed: &planned.spec.claimed_gpus, totals: &totals };
         let now = |total| Reading { at: unix_time(), total };
         let of_job = |job: &PlannedJob| {
             let mut readings = vec![
                 (Signal::Log, self.logged_steps(logs, job)),
                 (Signal::NetworkBytes, self.network_bytes(job).map(now)),
-                (Signal::RdmaBytes, self.has_the_ports(job).then(|| rdma_bytes("/sys".as_ref())).flatten().map(now)),
+                (Signal::RdmaBytes, self.has_the_ports(job, directory).then(|| rdma_bytes("/sys".as_ref())).flatten().map(now)),
             ];
-            readings.extend(self.of_gpus(job, &totals));
+            readings.extend(self.of_gpus(job, directory));
             (job.uid.clone(), readings.into_iter().filter_map(|(signal, reading)| Some((signal, reading?))).collect())
         };
         jobs.iter().map(of_job).collect()
@@ -100,9 +103,9 @@ impl Sources {
 
     /// Returns true if the node's RDMA counters reflect this job. They cover the whole node, so the job must span nodes
     /// and have this node's GPUs to itself.
-    fn has_the_ports(&self, job: &PlannedJob) -> bool {
+    fn has_the_ports(&self, job: &PlannedJob, directory: Directory) -> bool {
         let allocations = self.allocations.borrow().clone().unwrap_or_default();
-        let mut holders = allocations.pods.iter().filter(|held| !held.device_ids(names::NVIDIA_GPU).is_empty());
+        let mut holders = allocations.pods.iter().filter(|held| !directory.holdings(held).is_empty());
         job.spans_nodes && self.plans.borrow().spec.cores.jobs.len() == 1 && holders.all(|held| is_of(job, held))
     }
 
@@ -125,11 +128,13 @@ impl Sources {
         (!job.host_network).then(|| job.pods.iter().map(of_pod).sum())?
     }
 
-    /// Returns the readings of a job's GPUs. The ID of a shared GPU or a MIG slice is no GPU's UUID, so it gives none.
-    fn of_gpus(&self, job: &PlannedJob, totals: &GpuTotals) -> [(Signal, Option<Reading>); 4] {
+    /// Returns the readings of a job's GPUs. There are none unless all are whole, since a GPU's counters sum its slices.
+    fn of_gpus(&self, job: &PlannedJob, directory: Directory) -> [(Signal, Option<Reading>); 4] {
         let allocations = self.allocations.borrow().clone().unwrap_or_default();
         let held = allocations.pods.iter().filter(|held| is_of(job, held));
-        let uuids: Vec<_> = held.flat_map(|held| held.device_ids(names::NVIDIA_GPU)).collect();
+        let holdings: BTreeSet<_> = held.flat_map(|held| directory.holdings(held)).collect();
+        let uuids = holdings.iter().map(Holding::whole).collect::<Option<Vec<_>>>().unwrap_or_default();
+        let totals = directory.totals;
         [
             (Signal::NvlinkBytes, totals.of(GpuCounter::NvlinkBytes, &uuids)),
             (Signal::TensorActivity, totals.of(GpuCounter::TensorActivity, &uuids)),

@@ -1,19 +1,25 @@
 //! Joins the operator's plan with what the kubelet has allocated.
 
-use gleaner_crds::{CorePlan, Mode, PlannedTrainer, names};
+use std::path::Path;
+
+use gleaner_crds::{Mode, NodePlanSpec, PlannedTrainer, names};
 use gleaner_kubelet::pod_resources::PodResources;
-use gleaner_node::cores::{BorrowerPlan, JobPlan, Plan, TrainerPlan};
+use gleaner_node::{cores::{BorrowerPlan, JobPlan, Plan, TrainerPlan}, gpus::numa_node};
 use gleaner_policy::cores::{cpuset::CpuSet, topology::Topology};
 
-use crate::feeds::Allocations;
+use crate::{feeds::Allocations, gpus::holdings::claimed_by};
 
-pub fn engine_plan(plan: &CorePlan, allocations: &Allocations, topology: &Topology) -> Plan {
+pub fn engine_plan(spec: &NodePlanSpec, allocations: &Allocations, topology: &Topology, sysfs: &Path) -> Plan {
+    let plan = &spec.cores;
     if plan.mode == Mode::Disabled {
         return Plan::default();
     }
     let trainer = |trainer: &PlannedTrainer| {
         let held = allocations.pods.iter().find(|held| held.is(&trainer.pod.namespace, &trainer.pod.name));
         let mut gpu_nodes: Vec<_> = held.into_iter().flat_map(|held| held.numa_nodes(names::NVIDIA_GPU)).collect();
+        // The kubelet does not know where DRA's devices are.
+        let claimed = held.into_iter().flat_map(|held| claimed_by(held, &spec.claimed_gpus));
+        gpu_nodes.extend(claimed.filter_map(|gpu| numa_node(sysfs, gpu.pci_address.as_ref()?)));
         // The kubelet lists devices in no fixed order, and the same plan must compare equal.
         gpu_nodes.sort_unstable();
         TrainerPlan {
@@ -62,16 +68,20 @@ pub fn engine_plan(plan: &CorePlan, allocations: &Allocations, topology: &Topolo
 
 #[cfg(test)]
 mod tests {
-    use gleaner_crds::PodRef;
-    use gleaner_kubelet::pod_resources::api::{ContainerDevices, ContainerResources, NumaNode, TopologyInfo};
+    use gleaner_crds::{ClaimedGpu, CorePlan, PodRef};
+    use gleaner_kubelet::pod_resources::api::{ClaimResource, ContainerDevices, ContainerResources, DynamicResource, NumaNode, TopologyInfo};
 
     use super::*;
 
     fn holder(namespace: &str, cpu_ids: Vec<i64>) -> PodResources {
         let topology = Some(TopologyInfo { nodes: vec![NumaNode { id: 1 }] });
         let devices = vec![ContainerDevices { resource_name: names::NVIDIA_GPU.into(), device_ids: vec![], topology }];
-        let containers =
-            vec![ContainerResources { cpu_ids, devices, ..Default::default() }, ContainerResources::default()];
+        let claimed = ClaimResource { driver_name: names::NVIDIA_DRA_DRIVER.into(), device_name: "gpu-0".into() };
+        let dynamic_resources = vec![DynamicResource { claim_name: "gpu".into(), claim_resources: vec![claimed] }];
+        let containers = vec![
+            ContainerResources { cpu_ids, devices, ..Default::default() },
+            ContainerResources { dynamic_resources, ..Default::default() },
+        ];
         PodResources { namespace: namespace.into(), name: "train".into(), containers, cpu_ids: Vec::new() }
     }
 
@@ -85,10 +95,23 @@ mod tests {
             memory_bytes: 0,
             warming_up: false,
         };
-        let plan =
+        let cores =
             CorePlan { mode: node_mode, trainers: vec![trainer], neighbour_millicpus: 3500, ..CorePlan::default() };
         let pods = vec![holder("ours", vec![3, 2]), holder("theirs", vec![4, 5])];
-        engine_plan(&plan, &Allocations { pods, allocatable_cpus: (1..8).collect() }, &Topology::regular(2, 2, 2))
+        let claimed = ClaimedGpu {
+            namespace: "ours".into(),
+            claim: "gpu".into(),
+            device: "gpu-0".into(),
+            uuid: "GPU-a".into(),
+            pci_address: Some("0000:3B:00.0".into()),
+        };
+        let sysfs = tempfile::tempdir().unwrap();
+        let device = sysfs.path().join("bus/pci/devices/0000:3b:00.0");
+        std::fs::create_dir_all(&device).unwrap();
+        std::fs::write(device.join("numa_node"), "0\n").unwrap();
+        let spec = NodePlanSpec { cores, claimed_gpus: vec![claimed], ..NodePlanSpec::default() };
+        let allocations = Allocations { pods, allocatable_cpus: (1..8).collect() };
+        engine_plan(&spec, &allocations, &Topology::regular(2, 2, 2), sysfs.path())
     }
 
     #[test]
@@ -99,9 +122,9 @@ mod tests {
     }
 
     #[test]
-    fn the_kubelet_tells_where_gpus_are_and_which_cpus_are_reserved() {
+    fn the_kubelet_and_sysfs_tell_where_gpus_are_and_which_cpus_are_reserved() {
         let plan = plan(Mode::Enforce, Mode::Enforce);
-        assert_eq!((&plan.trainers[0].gpu_nodes[..], plan.reserved.to_string().as_str()), (&[1][..], "0"));
+        assert_eq!((&plan.trainers[0].gpu_nodes[..], plan.reserved.to_string().as_str()), (&[0, 1][..], "0"));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 mod accounts;
 mod ensembles;
 mod follower;
+pub mod holdings;
 mod load;
 mod reporting;
 mod servers;
@@ -16,7 +17,7 @@ use gleaner_telemetry::Component;
 use kube::{Api, Client};
 use tokio::time::MissedTickBehavior;
 
-use self::{accounts::Accounts, follower::Dependencies, reporting::Reporter, servers::Servers};
+use self::{accounts::Accounts, follower::Dependencies, holdings::Directory, reporting::Reporter, servers::Servers};
 use crate::{NodeOptions, feeds, status::StatusWriter, unix_time};
 
 /// The plan is checked and a report is made at this interval.
@@ -63,10 +64,11 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
         let planned = plans.borrow().clone();
         let held = allocations.borrow().clone().unwrap_or_default();
         hardware.set_released(planned.spec.releases_driver);
-        let states = servers.follow(&planned.spec.gpu_servers, &held.pods);
         let gpus = hardware.gpus();
         totals.advance(unix_time(), gpus.as_deref().unwrap_or_default());
         _ = totals.write(&node.state).inspect_err(|error| tracing::debug!(%error, "cannot share the GPUs' totals"));
+        let directory = Directory { claimed: &planned.spec.claimed_gpus, totals: &totals };
+        let states = servers.follow(&planned.spec.gpu_servers, &held.pods, directory);
         reporter.report(Arc::clone(&planned), gpus, &states);
         lease.beat()?;
     }

@@ -100,5 +100,6 @@ fn device_status((holder, gpu): (Option<&ServerState>, Gpu)) -> GpuStatus {
     let pod = holder.map(|state| state.measured.pod.clone());
     let reason = reason.into();
     let message = message.into();
-    GpuStatus { uuid: gpu.uuid, product: gpu.product, pod, reason, message }
+    let memory_mib = gpu.memory_bytes.map(|bytes| (bytes >> 20) as i64);
+    GpuStatus { uuid: gpu.uuid, product: gpu.product, memory_mib, mig: gpu.has_mig_on, pod, reason, message }
 }

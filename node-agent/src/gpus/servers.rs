@@ -8,11 +8,11 @@ use std::{
     },
 };
 
-use gleaner_crds::{PlannedGpuServer, PodRef, names};
+use gleaner_crds::{PlannedGpuServer, PodRef};
 use gleaner_kubelet::pod_resources::PodResources;
 use tokio::{sync::watch, task::JoinHandle};
 
-use super::follower::{Dependencies, Follower, ServerState};
+use super::{follower::{Dependencies, Follower, ServerState}, holdings::{Directory, Holding}};
 
 pub struct Servers {
     dependencies: Dependencies,
@@ -32,8 +32,8 @@ impl Servers {
         Self { dependencies, followed: HashMap::new() }
     }
 
-    pub fn follow(&mut self, servers: &[PlannedGpuServer], allocations: &[PodResources]) -> Vec<ServerState> {
-        let held: Vec<_> = servers.iter().map(|server| (server, gpus_of(&server.pod, allocations))).collect();
+    pub fn follow(&mut self, servers: &[PlannedGpuServer], allocations: &[PodResources], directory: Directory) -> Vec<ServerState> {
+        let held: Vec<_> = servers.iter().map(|server| (server, gpus_of(&server.pod, allocations, directory))).collect();
         let is_planned = |followed: &Followed| {
             // A newly learned profile restarts a follower only if it has none, as with a standby.
             let knows = followed.server.learned.is_some() || followed.state.borrow().measured.learned.is_some();
@@ -70,46 +70,88 @@ impl Servers {
 
 /// Returns the UUIDs of a pod's GPUs, as an error if any is time-sliced, under MPS or also another pod's, since their
 /// clocks change together or not at all. A MIG slice has a UUID of its own, which is no GPU's.
-fn gpus_of(pod: &PodRef, allocations: &[PodResources]) -> Result<Vec<String>, Vec<String>> {
-    let ids = |is_own: bool| -> BTreeSet<_> {
+fn gpus_of(pod: &PodRef, allocations: &[PodResources], directory: Directory) -> Result<Vec<String>, Vec<String>> {
+    let holdings = |is_own: bool| -> Vec<_> {
         let holders = allocations.iter().filter(|held| held.is(&pod.namespace, &pod.name) == is_own);
-        holders
-            .flat_map(|held| [names::NVIDIA_GPU, "nvidia.com/gpu.shared"].map(|name| held.device_ids(name)))
-            .flatten()
-            .collect()
+        holders.flat_map(|held| directory.holdings(held)).collect()
     };
-    let own = ids(true);
-    let others = ids(false);
-    let uuids: BTreeSet<_> =
-        own.iter().filter_map(|id| id.split("::").next()).filter(|id| id.starts_with("GPU-")).collect();
-    let is_shared = own.iter().any(|id| !uuids.contains(id) || others.contains(id));
+    let own = holdings(true);
+    let of_others: BTreeSet<_> = holdings(false).iter().filter_map(Holding::uuid).collect();
+    let is_alone = own.iter().all(|holding| holding.whole().is_some_and(|uuid| !of_others.contains(uuid)));
+    let uuids: BTreeSet<_> = own.iter().filter_map(Holding::uuid).collect();
     let uuids = uuids.into_iter().map(Into::into).collect();
-    if is_shared { Err(uuids) } else { Ok(uuids) }
+    if is_alone { Ok(uuids) } else { Err(uuids) }
 }
 
 #[cfg(test)]
 mod tests {
-    use gleaner_kubelet::pod_resources::api::{ContainerDevices, ContainerResources};
+    use std::time::Duration;
+
+    use gleaner_crds::{ClaimedGpu, names};
+    use gleaner_kubelet::pod_resources::api::{ClaimResource, ContainerDevices, ContainerResources, DynamicResource};
+    use gleaner_node::gpus::{Gpu, GpuTotals};
 
     use super::*;
+
+    fn pod(name: &str, container: ContainerResources) -> PodResources {
+        PodResources { cpu_ids: Vec::new(), namespace: "team".into(), name: name.into(), containers: vec![container] }
+    }
 
     fn holder(name: &str, ids: &[&str]) -> PodResources {
         let device_ids = ids.iter().map(|id| id.to_string()).collect();
         let devices = vec![ContainerDevices { resource_name: names::NVIDIA_GPU.into(), device_ids, topology: None }];
-        PodResources {
-            cpu_ids: Vec::new(),
+        pod(name, ContainerResources { devices, ..Default::default() })
+    }
+
+    fn claimant(name: &str, claim: &str, device: &str) -> PodResources {
+        let device = ClaimResource { driver_name: "gpu.nvidia.com".into(), device_name: device.into() };
+        let dynamic_resources = vec![DynamicResource { claim_name: claim.into(), claim_resources: vec![device] }];
+        pod(name, ContainerResources { dynamic_resources, ..Default::default() })
+    }
+
+    /// Returns the GPUs of the pod named `server`. The GPUs' minor numbers are not in the order of their UUIDs.
+    fn gpus_of_server(allocations: &[PodResources]) -> Result<Vec<String>, Vec<String>> {
+        let gpus = [("GPU-a", 1), ("GPU-b", 0)];
+        let gpus = gpus.map(|(uuid, minor)| Gpu { uuid: uuid.into(), minor: Some(minor), ..Gpu::default() });
+        let mut totals = GpuTotals::default();
+        totals.advance(Duration::ZERO, &gpus);
+        let claimed = [("own", "gpu-1", "GPU-a"), ("slice", "gpu-0-mig-1g5gb-19-0", "MIG-c")];
+        let claimed = claimed.map(|(claim, device, uuid)| ClaimedGpu {
             namespace: "team".into(),
-            name: name.into(),
-            containers: vec![ContainerResources { devices, ..Default::default() }],
-        }
+            claim: claim.into(),
+            device: device.into(),
+            uuid: uuid.into(),
+            pci_address: None,
+        });
+        let pod = PodRef { namespace: "team".into(), name: "server".into(), uid: "1".into() };
+        gpus_of(&pod, allocations, Directory { claimed: &claimed, totals: &totals })
     }
 
     #[test]
     fn only_a_pod_with_whole_gpus_to_itself_is_followed() {
-        let pod = PodRef { namespace: "team".into(), name: "server".into(), uid: "1".into() };
-        let gpus = |ids| gpus_of(&pod, &[holder("server", ids), holder("trainer", &["GPU-t"])]);
+        let gpus = |ids| gpus_of_server(&[holder("server", ids), holder("trainer", &["GPU-t"])]);
         assert_eq!(gpus(&["GPU-a", "GPU-b"]), Ok(vec!["GPU-a".into(), "GPU-b".into()]));
         assert_eq!(gpus(&["GPU-a", "GPU-b::3"]), Err(vec!["GPU-a".into(), "GPU-b".into()]));
         assert_eq!([gpus(&["GPU-t"]), gpus(&["MIG-c"])], [Err(vec!["GPU-t".into()]), Err(vec![])]);
+    }
+
+    /// The IDs are those of GoogleCloudPlatform/container-engine-accelerators, in `pkg/gpu/nvidia`.
+    #[test]
+    fn gke_names_a_gpu_by_its_minor_number() {
+        let gpus = |id| gpus_of_server(&[holder("server", &[id])]);
+        assert_eq!(gpus("nvidia0"), Ok(vec!["GPU-b".into()]));
+        for slice in ["nvidia1/vgpu0", "nvidia1/gi2", "nvidia1/gi2/vgpu1"] {
+            assert_eq!(gpus(slice), Err(vec!["GPU-a".into()]), "{slice}");
+        }
+        assert_eq!(gpus("nvidia7"), Err(vec![]));
+    }
+
+    /// The GPU operator's DCGM exporter has every GPU by a claim for admin access, which the plan leaves out.
+    #[test]
+    fn a_claimed_gpu_is_followed_unless_another_pod_has_the_claim_too() {
+        let beside = |claim| gpus_of_server(&[claimant("server", "own", "gpu-1"), claimant("other", claim, "gpu-1")]);
+        assert_eq!([beside("admin"), beside("own")], [Ok(vec!["GPU-a".into()]), Err(vec!["GPU-a".into()])]);
+        assert_eq!(gpus_of_server(&[claimant("server", "slice", "gpu-0-mig-1g5gb-19-0")]), Err(vec![]));
+        assert_eq!(gpus_of_server(&[claimant("server", "not-yet-planned", "gpu-0")]), Ok(vec![]));
     }
 }

@@ -15,7 +15,7 @@ use nvml_wrapper::{
 };
 use nvml_wrapper_sys::bindings::{nvmlFieldValue_t, nvmlValue_t};
 
-use super::{Counters, Fault, Gpu, Readings};
+use super::{Counters, Fault, Gpu, Readings, device_files, library};
 use crate::{Error, Result};
 
 const THROTTLED: ThrottleReasons = ThrottleReasons::SW_POWER_CAP
@@ -23,16 +23,6 @@ const THROTTLED: ThrottleReasons = ThrottleReasons::SW_POWER_CAP
     .union(ThrottleReasons::SW_THERMAL_SLOWDOWN)
     .union(ThrottleReasons::HW_THERMAL_SLOWDOWN)
     .union(ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN);
-
-/// Distributions and NVIDIA's driver container put the library in these folders.
-const LIBRARY_FOLDERS: [&str; 6] = [
-    "usr/lib64",
-    "usr/lib/x86_64-linux-gnu",
-    "usr/lib/aarch64-linux-gnu",
-    "lib64",
-    "lib/x86_64-linux-gnu",
-    "lib/aarch64-linux-gnu",
-];
 
 pub struct Driver {
     nvml: Nvml,
@@ -48,15 +38,22 @@ pub(super) struct Field {
 }
 
 impl Driver {
-    /// Tries each root in turn: `/` for a driver on the host, or that of a driver container.
+    /// Tries each root in turn: `/` for a driver on the host, or that of a driver container. A library that does not
+    /// load, as when an earlier driver has left it behind, is passed over. If none loads, the error is the first one's.
     pub fn load(roots: &[impl AsRef<Path>]) -> Result<Self> {
-        let roots = roots.iter().map(AsRef::as_ref);
-        let mut candidates =
-            roots.clone().flat_map(|root| LIBRARY_FOLDERS.map(|folder| root.join(folder).join("libnvidia-ml.so.1")));
-        let library = candidates.find(|path| path.exists());
-        let library = library.ok_or_else(|| {
-            Error::NoNvml(roots.map(|root| root.display().to_string()).collect::<Vec<_>>().join(" or "))
-        })?;
+        device_files::create_missing();
+        let mut first_error = None;
+        for library in library::find(roots) {
+            match Self::open(&library) {
+                Ok(driver) => return Ok(driver),
+                Err(error) => _ = first_error.get_or_insert(error),
+            }
+        }
+        let roots: Vec<_> = roots.iter().map(|root| root.as_ref().display().to_string()).collect();
+        Err(first_error.unwrap_or_else(|| Error::NoNvml(roots.join(" or "))))
+    }
+
+    fn open(library: &Path) -> Result<Self> {
         let nvml = Nvml::builder().lib_path(library.as_os_str()).init()?;
         let indices =
             (0..nvml.device_count()?).filter_map(|index| Some((nvml.device_by_index(index).ok()?.uuid().ok()?, index)));
@@ -79,14 +76,17 @@ impl Driver {
     pub(super) fn gpus(&self) -> Result<Vec<Gpu>> {
         let describe = |index| -> Result<Gpu> {
             let device = self.nvml.device_by_index(index)?;
-            let supported = match device.mig_mode() {
-                Ok(mode) if mode.current != 0 => Err(Fault::new("Shared", "MIG is on, and its slices share one clock")),
-                _ => self.supported_clocks(&device).map_err(Fault::from),
-            };
-            let uuid = device.uuid()?;
-            let product = device.name()?;
-            let fault = supported.clone().err();
-            Ok(Gpu { uuid, product, supported: supported.ok(), fault, ..Gpu::default() })
+            let supported = self.supported_clocks(&device).map_err(Fault::from);
+            Ok(Gpu {
+                uuid: device.uuid()?,
+                product: device.name()?,
+                minor: device.minor_number().ok(),
+                memory_bytes: device.memory_info().ok().map(|memory| memory.total),
+                has_mig_on: has_mig_on(&device),
+                fault: supported.clone().err(),
+                supported: supported.ok(),
+                ..Gpu::default()
+            })
         };
         let lost =
             |index, error: Error| Gpu { uuid: format!("index-{index}"), fault: Some(error.into()), ..Gpu::default() };
@@ -161,6 +161,10 @@ impl Driver {
         Ok(percent / 100.0 * f64::from(self.device(uuid)?.clock_info(Clock::SM)?) * 1e6)
     }
 
+    pub(super) fn has_mig_on(&self, uuid: &str) -> Result<bool> {
+        Ok(has_mig_on(&self.device(uuid)?))
+    }
+
     /// Returns the host PIDs of the compute processes on a GPU.
     pub(super) fn processes(&self, uuid: &str) -> Result<Vec<u32>> {
         Ok(self.device(uuid)?.running_compute_processes()?.iter().map(|process| process.pid).collect())
@@ -174,4 +178,9 @@ impl Driver {
     pub(super) fn reset(&self, uuid: &str) -> Result<()> {
         Ok(self.device(uuid)?.reset_gpu_locked_clocks()?)
     }
+}
+
+/// A GPU that cannot have MIG answers with an error.
+fn has_mig_on(device: &Device) -> bool {
+    device.mig_mode().is_ok_and(|mode| mode.current != 0)
 }

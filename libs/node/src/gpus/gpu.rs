@@ -1,16 +1,21 @@
 //! What is known of one GPU.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 use gleaner_policy::clocks::Supported;
 use serde::{Deserialize, Serialize};
 
 use super::Fault;
+use crate::error::read_text;
 
 #[derive(Clone, Debug, Default)]
 pub struct Gpu {
     pub uuid: String,
     pub product: String,
+    /// The GPU's device file is `/dev/nvidia` followed by this number, which need not be its index.
+    pub minor: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    pub has_mig_on: bool,
     pub supported: Option<Supported>,
     pub readings: Readings,
     pub locked_mhz: Option<u32>,
@@ -45,4 +50,11 @@ pub struct Total {
     /// The timestamp is the middle of the NVML call, as the time since the Unix epoch.
     pub at: Duration,
     pub value: f64,
+}
+
+/// Returns the NUMA node of the device at this PCI address, or `None` if the machine does not say.
+pub fn numa_node(sysfs: &Path, pci_address: &str) -> Option<usize> {
+    let is_address = pci_address.chars().all(|it| it.is_ascii_hexdigit() || ":.".contains(it));
+    let path = sysfs.join("bus/pci/devices").join(pci_address.to_lowercase()).join("numa_node");
+    read_text(is_address.then_some(&path)?).ok()?.parse().ok()
 }

@@ -59,11 +59,12 @@ impl Hardware {
     }
 
     /// Releases NVML or takes it back. While it is released, clocks are reset and the library is unloaded, so that the
-    /// driver can be replaced.
+    /// driver can be replaced or a GPU reset.
     pub fn set_released(&self, is_released: bool) {
         if self.0.state().is_released != is_released {
             // The fault stays until NVML is loaded again, so every thread stops, however brief the release.
-            let fault = is_released.then(|| Fault::new("DriverUpgrade", "NVML is let go while the driver is replaced"));
+            let why = "NVML is let go while the driver is replaced, MIG is changed or a GPU is reset";
+            let fault = is_released.then(|| Fault::new("DriverUpgrade", why));
             self.0.change(|state| (state.is_released, state.fault) = (is_released, fault.or(state.fault.take())));
         }
     }
@@ -122,7 +123,7 @@ impl Shared {
             for gpu in &gpus {
                 scope.spawn(|| Worker::new(self, &driver, gpu.clone()).run());
             }
-            // A GPU that could not be listed has no thread of its own, and it or its MIG mode may yet recover.
+            // A GPU that could not be listed has no thread of its own, and it may yet recover.
             loop {
                 let unlisted = self.locks.uuids().into_iter().filter(|uuid| gpus.iter().all(|gpu| gpu.uuid != *uuid));
                 unlisted.for_each(|uuid| _ = self.locks.reset(&driver, &uuid));

@@ -32,6 +32,9 @@ pub struct GpuTotals {
     /// The other totals are keyed by UUID too. An older agent does not write them.
     #[serde(default)]
     counters: BTreeMap<String, Counters>,
+    /// GKE names a GPU by its minor number, which only NVML can match with a UUID.
+    #[serde(default)]
+    minors: BTreeMap<String, u32>,
 }
 
 impl GpuTotals {
@@ -51,6 +54,11 @@ impl GpuTotals {
         };
         self.seconds = gpus.iter().filter_map(total).collect();
         self.counters = gpus.iter().map(|gpu| (gpu.uuid.clone(), gpu.readings.counters)).collect();
+        self.minors = gpus.iter().filter_map(|gpu| Some((gpu.uuid.clone(), gpu.minor?))).collect();
+    }
+
+    pub fn uuid_of_minor(&self, minor: u32) -> Option<&str> {
+        self.minors.iter().find(|(_, own)| **own == minor).map(|(uuid, _)| uuid.as_str())
     }
 
     /// Returns the sum over these GPUs, or `None` if there are none or any of them lacks the counter.

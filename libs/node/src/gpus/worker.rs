@@ -12,6 +12,8 @@ use super::{
 const SLOW_PERIOD: Duration = Duration::from_millis(250);
 const FAULT_PERIOD: Duration = Duration::from_secs(5);
 const USERS_PERIOD: Duration = Duration::from_secs(1);
+/// From Hopper on, MIG is turned on and off with no reset, and so with no word to this agent.
+const MIG_PERIOD: Duration = Duration::from_secs(2);
 /// A GPU that refused a lock is left alone for this long. Each refusal in a row doubles the delay, up
 /// to this many times.
 const RETRY_AFTER: (Duration, u32) = (Duration::from_secs(30), 5);
@@ -21,13 +23,14 @@ pub(super) struct Worker<'a> {
     driver: &'a Driver,
     gpu: Gpu,
     counters: CounterReader<'a>,
-    /// No retry can cure this fault, as when MIG is on.
+    /// No retry can cure this fault, as when the GPU lists no clocks.
     lasting_fault: Option<Fault>,
     read_fault: Option<Fault>,
     /// After the GPU refuses a clock change, the fault stands until this time.
     refusal: Option<(Instant, Fault)>,
     refusals: u32,
     next_reset: Instant,
+    next_mig_check: Instant,
     /// The last check of the GPU's processes is cached: its time, the pod's UID, and any fault that it found.
     users: Option<(Instant, String, Option<Fault>)>,
 }
@@ -46,6 +49,7 @@ impl<'a> Worker<'a> {
             refusal: None,
             refusals: 0,
             next_reset,
+            next_mig_check: Instant::now() + MIG_PERIOD,
             users: None,
         }
     }
@@ -75,6 +79,7 @@ impl<'a> Worker<'a> {
 
     fn turn(&mut self, order: Option<&Order>) {
         self.refusal.take_if(|(until, _)| Instant::now() >= *until);
+        self.check_mig();
         self.check_users(order);
         self.set_clock(order.and_then(|order| order.mhz).filter(|_| self.fault().is_none()));
         (self.gpu.readings, self.read_fault) = match self.driver.read(&self.gpu.uuid) {
@@ -83,17 +88,25 @@ impl<'a> Worker<'a> {
             Ok(readings) => (Readings { counters: self.counters.read(), ..readings }, None),
             Err(error) => (Readings::default(), Some(error.into())),
         };
-        (self.gpu.fault, self.gpu.locked_mhz) = (self.fault().cloned(), self.shared.locks.locked_mhz(&self.gpu.uuid));
+        (self.gpu.fault, self.gpu.locked_mhz) = (self.fault(), self.shared.locks.locked_mhz(&self.gpu.uuid));
         self.shared.state().gpus.insert(self.gpu.uuid.clone(), (self.gpu.clone(), Instant::now()));
         if let Some(fault) = self.read_fault.clone().filter(|fault| fault.reason == Fault::NO_DRIVER) {
             self.shared.change(|state| state.fault = Some(fault));
         }
     }
 
-    fn fault(&self) -> Option<&Fault> {
+    fn fault(&self) -> Option<Fault> {
+        let mig = self.gpu.has_mig_on.then(|| Fault::new("Shared", "MIG is on, and its slices share one clock"));
         let stranger = self.users.as_ref().and_then(|(.., stranger)| stranger.as_ref());
         let refusal = self.refusal.as_ref().map(|(_, fault)| fault);
-        self.read_fault.as_ref().or(self.lasting_fault.as_ref()).or(stranger).or(refusal)
+        self.read_fault.as_ref().or(mig.as_ref()).or(self.lasting_fault.as_ref()).or(stranger).or(refusal).cloned()
+    }
+
+    fn check_mig(&mut self) {
+        if Instant::now() >= self.next_mig_check {
+            self.gpu.has_mig_on = self.driver.has_mig_on(&self.gpu.uuid).unwrap_or(self.gpu.has_mig_on);
+            self.next_mig_check = Instant::now() + MIG_PERIOD;
+        }
     }
 
     fn set_clock(&mut self, wanted: Option<u32>) {
