@@ -15,6 +15,8 @@ use kube::{
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
+use super::dra;
+
 /// An object is keyed by its namespace and its name.
 pub type Key = (String, String);
 
@@ -70,8 +72,11 @@ impl<T: Clone + Send + 'static> Cache<T> {
         let own = cache.clone();
         let mut listed = BTreeMap::new();
         let mut position = Position { version: 0, at: Instant::now() };
-        let mut apply = move |event| {
+        let is_optional = api.resource_url().starts_with(&format!("/apis/{}/", dra::GROUP));
+        let mut apply = move |event: watcher::Result<_>| {
             use watcher::Event::*;
+            // Before Kubernetes 1.34 DRA's kinds do not exist, and so have no objects. The watch goes on trying.
+            let event = if is_optional && event.as_ref().is_err_and(is_not_served) { Ok(InitDone) } else { event };
             if let Ok(Apply(object) | Delete(object) | InitApply(object)) = &event {
                 position.version = position.version.max(version(object));
             }
@@ -107,4 +112,8 @@ impl<T: Clone + Send + 'static> Cache<T> {
     pub fn objects(&self) -> MutexGuard<'_, BTreeMap<Key, T>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn is_not_served(error: &watcher::Error) -> bool {
+    matches!(error, watcher::Error::InitialListFailed(kube::Error::Api(status)) if status.code == 404)
 }

@@ -4,7 +4,7 @@ use gleaner_crds::names;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-use super::{Snapshot, pods};
+use super::{Snapshot, gpus, pods};
 
 const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 
@@ -33,8 +33,11 @@ pub fn drain_class(snapshot: &Snapshot, pod: &Pod) -> DrainClass {
             .any(|other| pods::node(other) != pods::node(pod) && pods::is_ready(other) && stays(other))
     };
     match () {
-        () if pods::requested(pod, names::NVIDIA_GPU) > 0.0 => DrainClass::Work,
+        () if pod.spec.as_ref().and_then(gpus::plugin_resource).is_some() => DrainClass::Work,
+        () if snapshot.gpus_held(pod, names::NVIDIA_GPU) > 0 => DrainClass::Work,
         () if is_of_the_node => DrainClass::PartOfNode,
+        // A claim may be for GPUs even if it cannot be read, as before Kubernetes 1.34.
+        () if pod.spec.as_ref().is_some_and(gpus::has_claims) => DrainClass::Work,
         () if is_safe || (snapshot.is_router(pod) && has_twin()) => DrainClass::Evictable,
         () => DrainClass::Work,
     }

@@ -2,7 +2,12 @@
 
 pub mod cache;
 pub mod children;
+mod claims;
+mod dra;
 pub mod draining;
+#[cfg(test)]
+pub mod gpu_tests;
+pub mod gpus;
 pub mod nodes;
 mod ownership;
 mod pod_index;
@@ -38,6 +43,7 @@ use tokio::sync::watch;
 use self::{
     cache::{Cache, Positions, Signals},
     children::Children,
+    dra::{DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice},
     pod_index::LatestIndex,
 };
 pub use self::{
@@ -78,6 +84,10 @@ pub struct Cluster {
     quotas: Store<ResourceQuota>,
     limit_ranges: Store<LimitRange>,
     autoscalers: Store<HorizontalPodAutoscaler>,
+    device_classes: Store<DeviceClass>,
+    slices: Store<ResourceSlice>,
+    claims: Store<ResourceClaim>,
+    claim_templates: Store<ResourceClaimTemplate>,
 }
 
 impl Cluster {
@@ -109,6 +119,10 @@ impl Cluster {
                 |it: &mut HorizontalPodAutoscaler| it.status = None,
                 |before, after| before.spec != after.spec,
             ),
+            device_classes: watches.all(),
+            slices: watches.start(only_nvidias_gpus(), |_| (), |_, _| true),
+            claims: watches.all(),
+            claim_templates: watches.all(),
         };
         _ = signals.seen.subscribe().wait_for(|seen| seen.len() == watches.kinds + cluster.children.kinds()).await;
         cluster
@@ -144,6 +158,10 @@ impl Cluster {
             quotas: read(&self.quotas, &mut undecodable),
             limit_ranges: read(&self.limit_ranges, &mut undecodable),
             autoscalers: read(&self.autoscalers, &mut undecodable),
+            device_classes: read(&self.device_classes, &mut undecodable),
+            slices: read(&self.slices, &mut undecodable),
+            claims: read(&self.claims, &mut undecodable),
+            claim_templates: read(&self.claim_templates, &mut undecodable),
             undecodable,
         };
         let pod_index = self.pod_index.borrow_mut().of(&objects.pods);
@@ -211,6 +229,10 @@ impl Watches<'_> {
 
 fn only_ours() -> watcher::Config {
     watcher::Config::default().labels(&format!("{}={}", names::MANAGED_BY.0, names::MANAGED_BY.1))
+}
+
+fn only_nvidias_gpus() -> watcher::Config {
+    watcher::Config::default().fields(&format!("spec.driver={}", names::NVIDIA_DRA_DRIVER))
 }
 
 /// Returns the UID of the object's controller.

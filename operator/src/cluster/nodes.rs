@@ -24,18 +24,15 @@ pub fn name(node: &Node) -> &str {
     node.metadata.name.as_deref().unwrap_or_default()
 }
 
-pub fn gpu_product(node: &Node) -> Option<&str> {
-    node.labels().get(names::NVIDIA_GPU_PRODUCT).map(String::as_str)
-}
-
-/// Returns true if the labels of NVIDIA's GPU operator, or our annotation for a manual upgrade, say that the node's
-/// driver is being replaced.
-pub fn is_replacing_driver(node: &Node) -> bool {
+/// Returns true if NVIDIA's GPU operator, or our annotation, asks the driver's clients to let go of it: for an upgrade, a
+/// change of MIG or a reset.
+pub fn must_release_driver(node: &Node) -> bool {
     let is_mark = |(key, value): (&String, &String)| match key.as_str() {
         "nvidia.com/gpu-driver-upgrade-state" => {
             ["pod-deletion-required", "drain-required", "pod-restart-required"].contains(&value.as_str())
         }
-        key => key.starts_with("nvidia.com/gpu.deploy.") && value.ends_with("paused-for-driver-upgrade"),
+        "nvidia.com/mig.config.state" => ["pending", "rebooting"].contains(&value.as_str()),
+        key => key.starts_with("nvidia.com/gpu.deploy.") && value.contains("paused-for-"),
     };
     node.labels().iter().any(is_mark)
         || node.annotations().get(names::RELEASE_DRIVER_ANNOTATION).is_some_and(|it| it == "true")

@@ -1,6 +1,6 @@
 //! The cluster at one moment, with the look-ups that a pass needs.
 
-use std::{cell::OnceCell, cmp::Reverse, collections::BTreeSet, sync::Arc, time::Duration};
+use std::{cell::OnceCell, cmp::Reverse, collections::{BTreeSet, HashMap}, sync::Arc, time::Duration};
 
 use gleaner_crds::{
     BorrowerRule, GleanerConfig, GleanerConfigSpec, GpuProfile, GpusStatus, GrantStatus, Mode, ModelProfile, NodePlan,
@@ -22,7 +22,7 @@ use kube::{
 };
 
 use super::{
-    Undecodable, controller, is_controlled_by, nodes,
+    Undecodable, claims::NodeSlices, controller, dra::{DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice}, is_controlled_by, nodes,
     pod_index::{Mention, PodIndex, SharedIndex},
     pods,
 };
@@ -42,6 +42,11 @@ pub struct Objects {
     pub quotas: Vec<Arc<ResourceQuota>>,
     pub limit_ranges: Vec<Arc<LimitRange>>,
     pub autoscalers: Vec<Arc<HorizontalPodAutoscaler>>,
+    pub device_classes: Vec<Arc<DeviceClass>>,
+    /// The slices are those of NVIDIA's GPU driver.
+    pub slices: Vec<Arc<ResourceSlice>>,
+    pub claims: Vec<Arc<ResourceClaim>>,
+    pub claim_templates: Vec<Arc<ResourceClaimTemplate>>,
     pub undecodable: Vec<Arc<Undecodable>>,
 }
 
@@ -62,6 +67,7 @@ pub struct Snapshot {
     own_namespace: String,
     pod_index: SharedIndex,
     lenders: OnceCell<Vec<(Arc<Node>, u32)>>,
+    slices: OnceCell<HashMap<String, NodeSlices>>,
 }
 
 impl Snapshot {
@@ -76,7 +82,7 @@ impl Snapshot {
         if all.has_undecodable_config() {
             config.mode = Mode::Disabled;
         }
-        Self { now, uptime, config, own_namespace: own_namespace.into(), pod_index, all, lenders: OnceCell::new() }
+        Self { now, uptime, config, own_namespace: own_namespace.into(), pod_index, all, lenders: OnceCell::new(), slices: OnceCell::new() }
     }
 
     pub fn plan(&self, node: &str) -> Option<&NodePlan> {
@@ -145,6 +151,10 @@ impl Snapshot {
         &self.all.pods[*place as usize]
     }
 
+    pub(super) fn slices(&self) -> &HashMap<String, NodeSlices> {
+        self.slices.get_or_init(|| NodeSlices::by_node(&self.all.slices))
+    }
+
     pub(super) fn own_namespace(&self) -> &str {
         &self.own_namespace
     }
@@ -203,8 +213,13 @@ impl Snapshot {
         rules.find(|rule| self.is_namespace_selected(rule.namespace_selector.as_ref(), namespace)).cloned()
     }
 
-    /// Returns the profile to plan by, for the service's model on this node's GPUs.
+    /// Returns the profile to plan by, for the service's model on this node's GPUs. A profile is of whole GPUs, so
+    /// there is none for a template that asks for slices.
     pub fn gpu_profile(&self, service: &OnlineInference, node: &Node) -> Option<Profile> {
+        let template = service.spec.gpu.as_ref().and_then(|gpu| gpu.template.as_ref()?.spec.as_ref());
+        if template.is_some_and(|it| self.gpu_request(service.metadata.namespace.as_deref(), it).is_for_slices()) {
+            return None;
+        }
         let [given, learned] = [self.given_profile(service, node), self.learned_profile(service, node)]
             .map(|it| it.map(GpuProfile::to_policy));
         profile::to_plan_by(given, learned, &gleaner_crds::targets(&service.spec.slo))
@@ -212,14 +227,14 @@ impl Snapshot {
 
     pub fn given_profile(&self, service: &OnlineInference, node: &Node) -> Option<&GpuProfile> {
         let profile = named(&self.all.profiles, service.metadata.namespace.as_deref(), service.spec.profile.as_ref()?)?;
-        profile.spec.of(nodes::gpu_product(node)?).filter(|it| it.suits(service))
+        profile.spec.of(self.gpu_product(node)?).filter(|it| it.suits(service))
     }
 
     pub fn learned_profile(&self, service: &OnlineInference, node: &Node) -> Option<&GpuProfile> {
         // What was learned from figures that have since proved false is false too.
         let is_false =
             service.status.iter().flat_map(|it| &it.conditions).any(|it| it.reason == names::IMPLAUSIBLE_METRICS);
-        self.learned_profiles(service)?.spec.of(nodes::gpu_product(node)?).filter(|it| it.suits(service) && !is_false)
+        self.learned_profiles(service)?.spec.of(self.gpu_product(node)?).filter(|it| it.suits(service) && !is_false)
     }
 
     pub fn learned_profiles(&self, service: &OnlineInference) -> Option<&ModelProfile> {
@@ -304,6 +319,10 @@ impl Snapshot {
                 "ResourceQuota" => add(&mut all.quotas, value),
                 "LimitRange" => add(&mut all.limit_ranges, value),
                 "HorizontalPodAutoscaler" => add(&mut all.autoscalers, value),
+                "DeviceClass" => add(&mut all.device_classes, value),
+                "ResourceSlice" => add(&mut all.slices, value),
+                "ResourceClaim" => add(&mut all.claims, value),
+                "ResourceClaimTemplate" => add(&mut all.claim_templates, value),
                 kind => panic!("unexpected kind {kind}"),
             }
         }

@@ -4,7 +4,7 @@ use gleaner_crds::{GpuProfile, ModelProfile};
 
 use super::{Context, gpu_pods};
 use crate::{
-    cluster::{learned_profile_name, nodes, pods},
+    cluster::learned_profile_name,
     writer::child_metadata,
 };
 
@@ -18,7 +18,7 @@ pub(super) fn update(context: &Context) -> Option<ModelProfile> {
     let reports = gpu_pods(snapshot, service).filter_map(|pod| {
         let report =
             snapshot.gpus_beside(pod)?.profiles.iter().find(|it| Some(&it.pod.uid) == pod.metadata.uid.as_ref())?;
-        let product = nodes::gpu_product(snapshot.node(pods::node(pod)?)?)?;
+        let product = snapshot.gpu_product(snapshot.node_of(pod)?)?;
         Some(GpuProfile { product: product.into(), ..report.learned.clone()? })
     });
     // Only the first replica on each GPU type is used, so that two never overwrite each other's profile.

@@ -19,7 +19,7 @@ use crate::cluster::{
 pub(super) struct Placer {
     /// Each resource has a candidate for every node of the snapshot, shared by all services and built when first
     /// needed.
-    candidates: HashMap<&'static str, Vec<Candidate>>,
+    candidates: HashMap<String, Vec<Candidate>>,
     /// The nodes of each service's new pods are listed under its UID.
     placed: HashMap<Option<String>, Vec<String>>,
 }
@@ -32,14 +32,14 @@ impl Placer {
         failures: &[Failure],
         is_open: &dyn Fn(&str) -> bool,
     ) -> Option<String> {
-        let (resource, amount) = need(revision);
+        let (resource, amount) = need(context, revision);
         let mut siblings = HashMap::<String, usize>::new();
         let own = context.replicas().filter(|pod| !pods::has_finished(pod)).filter_map(pods::intended_node);
         for node in own.chain(self.placed.get(&context.service.metadata.uid).into_iter().flatten().map(String::as_str))
         {
             *siblings.entry(node.into()).or_default() += 1;
         }
-        let all = context.snapshot.all.nodes.iter().zip(self.candidates(context.snapshot, resource).iter());
+        let all = context.snapshot.all.nodes.iter().zip(self.candidates(context.snapshot, &resource).iter());
         let allowed = all.filter(|(node, it)| {
             it.free >= amount && is_open(nodes::name(node)) && nodes::admits(node, &revision.template.spec)
         });
@@ -55,45 +55,53 @@ impl Placer {
     }
 
     pub fn fits_in_place_of(&mut self, context: &Context, revision: &Revision, old: &Pod) -> bool {
-        let (resource, amount) = need(revision);
+        let (resource, amount) = need(context, revision);
         let snapshot = context.snapshot;
-        let free = pods::node(old).and_then(|node| self.candidate(snapshot, resource, node)).map(|it| it.free);
+        let free = pods::node(old).and_then(|node| self.candidate(snapshot, &resource, node)).map(|it| it.free);
         snapshot.node_of(old).zip(free).is_some_and(|(node, free)| {
-            nodes::admits(node, &revision.template.spec) && free + pods::requested(old, resource) as u64 >= amount
+            nodes::admits(node, &revision.template.spec) && free + held(snapshot, old, &resource) >= amount
         })
     }
 
     pub fn take(&mut self, context: &Context, revision: &Revision, node: &str) {
-        let (resource, amount) = need(revision);
-        if let Some(candidate) = self.candidate(context.snapshot, resource, node) {
+        let (resource, amount) = need(context, revision);
+        if let Some(candidate) = self.candidate(context.snapshot, &resource, node) {
             (candidate.free, candidate.is_empty) = (candidate.free.saturating_sub(amount), false);
         }
         self.placed.entry(context.service.uid()).or_default().push(node.into());
     }
 
-    fn candidate(&mut self, snapshot: &Snapshot, resource: &'static str, node: &str) -> Option<&mut Candidate> {
+    fn candidate(&mut self, snapshot: &Snapshot, resource: &str, node: &str) -> Option<&mut Candidate> {
         let place = snapshot.all.nodes.binary_search_by_key(&node, |it| nodes::name(it)).ok()?;
         self.candidates(snapshot, resource).get_mut(place)
     }
 
-    fn candidates(&mut self, snapshot: &Snapshot, resource: &'static str) -> &mut Vec<Candidate> {
+    fn candidates(&mut self, snapshot: &Snapshot, resource: &str) -> &mut Vec<Candidate> {
         let all = || snapshot.all.nodes.iter().map(|node| candidate(snapshot, node, resource)).collect();
-        self.candidates.entry(resource).or_insert_with(all)
+        self.candidates.entry(resource.into()).or_insert_with(all)
     }
 }
 
 fn candidate(snapshot: &Snapshot, node: &Node, resource: &str) -> Candidate {
-    let held: f64 = snapshot.pods_for(node).map(|pod| pods::requested(pod, resource)).sum();
-    let mut offered = nodes::allocatable(node, resource);
-    if resource == names::SURPLUS_CORES {
+    let held: u64 = snapshot.pods_for(node).map(|pod| held(snapshot, pod, resource)).sum();
+    let offered = if resource == names::SURPLUS_CORES {
         // The agent's figure is seconds fresher than the kubelet's.
-        offered = offered.min(snapshot.surplus_cores(nodes::name(node)).unwrap_or(0).into());
-    }
+        (nodes::allocatable(node, resource) as u32).min(snapshot.surplus_cores(nodes::name(node)).unwrap_or(0))
+    } else {
+        snapshot.gpus_offered(node, resource)
+    };
     let is_empty = snapshot.pods_for(node).all(|pod| drain_class(snapshot, pod) != DrainClass::Work);
-    Candidate { free: (offered - held) as u64, is_empty, ..Candidate::default() }
+    Candidate { free: u64::from(offered).saturating_sub(held), is_empty, ..Candidate::default() }
 }
 
-fn need(revision: &Revision) -> (&'static str, u64) {
-    let resource = if revision.role == Role::Gpu { names::NVIDIA_GPU } else { names::SURPLUS_CORES };
-    (resource, pods::requested_by(&revision.template.spec, resource) as u64)
+fn held(snapshot: &Snapshot, pod: &Pod, resource: &str) -> u64 {
+    if resource == names::SURPLUS_CORES { pods::requested(pod, resource) as u64 } else { snapshot.gpus_held(pod, resource).into() }
+}
+
+fn need(context: &Context, revision: &Revision) -> (String, u64) {
+    if revision.role == Role::Gpu {
+        let request = revision.gpu_request(context);
+        return (request.resource, request.count.into());
+    }
+    (names::SURPLUS_CORES.into(), pods::requested_by(&revision.template.spec, names::SURPLUS_CORES) as u64)
 }

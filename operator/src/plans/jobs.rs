@@ -15,8 +15,8 @@ pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedJob>> {
         let uid = job.uid().unwrap_or_default();
         let progress = job.spec.progress.as_ref().filter(|_| guard::is_enforced(snapshot, job));
         let counter = progress.and_then(|progress| progress.prometheus.as_ref());
-        let gpus = training::selected_pods(snapshot, job).map(|pod| pods::requested(pod, names::NVIDIA_GPU));
-        let has_one_gpu = gpus.eq([1.0]);
+        let gpus = training::selected_pods(snapshot, job).map(|pod| snapshot.gpus_held(pod, names::NVIDIA_GPU));
+        let has_one_gpu = gpus.eq([1]);
         for pod in training::lending_pods(snapshot, job) {
             let Some(node) = pods::node(pod) else { continue };
             let planned = jobs.entry((node, uid.clone())).or_insert_with(|| PlannedJob {

@@ -48,6 +48,7 @@ fn specs(snapshot: &Snapshot) -> HashMap<String, NodePlanSpec> {
     let mut jobs = jobs::by_node(snapshot);
     let mut borrowers = borrowers::by_node(snapshot);
     let mut gpu_servers = gpu_servers::by_node(snapshot);
+    let mut claimed_gpus = snapshot.claimed_gpus();
     let specs = snapshot.all.nodes.iter().map(|node| {
         let name = node.name_any();
         let trainers = trainers.remove(&name).unwrap_or_default();
@@ -68,7 +69,15 @@ fn specs(snapshot: &Snapshot) -> HashMap<String, NodePlanSpec> {
             },
         };
         let gpu_servers = gpu_servers.remove(&name).unwrap_or_default();
-        (name, NodePlanSpec { cores, gpu_servers, releases_driver: nodes::is_replacing_driver(node) })
+        let is_watched = mode != Mode::Disabled || !gpu_servers.is_empty();
+        let spec = NodePlanSpec {
+            cores,
+            gpu_servers,
+            releases_driver: nodes::must_release_driver(node),
+            claimed_gpus: claimed_gpus.remove(name.as_str()).filter(|_| is_watched).unwrap_or_default(),
+            gpu_type: snapshot.gpu_type_to_plan(node),
+        };
+        (name, spec)
     });
     specs.collect()
 }

@@ -66,6 +66,12 @@ pub(super) fn condition(
     }
 }
 
+pub(super) fn unknown_claims() -> ConditionUpdate {
+    let message = "the template's resourceClaims ask for no NVIDIA GPU that can be counted; check that each claim and \
+                   its DeviceClass exist and that the cluster serves resource.k8s.io/v1, or ask for nvidia.com/gpu too";
+    ConditionUpdate::new("Planned", false, "UnknownClaims", message)
+}
+
 fn rounded(value: f64, digits: usize) -> f64 {
     format!("{value:.*e}", digits - 1).parse().unwrap_or(value)
 }

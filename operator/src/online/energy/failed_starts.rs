@@ -8,7 +8,7 @@ use std::{
 use k8s_openapi::api::core::v1::{Node, Pod};
 
 use crate::{
-    cluster::{nodes, pods},
+    cluster::{Snapshot, nodes, pods},
     online::{Context, Role, replica::Revision},
 };
 
@@ -16,6 +16,8 @@ const FIRST_BACKOFF: Duration = Duration::from_mins(10);
 const LONGEST_BACKOFF: Duration = Duration::from_mins(60);
 /// A failure older than this no longer lengthens the backoff.
 const MEMORY: Duration = Duration::from_mins(180);
+/// This is shorter than the time after which an unschedulable replica is deleted.
+const REFUSED_FOR: Duration = Duration::from_secs(15);
 
 /// A failure is blamed on the GPU type, unless another replica is ready on that type.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,16 +40,22 @@ pub(super) struct FailedStarts {
 }
 
 impl Culprit {
-    fn product_of(node: &Node) -> Self {
-        Self::Product(nodes::gpu_product(node).map(Into::into))
+    fn product_of(snapshot: &Snapshot, node: &Node) -> Self {
+        Self::Product(snapshot.gpu_product(node).map(Into::into))
     }
 
-    fn covers(&self, node: &Node) -> bool {
+    fn covers(&self, snapshot: &Snapshot, node: &Node) -> bool {
         match self {
-            Self::Product(product) => product.as_deref() == nodes::gpu_product(node),
+            Self::Product(product) => product.as_deref() == snapshot.gpu_product(node),
             Self::Node(name) => name == nodes::name(node),
         }
     }
+}
+
+/// Returns true if the scheduler will not allocate the pod's claims on its node. Only it evaluates their selectors.
+fn has_refused_claims(snapshot: &Snapshot, pod: &Pod) -> bool {
+    let refusal = pods::unschedulable(pod).filter(|(_, why)| why.contains("cannot allocate all claims"));
+    refusal.is_some_and(|(since, _)| snapshot.age(since) >= REFUSED_FOR)
 }
 
 impl Backoff {
@@ -65,16 +73,17 @@ impl FailedStarts {
         let nodes_of = |is_chosen: &dyn Fn(&Pod) -> bool| -> Vec<&Node> {
             let chosen = context.replicas().filter(|pod| Role::of(pod) == Some(Role::Gpu) && is_chosen(pod));
             let current = chosen.filter(|pod| revision.slot_of(pod).is_some());
-            current.filter_map(|pod| context.snapshot.node_of(pod)).collect()
+            current.filter_map(|pod| context.snapshot.node(pods::intended_node(pod)?)).collect()
         };
-        let failed = nodes_of(&|pod| context.cannot_start(pod));
+        let failed = nodes_of(&|pod| context.cannot_start(pod) || has_refused_claims(context.snapshot, pod));
         if failed.is_empty() && self.culprits.is_empty() {
             return;
         }
-        let working: BTreeSet<_> = nodes_of(&pods::is_ready).into_iter().map(Culprit::product_of).collect();
+        let product_of = |node: &Node| Culprit::product_of(context.snapshot, node);
+        let working: BTreeSet<_> = nodes_of(&pods::is_ready).into_iter().map(product_of).collect();
         self.culprits.retain(|culprit, it| !working.contains(culprit) && now.saturating_sub(it.failed_at) < MEMORY);
         for node in failed {
-            let product = Culprit::product_of(node);
+            let product = product_of(node);
             let culprit = if working.contains(&product) { Culprit::Node(nodes::name(node).into()) } else { product };
             // Replicas that fail together count as one failure.
             let length = self.culprits.get(&culprit).map_or(FIRST_BACKOFF, |earlier| {
@@ -86,11 +95,12 @@ impl FailedStarts {
 
     /// Returns the names of those suitable nodes that are to get no new replica. Some node is always left, so that a
     /// service which has failed everywhere goes on trying, in the place where it failed longest ago.
-    pub fn avoided<'a>(&self, now: Duration, suitable: impl Iterator<Item = &'a Node> + Clone) -> BTreeSet<String> {
+    pub fn avoided<'a>(&self, snapshot: &Snapshot, suitable: impl Iterator<Item = &'a Node> + Clone) -> BTreeSet<String> {
+        let now = snapshot.uptime;
         let mut culprits: Vec<_> = self.culprits.iter().filter(|(_, backoff)| backoff.holds(now)).collect();
         culprits.sort_by_key(|(_, backoff)| std::cmp::Reverse(backoff.failed_at));
         while !culprits.is_empty() {
-            let is_covered = |node: &&Node| culprits.iter().any(|(culprit, _)| culprit.covers(node));
+            let is_covered = |node: &&Node| culprits.iter().any(|(culprit, _)| culprit.covers(snapshot, node));
             if !suitable.clone().all(|node| is_covered(&node)) {
                 return suitable.filter(is_covered).map(|node| nodes::name(node).into()).collect();
             }

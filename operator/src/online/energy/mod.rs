@@ -27,7 +27,7 @@ use kube::ResourceExt;
 
 use self::{demand::Demand, failed_starts::FailedStarts, sites::Site, solver::Solver};
 use super::{Context, Role, assignment::Assignment, replica::Revision};
-use crate::cluster::{Snapshot, controller, pods};
+use crate::cluster::{Snapshot, controller, gpus::GpuRequest, pods};
 
 /// A node's replicas get this long to move, after which the decision to empty it is made again.
 const LONGEST_EMPTYING: Duration = Duration::from_secs(900);
@@ -50,6 +50,7 @@ struct Planned<'a> {
     context: Context<'a>,
     gpu: &'a GpuServing,
     revision: &'a Revision,
+    request: GpuRequest,
     /// This digest is the same for services that fit the same nodes.
     fit: String,
     rate: Option<f64>,
@@ -139,6 +140,9 @@ impl Planner {
                 let plan = if is_outgrown { counts } else { plan };
                 let mut condition = explain::condition(&fleet, service, plan, &sites, is_held);
                 condition.message += &past.failed_starts.explain(now);
+                if planned.request.count == 0 && condition.holds == Some(false) {
+ condition = explain::unknown_claims();
+ }
                 let is_unplanned = is_held || planned.core_seconds.is_none();
                 let assignment = Assignment {
                     gpus: groups()
@@ -174,8 +178,9 @@ impl Planner {
             let is_late = demand.lateness.is_late();
             let fewest_active = demand.lateness.fewest_replicas();
             self.services.insert(context.service.uid(), (demand, past.clone()));
-            let fit = sites::fit(gpu, &revision.template.spec);
-            Some(Planned { context: *context, gpu, revision, fit, rate, core_seconds, is_late, fewest_active, past })
+            let request = revision.gpu_request(context);
+            let fit = sites::fit(gpu, &revision.template.spec, &request);
+            Some(Planned { context: *context, gpu, revision, request, fit, rate, core_seconds, is_late, fewest_active, past })
         });
         planned.collect()
     }

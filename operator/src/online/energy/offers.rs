@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use gleaner_crds::{Mode, names};
+use gleaner_crds::Mode;
 use gleaner_policy::fleet::{
     energy::{Curve, Offer, Service},
     margins,
@@ -22,8 +22,8 @@ pub(super) fn service(
     sites: &[Site],
     emptying: impl Fn(&Pod) -> bool,
 ) -> (Service, BTreeSet<String>) {
-    let Planned { context, revision, gpu, .. } = planned;
-    let devices = pods::requested_by(&revision.template.spec, names::NVIDIA_GPU) as u32;
+    let Planned { context, revision, gpu, request, .. } = planned;
+    let devices = request.count.max(1);
     let targets = gleaner_crds::targets(&context.service.spec.slo);
     let snapshot = context.snapshot;
     let profiles: Vec<_> =
@@ -49,7 +49,7 @@ pub(super) fn service(
         sites[pool].fits.contains(&planned.fit) && !misses_target
     };
     let suitable = (0..sites.len()).filter(|pool| is_suitable(*pool)).flat_map(|pool| &sites[pool].members);
-    let avoided = planned.past.failed_starts.avoided(context.now(), suitable.map(|member| member.node));
+    let avoided = planned.past.failed_starts.avoided(snapshot, suitable.map(|member| member.node));
     let offer = |(pool, site): (usize, &Site)| {
         let is_here = |pod: &&&Pod| pods::intended_node(pod).is_some_and(|node| site.node_names.contains(node));
         let here: Vec<_> = replicas.iter().filter(is_here).collect();
@@ -58,14 +58,14 @@ pub(super) fn service(
         let given = planned.past.replicas.get(&site.name()).filter(|_| staying < here.len());
         let running = (staying.max(here.len() - staying) as u32).max(given.copied().unwrap_or(0));
         let open = site.members.iter().filter(|member| !avoided.contains(nodes::name(member.node)));
-        let room = open.map(|member| member.usable_gpus / devices.max(1)).sum::<u32>();
+        let room = open.map(|member| member.usable_gpus / devices).sum::<u32>();
         let on_avoided = here.iter().filter(|pod| pods::intended_node(pod).is_some_and(|node| avoided.contains(node)));
         let most = if is_suitable(pool) { room + on_avoided.count() as u32 } else { running };
         let ready = running.min(here.iter().filter(|pod| pods::is_ready(pod)).count() as u32);
         let curve = curves[pool].clone().unwrap_or_else(|| guess(&curves));
         (most > 0 || running > 0).then_some(Offer { pool, devices, curve, is_core: false, running, ready, most })
     };
-    let mut offers: Vec<_> = sites.iter().enumerate().filter_map(offer).collect();
+    let mut offers: Vec<_> = sites.iter().enumerate().filter(|(_, site)| site.resource == request.resource).filter_map(offer).collect();
     let running = offers.iter().map(|offer| offer.running).sum::<u32>();
     let most = gpu.max_replicas as u32;
     // With no rate, or no profile to compare it with, the replicas are held where they are.

@@ -18,14 +18,20 @@ use crate::{
     cluster::{
         PowerRecord, Snapshot,
         draining::{DrainClass, drain_class},
+        gpus::GpuRequest,
         nodes, pods, readiness,
     },
     writer::digest,
 };
 
-pub(super) const NO_PRODUCT: &str = "GPUs with no product label";
+pub(super) const NO_PRODUCT: &str = "GPUs of an unknown type";
+/// A card's nominal memory is a multiple of this, and the driver shows up to `RESERVED_MEMORY` less.
+const NOMINAL_MEMORY_STEP: f64 = (8_u64 << 30) as f64;
+const RESERVED_MEMORY: f64 = 0.07;
 
 pub(super) struct Site<'a> {
+    /// The site's devices are of this resource. A node that has whole GPUs and slices may be in a site for each.
+    pub resource: String,
     pub product: &'a str,
     /// The set has the `fit` digest of each planned service whose replicas may start here.
     pub fits: BTreeSet<String>,
@@ -45,17 +51,22 @@ pub(super) struct Member<'a> {
 }
 
 pub(super) fn sites<'a>(snapshot: &'a Snapshot, services: &[Planned]) -> Vec<Site<'a>> {
-    let gpus_of = |pod: &&Pod| pods::requested(pod, names::NVIDIA_GPU) as u32;
+    let resources: BTreeSet<_> = services.iter().map(|service| &service.request.resource).collect();
+    resources.into_iter().flat_map(|resource| sites_of(snapshot, services, resource)).collect()
+}
+
+fn sites_of<'a>(snapshot: &'a Snapshot, services: &[Planned], resource: &str) -> Vec<Site<'a>> {
+    let gpus_of = |pod: &&Pod| snapshot.gpus_held(pod, resource);
     let is_planned = owned_by(services);
     let is_ours = |pod: &&Pod| is_planned(pod) && gpus_of(pod) > 0;
-    let one_of_each_fit: BTreeMap<_, _> = services.iter().map(|service| (&service.fit, service)).collect();
+    let one_of_each_fit: BTreeMap<_, _> = services.iter().filter(|service| service.request.resource == resource).map(|service| (&service.fit, service)).collect();
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for node in snapshot.all.nodes.iter().filter(|_| !services.is_empty()) {
+    for node in &snapshot.all.nodes {
         let (record, (ours, others)): (_, (Vec<_>, Vec<_>)) =
             (PowerRecord::of(node), snapshot.pods_for(node).partition(is_ours));
         let replicas: Vec<_> = ours.iter().filter(|pod| !pods::is_terminating(pod)).map(gpus_of).collect();
         // A kubelet that restarts offers no GPUs for a while, though its pods keep theirs.
-        let gpus = record.gpus_of(node);
+        let gpus = if resource == names::NVIDIA_GPU { record.gpus_of(snapshot, node) } else { snapshot.gpus_offered(node, resource) };
         let usable_gpus = gpus.saturating_sub(others.iter().map(gpus_of).sum()).max(replicas.iter().sum());
         if usable_gpus == 0 {
             continue;
@@ -64,22 +75,22 @@ pub(super) fn sites<'a>(snapshot: &'a Snapshot, services: &[Planned]) -> Vec<Sit
         let fits: Vec<_> = admitted.map(|service| &service.fit).collect();
         let is_on_anyway =
             usable_gpus != gpus || others.iter().any(|pod| drain_class(snapshot, pod) == DrainClass::Work);
-        let key = (nodes::gpu_product(node).unwrap_or(NO_PRODUCT), gpus, fits);
+        let key = (snapshot.gpu_product(node).unwrap_or(NO_PRODUCT), gpus, fits);
         groups.entry(key).or_default().push(Member { node, record, usable_gpus, replicas, is_on_anyway });
     }
     groups
         .into_iter()
         .map(|((product, gpus_per_node, fits), members)| {
             let node_names = Rc::new(members.iter().map(|member| member.node.name_any()).collect());
-            Site { product, fits: fits.into_iter().cloned().collect(), node_names, members, gpus_per_node }
+            Site { resource: resource.into(), product, fits: fits.into_iter().cloned().collect(), node_names, members, gpus_per_node }
         })
         .collect()
 }
 
 /// Returns a digest of all that [`admits`] reads from a service, so that one check serves many services.
-pub(super) fn fit(gpu: &GpuServing, spec: &PodSpec) -> String {
+pub(super) fn fit(gpu: &GpuServing, spec: &PodSpec, request: &GpuRequest) -> String {
     let requests = ["cpu", "memory"].map(|resource| pods::requested_by(spec, resource));
-    digest(&(&spec.node_selector, &spec.affinity, &spec.tolerations, requests, &gpu.memory))
+    digest(&(&spec.node_selector, &spec.affinity, &spec.tolerations, requests, &gpu.memory, request))
 }
 
 fn admits(node: &Node, record: &PowerRecord, others: &[&Pod], service: &Planned) -> bool {
@@ -90,16 +101,18 @@ fn admits(node: &Node, record: &PowerRecord, others: &[&Pod], service: &Planned)
         wanted == 0.0 || wanted + held.sum::<f64>() <= nodes::allocatable(node, resource)
     };
     let needed_bytes = service.gpu.memory.as_ref().and_then(quantity_value);
-    let gpu_bytes = node
-        .labels()
-        .get(names::NVIDIA_GPU_MEMORY)
-        .and_then(|mib| mib.parse().ok())
-        .map(|mib: f64| mib * f64::from(1 << 20));
-    service.context.snapshot.mode_on(node) >= service.context.snapshot.config.mode
+    let snapshot = service.context.snapshot;
+    snapshot.mode_on(node) >= snapshot.config.mode
         && record.admits_once_awake(node, spec)
         && has_room("cpu")
         && has_room("memory")
-        && needed_bytes <= gpu_bytes
+        && snapshot.hands_out(node, &service.request)
+        && needed_bytes.is_none_or(|needed| snapshot.gpu_memory_bytes(node).is_some_and(|it| has_memory(it, needed)))
+}
+
+/// Returns true if a GPU has the memory that is needed, or is sold as having it, like a 40 GB card that shows 39,538 MiB.
+fn has_memory(shown: f64, needed: f64) -> bool {
+    needed <= shown || (needed % NOMINAL_MEMORY_STEP == 0.0 && needed * (1.0 - RESERVED_MEMORY) <= shown)
 }
 
 impl Site<'_> {
@@ -113,7 +126,7 @@ impl Site<'_> {
         }
     }
 
-    /// Returns the name of the site's first node, which identifies the site from one pass to the next.
+    /// Returns the name of the site's first node, which identifies it among its resource's sites from one pass to the next.
     pub fn name(&self) -> String {
         self.members[0].node.name_any()
     }

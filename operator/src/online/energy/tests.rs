@@ -2,6 +2,7 @@ use gleaner_telemetry::reports::{Lateness, RouterLoad};
 
 use super::*;
 use crate::{
+    cluster::gpu_tests::{CLASSES, slice},
     online::{placement::Placer, pools, tests::ready},
     polls::Answers,
     workload::Defaults,
@@ -127,6 +128,73 @@ async fn gpu_memory_and_other_pods_gpus_are_respected() {
     assert_eq!(outcome(&[&service("memory: 20Gi"), &small, &large], &[], None).await.created_on, ["h"]);
     let trainer = "{kind: Pod, metadata: {name: t}, spec: {nodeName: l, containers: [{name: c, resources: {limits: {nvidia.com/gpu: 1}}}]}}";
     assert_eq!(outcome(&[&service(""), &small, &large, trainer], &[], None).await.created_on, ["h"]);
+}
+
+#[tokio::test]
+async fn a_card_has_the_memory_that_it_is_sold_with() {
+    let card = node("l", "lean", 1, "").replace("10000", "39538");
+    for (memory, created_on) in [("38Gi", "l"), ("40Gi", "l"), ("39Gi", "anywhere"), ("48Gi", "anywhere")] {
+        let outcome = outcome(&[&service(&format!("memory: {memory}")), &card], &[], None).await;
+        assert_eq!(outcome.created_on, [created_on], "{memory}");
+    }
+}
+
+#[tokio::test]
+async fn each_replica_gets_a_time_sliced_card_to_itself() {
+    let shared = node("l", "lean-SHARED, nvidia.com/gpu.replicas: '4'", 8, "");
+    let outcome = outcome(&[&service("minReplicas: 3"), &shared], &[], None).await;
+    assert_eq!(outcome.created_on, ["anywhere", "l", "l"]);
+}
+
+#[tokio::test]
+async fn a_template_that_asks_for_slices_goes_where_they_are() {
+    let asking = "{name: triton, resources: {limits: {nvidia.com/mig-1g.5gb: 1}}}";
+    let service = service("minReplicas: 2").replace("{name: triton}", asking);
+    let mixed = node("h", "hungry", 1, "").replace("nvidia.com/gpu: 1", "nvidia.com/gpu: 1, nvidia.com/mig-1g.5gb: 7");
+    assert_eq!(outcome(&[&service, &mixed, &node("l", "lean", 4, "")], &[], None).await.created_on, ["h", "h"]);
+}
+
+/// Returns a node whose GPUs only a ResourceSlice describes.
+fn dra_node(name: &str, product: &str, gpus: u32) -> String {
+    format!("{{kind: Node, metadata: {{name: {name}}}}}\n---\n{}", slice(name, product, gpus))
+}
+
+fn claiming_service(gpu: &str) -> String {
+    service(gpu).replace("containers:", "resourceClaims: [{name: g, resourceClaimTemplateName: gpu}], containers:")
+}
+
+#[tokio::test]
+async fn claims_are_planned_on_the_best_type_that_dra_has_free() {
+    let trainer = "{kind: Pod, metadata: {name: t, namespace: a},
+                    spec: {nodeName: l, resourceClaims: [{name: g, resourceClaimTemplateName: gpu}]}}";
+    let fleet = [dra_node("h", "hungry", 4), dra_node("l", "lean", 2), node("plugin", "lean", 4, "")].join("\n---\n");
+    let claimed = outcome(&[CLASSES, &claiming_service("minReplicas: 2"), &fleet, trainer], &[], Some(1.0)).await;
+    assert_eq!(claimed.created_on, ["h", "l"]);
+}
+
+#[tokio::test]
+async fn a_template_with_no_claim_uses_dra_only_if_a_class_stands_for_the_resource() {
+    let extended = CLASSES.replacen("spec: {selectors", "spec: {extendedResourceName: nvidia.com/gpu, selectors", 1);
+    for (classes, created_on) in [(CLASSES, "anywhere"), (&extended, "l")] {
+        assert_eq!(outcome(&[classes, &service(""), &dra_node("l", "lean", 1)], &[], None).await.created_on, [created_on]);
+    }
+}
+
+#[tokio::test]
+async fn a_type_that_a_claims_selector_refuses_is_passed_over() {
+    let fleet = [CLASSES, &claiming_service(""), &dra_node("h", "hungry", 1), &dra_node("l", "lean", 1)];
+    let snapshot = &Snapshot::from_yaml(&fleet.join("\n---\n"));
+    let service = &snapshot.all.services[0];
+    let context = Context { snapshot, defaults: &Defaults::example(), service, revisions: &Default::default(), loads: None };
+    let mut refused = serde_json::json!(context.revision(Role::Gpu).unwrap().pod(&context, 0, Some("l"), 1));
+    refused["status"] = serde_json::json!({"conditions": [{
+        "type": "PodScheduled", "status": "False", "lastTransitionTime": "2030-01-01T00:10:00Z",
+        "message": "0/2 nodes are available: 1 cannot allocate all claims, 1 node(s) didn't satisfy plugin(s) [NodeAffinity].",
+    }]});
+    let mut planner = Planner::default();
+    let refused = refused.to_string();
+    pass(&mut planner, &[&fleet[..], &[&refused]].concat(), &[], None, Duration::from_secs(30)).await;
+    assert_eq!(pass(&mut planner, &fleet, &[], None, Duration::from_secs(32)).await.created_on, ["h"]);
 }
 
 #[tokio::test]
