@@ -2,7 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+/// The node has this many GPUs, of which the last is time-sliced.
+pub const GPUS: usize = 3;
 pub const PRODUCT: &str = "NVIDIA A100-SXM4-40GB";
+pub const MEMORY_BYTES: u64 = 40 << 30;
+
 /// Returns the supported clocks, which are more than the 128 that nvml-wrapper can list.
 pub fn supported_clocks() -> impl Iterator<Item = u32> {
     (210..=DEFAULT_MHZ).step_by(5)
@@ -16,6 +20,8 @@ const PEAK_WATTS: f64 = 300.0;
 
 pub struct Gpu {
     pub uuid: String,
+    /// The minor numbers are not in the order of the indices, as on many real nodes.
+    pub minor: usize,
     pub locked_mhz: Option<u32>,
     started: Instant,
     busy_until: Instant,
@@ -26,7 +32,7 @@ impl Gpu {
     pub fn new(index: usize) -> Self {
         let now = Instant::now();
         let uuid = format!("GPU-00000000-0000-0000-0000-{index:012}");
-        Self { uuid, locked_mhz: None, started: now, busy_until: now, joules_above_idle: 0.0 }
+        Self { uuid, minor: GPUS - 1 - index, locked_mhz: None, started: now, busy_until: now, joules_above_idle: 0.0 }
     }
 
     pub fn clock_mhz(&self) -> u32 {

@@ -30,6 +30,8 @@ pub struct Faults {
     pub allows_one_write: bool,
     /// The watches of these resources run late by this many seconds.
     pub lags: &'static [(&'static str, u64)],
+    /// The API server answers as one before Kubernetes 1.34, which has no `resource.k8s.io/v1`.
+    pub lacks_dra: bool,
 }
 
 pub struct Gateway {
@@ -77,6 +79,9 @@ impl Gateway {
 }
 
 async fn handle(State(gateway): State<Arc<Gateway>>, request: Request) -> Response {
+    if gateway.faults.lacks_dra && request.uri().path().starts_with("/apis/resource.k8s.io/v1/") {
+        return (StatusCode::NOT_FOUND, "404 page not found\n").into_response();
+    }
     let resource = resource(request.uri().path());
     let is_write = request.method() != Method::GET && resource != "leases";
     let is_first = is_write && gateway.count_write(resource);

@@ -1,5 +1,6 @@
 //! GPU clocks and the energy plan, through the lab's doubles. `make test-gpus` runs these one at a time.
 
+mod dra;
 mod energy;
 mod safety;
 mod scaling;

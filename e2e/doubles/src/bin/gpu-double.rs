@@ -15,7 +15,7 @@ use anyhow::Context;
 use clap::Parser;
 use gleaner_doubles::{
     DRIVER_ROOT,
-    gpu::{Gpu, PRODUCT, supported_clocks},
+    gpu::{GPUS, Gpu, MEMORY_BYTES, PRODUCT, supported_clocks},
     pod_resources,
 };
 use gleaner_kubelet::{
@@ -33,9 +33,6 @@ use tokio::{
     net::UnixStream,
     sync::{Mutex, watch},
 };
-
-/// The last GPU is time-sliced.
-const GPUS: usize = 3;
 
 static OPTIONS: LazyLock<Options> = LazyLock::new(Options::parse);
 
@@ -135,6 +132,8 @@ fn answer(question: &str, gpus: &mut [Gpu]) -> anyhow::Result<String> {
         ("handle", []) => (index + 1).to_string(),
         ("uuid", []) => gpu.uuid.clone(),
         ("name", []) => PRODUCT.into(),
+        ("minor", []) => gpu.minor.to_string(),
+        ("memory", []) => MEMORY_BYTES.to_string(),
         ("clock", []) => gpu.clock_mhz().to_string(),
         ("memory-clocks", []) => "1215".into(),
         ("clocks", []) => supported_clocks().map(|mhz| format!("{mhz} ")).collect(),
