@@ -79,12 +79,24 @@ gpus:
   period: 50ms
   # How long a lower clock must have been enough before it is set.
   lowerAfter: 100ms
-  # Where on the host to look for NVIDIA's driver, in order.
+  # Where on the host to look for NVIDIA's driver, in order. Each is the root of a file tree, or the folder of libnvidia-ml.so.1.
   driverRoots: [/run/nvidia/driver, /]
-  # The nodes that get this agent.
+  # A node gets this agent if it has any of these labels. An empty value stands for any value, and null removes a label.
+  nodeLabels:
+    nvidia.com/gpu.present: "true"
+    feature.node.kubernetes.io/pci-10de.present: "true"
+    feature.node.kubernetes.io/pci-0302_10de.present: "true"
+    feature.node.kubernetes.io/pci-0300_10de.present: "true"
+    cloud.google.com/gke-accelerator: ""
+    k8s.amazonaws.com/accelerator: ""
+    eks.amazonaws.com/instance-gpu-manufacturer: nvidia
+    karpenter.k8s.aws/instance-gpu-manufacturer: nvidia
+    kubernetes.azure.com/accelerator: nvidia
+    extensions.talos.dev/nvidia-container-toolkit-production: ""
+    extensions.talos.dev/nvidia-container-toolkit-lts: ""
+  # It must have all of these too.
   nodeSelector:
     kubernetes.io/os: linux
-    nvidia.com/gpu.present: "true"
 
 # What both agents share.
 agents:

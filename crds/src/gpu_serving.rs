@@ -26,7 +26,7 @@ pub struct GpuServing {
     /// How to read the server's metrics. Each field that is set takes the place of the preset's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub metrics: Option<MetricsMapping>,
-    /// The replica's pod. Requests go to its port named http, or else its first. It gets one GPU if it asks for none.
+    /// The replica's pod. Requests go to its port named http, or else its first. It gets one GPU if it asks for none and has no resourceClaims.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub template: Option<PodTemplateSpec>,
     /// Governs the clocks of these existing pods of this namespace, and does nothing else.
@@ -42,7 +42,7 @@ pub struct GpuServing {
     #[serde(default = "crate::default_max_replicas")]
     #[schemars(range(min = 1, max = 1000))]
     pub max_replicas: i32,
-    /// The least memory that a GPU must have, by the node label nvidia.com/gpu.memory.
+    /// The least memory that a GPU must have. A multiple of 8Gi also accepts a card that is sold with that much, and shows a little less.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "crate::scalars::memory_schema")]
     pub memory: Option<Quantity>,

@@ -49,7 +49,7 @@ impl ModelProfileSpec {
 )]
 #[serde(rename_all = "camelCase")]
 pub struct GpuProfile {
-    /// The value of the node label nvidia.com/gpu.product.
+    /// The value of the node label nvidia.com/gpu.product, or else of its NodePlan's spec.gpuType.product.
     #[schemars(length(min = 1, max = 63))]
     pub product: String,
     /// The GPU's power with the model loaded and no requests.

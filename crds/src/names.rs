@@ -8,6 +8,7 @@ pub const OFFLINE_SLOTS: &str = "gleaner.dev/offline-slots";
 pub const NVIDIA_GPU: &str = "nvidia.com/gpu";
 pub const NVIDIA_GPU_PRODUCT: &str = "nvidia.com/gpu.product";
 pub const NVIDIA_GPU_MEMORY: &str = "nvidia.com/gpu.memory";
+pub const NVIDIA_DRA_DRIVER: &str = "gpu.nvidia.com";
 
 pub const KUEUE_QUEUE_LABEL: &str = "kueue.x-k8s.io/queue-name";
 /// Istio's sidecar container has this name.

@@ -6,7 +6,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ClaimedGpu, GpuType, GpusStatus, GuardLevel, GuardRegime, Mode, Percent, PlannedGpuServer, ProgressCounter, ProgressLog};
+use crate::{
+    ClaimedGpu, GpuType, GpusStatus, GuardLevel, GuardRegime, Mode, Percent, PlannedGpuServer, ProgressCounter,
+    ProgressLog,
+};
 
 /// The operator's plan for one node. People read it; they do not write it.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

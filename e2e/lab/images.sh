@@ -31,7 +31,7 @@ build_images() {
         --build-arg BASE=localhost/base --build-arg TARGETARCH=amd64
 
     install -D --target-directory "$context/doubles" \
-        "$CARGO_TARGET_DIR"/release/{gpu-double,server-double,trainer-double,tritonserver,libnvidia_ml.so}
+        "$CARGO_TARGET_DIR"/release/{dra-double,gpu-double,server-double,trainer-double,tritonserver,libnvidia_ml.so}
     build_image doubles "$DOUBLES_IMAGE" "$HERE/doubles.Containerfile" "$context/doubles"
     rm -rf "$BUILT"/{storage,storage-run} "$context"
 }

@@ -26,12 +26,19 @@ app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
 sidecar.istio.io/inject: "false"
 {{- end }}
 
+{{/* Takes (list $ labels). A node must have one of the labels, if there are any. An empty value stands for any value. */}}
 {{- define "gleaner.affinity" -}}
+{{- $architecture := dict "key" "kubernetes.io/arch" "operator" "In" "values" (first .).Values.image.architectures -}}
 affinity:
   nodeAffinity:
     requiredDuringSchedulingIgnoredDuringExecution:
       nodeSelectorTerms:
-        - matchExpressions: [{key: kubernetes.io/arch, operator: In, values: {{ toJson .Values.image.architectures }}}]
+        {{- range $key, $value := last . }}
+        {{- $rule := ternary (dict "operator" "Exists") (dict "operator" "In" "values" (list $value)) (empty $value) }}
+        - matchExpressions: {{ list $architecture (set $rule "key" $key) | toJson }}
+        {{- else }}
+        - matchExpressions: {{ list $architecture | toJson }}
+        {{- end }}
 {{- end }}
 
 {{/* Takes a map. An empty list or map is left out: the API server drops it, and GitOps tools would see a difference. */}}
@@ -77,7 +84,7 @@ securityContext:
 {{- define "gleaner.operatorPod" -}}
 serviceAccountName: gleaner-operator
 enableServiceLinks: false
-{{ include "gleaner.affinity" . }}
+{{ include "gleaner.affinity" (list . dict) }}
 {{- include "gleaner.fields" (pick .Values.operator "nodeSelector" "tolerations" "priorityClassName") }}
 {{- include "gleaner.fields" (dict "imagePullSecrets" .Values.image.pullSecrets) }}
 securityContext:
@@ -104,7 +111,6 @@ containers:
 {{- define "gleaner.agentPod" -}}
 serviceAccountName: gleaner-agent
 enableServiceLinks: false
-{{ include "gleaner.affinity" . }}
 {{- include "gleaner.fields" (pick .Values.agents "tolerations" "priorityClassName") }}
 {{- include "gleaner.fields" (dict "imagePullSecrets" .Values.image.pullSecrets) }}
 {{- end }}

@@ -16,6 +16,7 @@ spec:
       {{- include "gleaner.agentPod" . | nindent 6 }}
       # The agent reads training's threads and raises borrowers' OOM scores, and the watchdog must be able to kill the agent.
       hostPID: true
+      {{- include "gleaner.affinity" (list . dict) | nindent 6 }}
       {{- include "gleaner.fields" (pick .Values.cores "nodeSelector") | nindent 6 }}
       # Root owns the cgroup files and the kubelet's sockets.
       securityContext:

@@ -16,6 +16,7 @@ spec:
       {{- include "gleaner.agentPod" . | nindent 6 }}
       # NVML lists only the processes that its caller can see, and the watchdog must be able to kill the agent.
       hostPID: true
+      {{- include "gleaner.affinity" (list . .Values.gpus.nodeLabels) | nindent 6 }}
       {{- include "gleaner.fields" (pick .Values.gpus "nodeSelector") | nindent 6 }}
       securityContext: {runAsUser: 0, runAsGroup: 0}
       # Locking a clock needs CAP_SYS_ADMIN and the GPUs' device files, without taking a GPU.

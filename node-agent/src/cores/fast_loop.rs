@@ -89,8 +89,8 @@ impl FastLoop {
         if is_fresh(&self.plans) || is_fresh(&self.allocations) {
             inputs.planned = self.plans.borrow_and_update().clone();
             let allocations = self.allocations.borrow_and_update().clone();
-            inputs.plan =
-                allocations.map(|held| translate::engine_plan(&inputs.planned.spec, &held, &self.topology, "/sys".as_ref()));
+            inputs.plan = allocations
+                .map(|held| translate::engine_plan(&inputs.planned.spec, &held, &self.topology, "/sys".as_ref()));
         }
         inputs.progress.now = unix_time();
         inputs.progress.has_clock_jumped = inputs.wall_clock.has_just_jumped(now, inputs.progress.now);

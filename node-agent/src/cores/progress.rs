@@ -87,7 +87,10 @@ impl Sources {
             let mut readings = vec![
                 (Signal::Log, self.logged_steps(logs, job)),
                 (Signal::NetworkBytes, self.network_bytes(job).map(now)),
-                (Signal::RdmaBytes, self.has_the_ports(job, directory).then(|| rdma_bytes("/sys".as_ref())).flatten().map(now)),
+                (
+                    Signal::RdmaBytes,
+                    self.has_the_ports(job, directory).then(|| rdma_bytes("/sys".as_ref())).flatten().map(now),
+                ),
             ];
             readings.extend(self.of_gpus(job, directory));
             (job.uid.clone(), readings.into_iter().filter_map(|(signal, reading)| Some((signal, reading?))).collect())

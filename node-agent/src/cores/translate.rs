@@ -4,7 +4,10 @@ use std::path::Path;
 
 use gleaner_crds::{Mode, NodePlanSpec, PlannedTrainer, names};
 use gleaner_kubelet::pod_resources::PodResources;
-use gleaner_node::{cores::{BorrowerPlan, JobPlan, Plan, TrainerPlan}, gpus::numa_node};
+use gleaner_node::{
+    cores::{BorrowerPlan, JobPlan, Plan, TrainerPlan},
+    gpus::numa_node,
+};
 use gleaner_policy::cores::{cpuset::CpuSet, topology::Topology};
 
 use crate::{feeds::Allocations, gpus::holdings::claimed_by};
@@ -69,7 +72,9 @@ pub fn engine_plan(spec: &NodePlanSpec, allocations: &Allocations, topology: &To
 #[cfg(test)]
 mod tests {
     use gleaner_crds::{ClaimedGpu, CorePlan, PodRef};
-    use gleaner_kubelet::pod_resources::api::{ClaimResource, ContainerDevices, ContainerResources, DynamicResource, NumaNode, TopologyInfo};
+    use gleaner_kubelet::pod_resources::api::{
+        ClaimResource, ContainerDevices, ContainerResources, DynamicResource, NumaNode, TopologyInfo,
+    };
 
     use super::*;
 

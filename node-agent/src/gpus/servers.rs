@@ -12,7 +12,10 @@ use gleaner_crds::{PlannedGpuServer, PodRef};
 use gleaner_kubelet::pod_resources::PodResources;
 use tokio::{sync::watch, task::JoinHandle};
 
-use super::{follower::{Dependencies, Follower, ServerState}, holdings::{Directory, Holding}};
+use super::{
+    follower::{Dependencies, Follower, ServerState},
+    holdings::{Directory, Holding},
+};
 
 pub struct Servers {
     dependencies: Dependencies,
@@ -32,8 +35,14 @@ impl Servers {
         Self { dependencies, followed: HashMap::new() }
     }
 
-    pub fn follow(&mut self, servers: &[PlannedGpuServer], allocations: &[PodResources], directory: Directory) -> Vec<ServerState> {
-        let held: Vec<_> = servers.iter().map(|server| (server, gpus_of(&server.pod, allocations, directory))).collect();
+    pub fn follow(
+        &mut self,
+        servers: &[PlannedGpuServer],
+        allocations: &[PodResources],
+        directory: Directory,
+    ) -> Vec<ServerState> {
+        let held: Vec<_> =
+            servers.iter().map(|server| (server, gpus_of(&server.pod, allocations, directory))).collect();
         let is_planned = |followed: &Followed| {
             // A newly learned profile restarts a follower only if it has none, as with a standby.
             let knows = followed.server.learned.is_some() || followed.state.borrow().measured.learned.is_some();

@@ -32,7 +32,9 @@ pub fn slice(node: &str, product: &str, gpus: u32) -> String {
         )
     };
     let devices = (0..gpus).map(device).collect::<Vec<_>>().join(", ");
-    format!("{{kind: ResourceSlice, metadata: {{name: {node}-{gpus}}}, spec: {{nodeName: {node}, pool: {{generation: 1}}, devices: [{devices}]}}}}")
+    format!(
+        "{{kind: ResourceSlice, metadata: {{name: {node}-{gpus}}}, spec: {{nodeName: {node}, pool: {{generation: 1}}, devices: [{devices}]}}}}"
+    )
 }
 
 fn snapshot(documents: &[&str]) -> Snapshot {
@@ -40,7 +42,9 @@ fn snapshot(documents: &[&str]) -> Snapshot {
 }
 
 fn node(labels: &str, gpus: u32) -> String {
-    format!("{{kind: Node, metadata: {{name: n, labels: {{{labels}}}}}, status: {{allocatable: {{nvidia.com/gpu: {gpus}}}}}}}")
+    format!(
+        "{{kind: Node, metadata: {{name: n, labels: {{{labels}}}}}, status: {{allocatable: {{nvidia.com/gpu: {gpus}}}}}}}"
+    )
 }
 
 fn offered(documents: &[&str]) -> u32 {
@@ -67,7 +71,9 @@ fn a_time_sliced_card_is_one_gpu() {
 #[test]
 fn with_no_labels_the_agent_tells_the_type_and_it_outlasts_the_driver() {
     let report = |mig: bool| {
-        let gpu = format!("{{uuid: a, product: 'NVIDIA A100-SXM4-40GB (x)', memoryMiB: 40960, mig: {mig}, reason: a, message: a}}");
+        let gpu = format!(
+            "{{uuid: a, product: 'NVIDIA A100-SXM4-40GB (x)', memoryMiB: 40960, mig: {mig}, reason: a, message: a}}"
+        );
         format!("{{kind: NodePlan, metadata: {{name: n}}, spec: {{}}, status: {{gpus: {{devices: [{gpu}]}}}}}}")
     };
     let product = "NVIDIA-A100-SXM4-40GB-x";
@@ -77,7 +83,10 @@ fn with_no_labels_the_agent_tells_the_type_and_it_outlasts_the_driver() {
     assert_eq!(partitioned, GpuType { product: format!("{product}-MIG-1g.5gb"), ..GpuType::default() });
 
     let silent = "{kind: NodePlan, metadata: {name: n}, spec: {gpuType: {product: L4, dra: true}}, status: {gpus: {}}}";
-    assert_eq!(type_to_plan(&[&node("", 0), silent]), GpuType { product: "L4".into(), dra: true, ..GpuType::default() });
+    assert_eq!(
+        type_to_plan(&[&node("", 0), silent]),
+        GpuType { product: "L4".into(), dra: true, ..GpuType::default() }
+    );
     assert!(!type_to_plan(&[&node("", 1), silent]).dra);
 }
 
@@ -99,13 +108,21 @@ fn a_claim_counts_what_it_asks_for_and_then_what_it_was_given_once() {
         snapshot.gpus_held(&snapshot.all.pods[0], NVIDIA_GPU)
     };
     let two = "{exactly: {deviceClassName: gpu, count: 2}}";
-    assert_eq!(held(&format!("{two}, {{exactly: {{deviceClassName: nic}}}}, {{exactly: {{deviceClassName: mig}}}}"), ""), 2);
+    assert_eq!(
+        held(&format!("{two}, {{exactly: {{deviceClassName: nic}}}}, {{exactly: {{deviceClassName: mig}}}}"), ""),
+        2
+    );
     assert_eq!(held("{firstAvailable: [{deviceClassName: gpu, count: 4}, {deviceClassName: gpu}]}", ""), 4);
     assert_eq!(held("{exactly: {deviceClassName: gpu, allocationMode: All}}", ""), 8);
     assert_eq!(held("{exactly: {deviceClassName: gpu, allocationMode: All, adminAccess: true}}", ""), 0);
     let given = |first_pod: &str| {
         let results = "{driver: gpu.nvidia.com, pool: n, device: gpu-0}, {driver: dra.net, pool: n, device: gpu-1}";
-        held(two, &format!("allocation: {{devices: {{results: [{results}]}}}}, reservedFor: [{{resource: pods, name: {first_pod}}}]"))
+        held(
+            two,
+            &format!(
+                "allocation: {{devices: {{results: [{results}]}}}}, reservedFor: [{{resource: pods, name: {first_pod}}}]"
+            ),
+        )
     };
     assert_eq!([given("p"), given("another")], [1, 0]);
 }
@@ -123,7 +140,10 @@ fn a_pod_with_a_claim_or_a_slice_is_work_even_if_it_is_safe_to_evict() {
     let claiming = |template: &str| format!("resourceClaims: [{{name: g, resourceClaimTemplateName: {template}}}]");
     let mig = "containers: [{name: c, resources: {limits: {nvidia.com/mig-1g.5gb: 1}}}]";
     assert_eq!([&claiming("gpu"), &claiming("unread"), mig].map(|spec| class("Job", spec)), [DrainClass::Work; 3]);
-    assert_eq!([class("Job", ""), class("DaemonSet", &claiming("nic"))], [DrainClass::Evictable, DrainClass::PartOfNode]);
+    assert_eq!(
+        [class("Job", ""), class("DaemonSet", &claiming("nic"))],
+        [DrainClass::Evictable, DrainClass::PartOfNode]
+    );
 }
 
 /// The labels are those that `pkg/mig/reconfigure/reconfigure.go` of NVIDIA/mig-parted writes.
@@ -133,5 +153,8 @@ fn the_driver_is_released_while_mig_is_changed() {
     let states = ["pending", "rebooting", "success", "failed"];
     assert_eq!(states.map(|it| is_released(&format!("nvidia.com/mig.config.state: {it}"))), [true, true, false, false]);
     let values = ["paused-for-mig-change", "paused-for-driver-upgrade", "true", "false"];
-    assert_eq!(values.map(|it| is_released(&format!("nvidia.com/gpu.deploy.dcgm: '{it}'"))), [true, true, false, false]);
+    assert_eq!(
+        values.map(|it| is_released(&format!("nvidia.com/gpu.deploy.dcgm: '{it}'"))),
+        [true, true, false, false]
+    );
 }

@@ -69,7 +69,8 @@ impl Snapshot {
     pub fn hands_out(&self, node: &Node, request: &GpuRequest) -> bool {
         let has_dra = self.gpu_type(node).is_some_and(|it| it.dra);
         let has_plugin = !has_dra || nodes::allocatable(node, &request.resource) > 0.0;
-        request.count > 0 && if request.is_claim { has_dra } else { has_plugin || self.has_class_for_the_gpu_resource() }
+        request.count > 0
+            && if request.is_claim { has_dra } else { has_plugin || self.has_class_for_the_gpu_resource() }
     }
 
     pub fn gpu_product<'a>(&'a self, node: &'a Node) -> Option<&'a str> {
@@ -85,7 +86,8 @@ impl Snapshot {
     pub fn gpu_type_to_plan(&self, node: &Node) -> Option<GpuType> {
         let plan = self.plan(nodes::name(node));
         let has_plugin = nodes::allocatable(node, names::NVIDIA_GPU) > 0.0;
-        let last = plan.and_then(|plan| plan.spec.gpu_type.clone()).map(|it| GpuType { dra: it.dra && !has_plugin, ..it });
+        let last =
+            plan.and_then(|plan| plan.spec.gpu_type.clone()).map(|it| GpuType { dra: it.dra && !has_plugin, ..it });
         let reported = || {
             let report = plan?.gpus_status().filter(|_| label(node, names::NVIDIA_GPU_PRODUCT).is_none())?;
             Some(GpuType { dra: last.as_ref().is_some_and(|it| it.dra), ..reported_type(node, report)? })
@@ -102,7 +104,11 @@ impl Snapshot {
     fn cards_behind(&self, node: &Node, count: u32) -> u32 {
         let product = label(node, names::NVIDIA_GPU_PRODUCT);
         // The suffix is absent if the slices have a resource of their own.
-        let key = if product.is_some_and(|it| it.ends_with("-SHARED")) { "nvidia.com/gpu.replicas" } else { GKE_SLICES_PER_CARD };
+        let key = if product.is_some_and(|it| it.ends_with("-SHARED")) {
+            "nvidia.com/gpu.replicas"
+        } else {
+            GKE_SLICES_PER_CARD
+        };
         let slices_per_card = label(node, key).and_then(|it| it.parse().ok()).unwrap_or(1_u32).max(1);
         let counted = self.gpu_type(node).and_then(|it| it.cards).filter(|_| product.is_none());
         count.div_ceil(slices_per_card).min(counted.map_or(u32::MAX, i32::unsigned_abs))

@@ -1,6 +1,12 @@
 //! The cluster at one moment, with the look-ups that a pass needs.
 
-use std::{cell::OnceCell, cmp::Reverse, collections::{BTreeSet, HashMap}, sync::Arc, time::Duration};
+use std::{
+    cell::OnceCell,
+    cmp::Reverse,
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use gleaner_crds::{
     BorrowerRule, GleanerConfig, GleanerConfigSpec, GpuProfile, GpusStatus, GrantStatus, Mode, ModelProfile, NodePlan,
@@ -22,7 +28,11 @@ use kube::{
 };
 
 use super::{
-    Undecodable, claims::NodeSlices, controller, dra::{DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice}, is_controlled_by, nodes,
+    Undecodable,
+    claims::NodeSlices,
+    controller,
+    dra::{DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice},
+    is_controlled_by, nodes,
     pod_index::{Mention, PodIndex, SharedIndex},
     pods,
 };
@@ -82,7 +92,16 @@ impl Snapshot {
         if all.has_undecodable_config() {
             config.mode = Mode::Disabled;
         }
-        Self { now, uptime, config, own_namespace: own_namespace.into(), pod_index, all, lenders: OnceCell::new(), slices: OnceCell::new() }
+        Self {
+            now,
+            uptime,
+            config,
+            own_namespace: own_namespace.into(),
+            pod_index,
+            all,
+            lenders: OnceCell::new(),
+            slices: OnceCell::new(),
+        }
     }
 
     pub fn plan(&self, node: &str) -> Option<&NodePlan> {

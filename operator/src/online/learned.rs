@@ -3,10 +3,7 @@
 use gleaner_crds::{GpuProfile, ModelProfile};
 
 use super::{Context, gpu_pods};
-use crate::{
-    cluster::learned_profile_name,
-    writer::child_metadata,
-};
+use crate::{cluster::learned_profile_name, writer::child_metadata};
 
 /// A relative change smaller than this is not worth a write, and a new plan for every node.
 const NOTABLE: f64 = 0.1;

@@ -95,7 +95,11 @@ fn candidate(snapshot: &Snapshot, node: &Node, resource: &str) -> Candidate {
 }
 
 fn held(snapshot: &Snapshot, pod: &Pod, resource: &str) -> u64 {
-    if resource == names::SURPLUS_CORES { pods::requested(pod, resource) as u64 } else { snapshot.gpus_held(pod, resource).into() }
+    if resource == names::SURPLUS_CORES {
+        pods::requested(pod, resource) as u64
+    } else {
+        snapshot.gpus_held(pod, resource).into()
+    }
 }
 
 fn need(context: &Context, revision: &Revision) -> (String, u64) {

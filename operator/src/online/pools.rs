@@ -111,9 +111,9 @@ impl<'a> Pools<'a, '_> {
         let snapshot = self.context.snapshot;
         let mut rest = self.group(Role::Gpu, 0).members;
         let neighbours = |pod: &Pod| {
-            snapshot.node_of(pod).map(|node| {
-                snapshot.pods_for(node).map(|pod| pods::requested(pod, names::NVIDIA_GPU) as u32).sum::<u32>()
-            })
+            snapshot
+                .node_of(pod)
+                .map(|node| snapshot.pods_for(node).map(|pod| snapshot.gpus_held(pod, names::NVIDIA_GPU)).sum::<u32>())
         };
         rest.sort_by_cached_key(|pod| std::cmp::Reverse(neighbours(pod)));
         for (nodes, count) in assignment.iter().flat_map(|it| &it.gpus) {

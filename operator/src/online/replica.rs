@@ -11,7 +11,7 @@ use kube::ResourceExt;
 
 use super::{Context, gpu_template};
 use crate::{
-    cluster::{PowerRecord, Role, Snapshot},
+    cluster::{PowerRecord, Role, Snapshot, gpus::GpuRequest},
     workload::{
         Template, kueue, port, quota,
         resources::{ResourceRequest, fit},
@@ -66,6 +66,11 @@ impl Revision {
         template.metadata.labels.get_or_insert_default().extend(context.labels(role.name()));
         template.label(names::REVISION_LABEL, &revision);
         Some(Self { role, template, prefix: format!("{}-{}-{revision}-", context.service.name_any(), role.name()) })
+    }
+
+    /// The request is not kept with the revision, since it depends on claim templates and classes that can change.
+    pub fn gpu_request(&self, context: &Context) -> GpuRequest {
+        context.snapshot.gpu_request(context.service.metadata.namespace.as_deref(), &self.template.spec)
     }
 
     pub fn slot_of(&self, pod: &Pod) -> Option<usize> {

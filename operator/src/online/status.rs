@@ -6,10 +6,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use super::{Context, assignment::Assignment, clocks, gpu_pods, pools::Shortfall};
-use crate::{
-    cluster::{nodes, pods},
-    workload::kueue,
-};
+use crate::{cluster::pods, workload::kueue};
 
 const FIRST_REPORT_WITHIN: Duration = Duration::from_secs(15);
 
@@ -24,7 +21,7 @@ pub(super) fn status(
     let on_gpus: Vec<_> = gpu_pods(snapshot, service).collect();
     let replicas = if context.only_governs_clocks() { on_gpus.clone() } else { context.replicas().collect() };
     let ready = replicas.iter().filter(|pod| context.can_serve(pod)).count();
-    let products: BTreeSet<_> = on_gpus.iter().filter_map(|pod| nodes::gpu_product(snapshot.node_of(pod)?)).collect();
+    let products: BTreeSet<_> = on_gpus.iter().filter_map(|pod| snapshot.gpu_product(snapshot.node_of(pod)?)).collect();
 
     let is_asleep =
         service.spec.cpu.is_some() && size.replicas == 0 && context.fewest_gpu_replicas() == 0 && on_gpus.is_empty();

@@ -1,19 +1,19 @@
 //! What a `TrainingJob`'s template runs as.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gleaner_crds::{TrainingJob, names};
 use gleaner_policy::fleet::placement::training_weights;
 use k8s_openapi::api::{
     batch::v1::{Job, JobSpec, PodFailurePolicy, PodFailurePolicyOnPodConditionsPattern, PodFailurePolicyRule},
     core::v1::{
-        NodeSelectorRequirement, NodeSelectorTerm, PodTemplateSpec, PreferredSchedulingTerm, Service, ServiceSpec,
+        Node, NodeSelectorRequirement, NodeSelectorTerm, PodTemplateSpec, PreferredSchedulingTerm, Service, ServiceSpec,
     },
 };
 use kube::ResourceExt;
 
 use crate::{
-    cluster::{Snapshot, nodes, pods},
+    cluster::{Snapshot, pods},
     online,
     workload::{Template, jobs::completion_index, kueue, variable},
     writer::child_metadata,
@@ -21,6 +21,9 @@ use crate::{
 
 const RENDEZVOUS_PORT: u16 = 29500;
 const RESTARTS_ANNOTATION: &str = "gleaner.dev/restarts";
+/// The scheduler can tell a node's GPU type by the first of these labels that it has.
+const GPU_TYPE_LABELS: [&str; 3] =
+    [names::NVIDIA_GPU_PRODUCT, "cloud.google.com/gke-accelerator", "node.kubernetes.io/instance-type"];
 
 pub(super) fn name(job: &TrainingJob) -> String {
     format!("{}-train", job.name_any())
@@ -66,7 +69,8 @@ pub(super) fn job(snapshot: &Snapshot, job: &TrainingJob, template: &PodTemplate
     template.label(names::TRAINING_JOB_LABEL, job.name_any());
     template.tolerate_gpu_nodes();
     template.decline_sidecar();
-    prefer_gpus_that_inference_needs_least(snapshot, &mut template);
+    let namespace = job.metadata.namespace.as_deref();
+    prefer_gpus_that_inference_needs_least(snapshot, namespace, &mut template);
     template.spec.subdomain = Some(name.clone());
     template.spec.restart_policy = Some("Never".into());
     // torchrun reads each of its flags from a variable that starts with PET_.
@@ -80,7 +84,12 @@ pub(super) fn job(snapshot: &Snapshot, job: &TrainingJob, template: &PodTemplate
         completion_index("PET_NODE_RANK"),
     ]);
     // Without this, torchrun starts one rank however many GPUs there are.
+    let claims = template.spec.resource_claims.clone().unwrap_or_default();
     template.default_variables_for_each(|container| {
+        // How many GPUs a claim gives may not be known until it is allocated, so torchrun counts those itself.
+        if snapshot.may_claim_gpus(namespace, &claims, container) {
+            return Some(variable("PET_NPROC_PER_NODE", "auto"));
+        }
         let gpus = pods::requested_by_container(container, names::NVIDIA_GPU).filter(|gpus| *gpus > 0.0)?;
         Some(variable("PET_NPROC_PER_NODE", gpus))
     });
@@ -100,38 +109,40 @@ pub(super) fn job(snapshot: &Snapshot, job: &TrainingJob, template: &PodTemplate
 }
 
 /// Adds node preferences for the GPU types that inference needs least, unless the template has preferences of its own.
-fn prefer_gpus_that_inference_needs_least(snapshot: &Snapshot, template: &mut Template) {
-    let types: BTreeMap<_, _> =
-        snapshot.all.nodes.iter().filter_map(|node| Some((nodes::gpu_product(node)?, node))).collect();
+fn prefer_gpus_that_inference_needs_least(snapshot: &Snapshot, namespace: Option<&str>, template: &mut Template) {
+    let mut types = BTreeMap::<_, Vec<&Node>>::new();
+    for node in &snapshot.all.nodes {
+        snapshot.gpu_product(node).into_iter().for_each(|product| types.entry(product).or_default().push(node));
+    }
     let services = snapshot.all.services.iter().filter(|service| service.spec.gpu.is_some()).map(|service| {
         let targets = gleaner_crds::targets(&service.spec.slo);
-        let joules = types.values().map(|node| snapshot.gpu_profile(service, node)?.joules_per_request(&targets));
+        let joules = types.values().map(|nodes| snapshot.gpu_profile(service, nodes[0])?.joules_per_request(&targets));
         (online::gpu_pods(snapshot, service).count().max(1) as u32, joules.collect())
     });
     let weights = training_weights(types.len(), &services.collect::<Vec<_>>());
-    if pods::requested_by(&template.spec, names::NVIDIA_GPU) == 0.0 || weights.iter().min() == weights.iter().max() {
+    if snapshot.gpu_request(namespace, &template.spec).count == 0 || weights.iter().min() == weights.iter().max() {
         return;
     }
-    let term = |(product, weight): (&str, i32)| {
-        let rule = NodeSelectorRequirement {
-            key: names::NVIDIA_GPU_PRODUCT.into(),
-            operator: "In".into(),
-            values: Some(vec![product.into()]),
-        };
-        PreferredSchedulingTerm {
+    let term = |(nodes, weight): (Vec<&Node>, i32)| {
+        let key = GPU_TYPE_LABELS.into_iter().find(|key| nodes[0].labels().contains_key(*key))?;
+        let values: BTreeSet<_> = nodes.iter().filter_map(|node| node.labels().get(key).cloned()).collect();
+        let rule =
+            NodeSelectorRequirement { key: key.into(), operator: "In".into(), values: Some(Vec::from_iter(values)) };
+        Some(PreferredSchedulingTerm {
             preference: NodeSelectorTerm { match_expressions: Some(vec![rule]), match_fields: None },
             weight,
-        }
+        })
     };
     let affinity = template.spec.affinity.get_or_insert_default().node_affinity.get_or_insert_default();
     affinity
         .preferred_during_scheduling_ignored_during_execution
-        .get_or_insert_with(|| types.into_keys().zip(weights).map(term).collect());
+        .get_or_insert_with(|| types.into_values().zip(weights).filter_map(term).collect());
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cluster::gpu_tests::CLASSES;
 
     #[test]
     fn torchrun_starts_a_rank_for_each_of_its_containers_gpus_unless_told_otherwise() {
@@ -147,6 +158,24 @@ mod tests {
             variables.filter_map(|it| it.value).collect::<String>()
         });
         assert_eq!(ranks.collect::<Vec<_>>(), ["8", "", "4"]);
+    }
+
+    #[test]
+    fn torchrun_counts_the_gpus_of_a_claim_itself() {
+        let claims =
+            ["gpu", "nic", "missing"].map(|it| format!("{{name: {it}, resourceClaimTemplateName: {it}}}")).join(", ");
+        let containers =
+            ["gpu", "nic", "missing"].map(|it| format!("{{resources: {{claims: [{{name: {it}}}]}}}}")).join(", ");
+        let snapshot = Snapshot::from_yaml(&format!(
+            "{CLASSES}\n---\n{{kind: TrainingJob, metadata: {{name: t, namespace: a}},
+               spec: {{template: {{spec: {{resourceClaims: [{claims}], containers: [{containers}]}}}}}}}}"
+        ));
+        let owner = &snapshot.all.training_jobs[0];
+        let pod = job(&snapshot, owner, owner.spec.template.as_ref().unwrap(), 0).spec.unwrap().template.spec.unwrap();
+        let ranks = pod.containers.iter().map(|container| {
+            container.env.iter().flatten().find(|it| it.name == "PET_NPROC_PER_NODE")?.value.as_deref()
+        });
+        assert_eq!(ranks.collect::<Vec<_>>(), [Some("auto"), None, Some("auto")]);
     }
 
     /// Kueue reads the queue from a Job's own labels, in `pkg/controller/jobframework/interface.go`.

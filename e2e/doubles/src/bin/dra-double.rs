@@ -83,7 +83,9 @@ async fn main() -> anyhow::Result<()> {
             driver.publish().await?;
         }
     };
-    let run = async { tokio::select! { outcome = serve => outcome, outcome = publish => outcome } };
+    let run = async {
+        tokio::select! { outcome = serve => outcome, outcome = publish => outcome }
+    };
     let outcome = component.shutdown.run_until_cancelled(run).await;
     sockets.iter().try_for_each(fs::remove_file)?;
     outcome.unwrap_or(Ok(()))

@@ -95,7 +95,11 @@ impl FailedStarts {
 
     /// Returns the names of those suitable nodes that are to get no new replica. Some node is always left, so that a
     /// service which has failed everywhere goes on trying, in the place where it failed longest ago.
-    pub fn avoided<'a>(&self, snapshot: &Snapshot, suitable: impl Iterator<Item = &'a Node> + Clone) -> BTreeSet<String> {
+    pub fn avoided<'a>(
+        &self,
+        snapshot: &Snapshot,
+        suitable: impl Iterator<Item = &'a Node> + Clone,
+    ) -> BTreeSet<String> {
         let now = snapshot.uptime;
         let mut culprits: Vec<_> = self.culprits.iter().filter(|(_, backoff)| backoff.holds(now)).collect();
         culprits.sort_by_key(|(_, backoff)| std::cmp::Reverse(backoff.failed_at));

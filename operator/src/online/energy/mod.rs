@@ -141,8 +141,8 @@ impl Planner {
                 let mut condition = explain::condition(&fleet, service, plan, &sites, is_held);
                 condition.message += &past.failed_starts.explain(now);
                 if planned.request.count == 0 && condition.holds == Some(false) {
- condition = explain::unknown_claims();
- }
+                    condition = explain::unknown_claims();
+                }
                 let is_unplanned = is_held || planned.core_seconds.is_none();
                 let assignment = Assignment {
                     gpus: groups()
@@ -180,7 +180,18 @@ impl Planner {
             self.services.insert(context.service.uid(), (demand, past.clone()));
             let request = revision.gpu_request(context);
             let fit = sites::fit(gpu, &revision.template.spec, &request);
-            Some(Planned { context: *context, gpu, revision, request, fit, rate, core_seconds, is_late, fewest_active, past })
+            Some(Planned {
+                context: *context,
+                gpu,
+                revision,
+                request,
+                fit,
+                rate,
+                core_seconds,
+                is_late,
+                fewest_active,
+                past,
+            })
         });
         planned.collect()
     }

@@ -65,7 +65,8 @@ pub(super) fn service(
         let curve = curves[pool].clone().unwrap_or_else(|| guess(&curves));
         (most > 0 || running > 0).then_some(Offer { pool, devices, curve, is_core: false, running, ready, most })
     };
-    let mut offers: Vec<_> = sites.iter().enumerate().filter(|(_, site)| site.resource == request.resource).filter_map(offer).collect();
+    let mut offers: Vec<_> =
+        sites.iter().enumerate().filter(|(_, site)| site.resource == request.resource).filter_map(offer).collect();
     let running = offers.iter().map(|offer| offer.running).sum::<u32>();
     let most = gpu.max_replicas as u32;
     // With no rate, or no profile to compare it with, the replicas are held where they are.

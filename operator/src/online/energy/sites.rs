@@ -59,14 +59,22 @@ fn sites_of<'a>(snapshot: &'a Snapshot, services: &[Planned], resource: &str) ->
     let gpus_of = |pod: &&Pod| snapshot.gpus_held(pod, resource);
     let is_planned = owned_by(services);
     let is_ours = |pod: &&Pod| is_planned(pod) && gpus_of(pod) > 0;
-    let one_of_each_fit: BTreeMap<_, _> = services.iter().filter(|service| service.request.resource == resource).map(|service| (&service.fit, service)).collect();
+    let one_of_each_fit: BTreeMap<_, _> = services
+        .iter()
+        .filter(|service| service.request.resource == resource)
+        .map(|service| (&service.fit, service))
+        .collect();
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for node in &snapshot.all.nodes {
         let (record, (ours, others)): (_, (Vec<_>, Vec<_>)) =
             (PowerRecord::of(node), snapshot.pods_for(node).partition(is_ours));
         let replicas: Vec<_> = ours.iter().filter(|pod| !pods::is_terminating(pod)).map(gpus_of).collect();
         // A kubelet that restarts offers no GPUs for a while, though its pods keep theirs.
-        let gpus = if resource == names::NVIDIA_GPU { record.gpus_of(snapshot, node) } else { snapshot.gpus_offered(node, resource) };
+        let gpus = if resource == names::NVIDIA_GPU && record.is_asleep() {
+            record.gpus
+        } else {
+            snapshot.gpus_offered(node, resource)
+        };
         let usable_gpus = gpus.saturating_sub(others.iter().map(gpus_of).sum()).max(replicas.iter().sum());
         if usable_gpus == 0 {
             continue;
@@ -82,7 +90,14 @@ fn sites_of<'a>(snapshot: &'a Snapshot, services: &[Planned], resource: &str) ->
         .into_iter()
         .map(|((product, gpus_per_node, fits), members)| {
             let node_names = Rc::new(members.iter().map(|member| member.node.name_any()).collect());
-            Site { resource: resource.into(), product, fits: fits.into_iter().cloned().collect(), node_names, members, gpus_per_node }
+            Site {
+                resource: resource.into(),
+                product,
+                fits: fits.into_iter().cloned().collect(),
+                node_names,
+                members,
+                gpus_per_node,
+            }
         })
         .collect()
 }

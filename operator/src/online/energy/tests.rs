@@ -176,7 +176,10 @@ async fn claims_are_planned_on_the_best_type_that_dra_has_free() {
 async fn a_template_with_no_claim_uses_dra_only_if_a_class_stands_for_the_resource() {
     let extended = CLASSES.replacen("spec: {selectors", "spec: {extendedResourceName: nvidia.com/gpu, selectors", 1);
     for (classes, created_on) in [(CLASSES, "anywhere"), (&extended, "l")] {
-        assert_eq!(outcome(&[classes, &service(""), &dra_node("l", "lean", 1)], &[], None).await.created_on, [created_on]);
+        assert_eq!(
+            outcome(&[classes, &service(""), &dra_node("l", "lean", 1)], &[], None).await.created_on,
+            [created_on]
+        );
     }
 }
 
@@ -185,7 +188,8 @@ async fn a_type_that_a_claims_selector_refuses_is_passed_over() {
     let fleet = [CLASSES, &claiming_service(""), &dra_node("h", "hungry", 1), &dra_node("l", "lean", 1)];
     let snapshot = &Snapshot::from_yaml(&fleet.join("\n---\n"));
     let service = &snapshot.all.services[0];
-    let context = Context { snapshot, defaults: &Defaults::example(), service, revisions: &Default::default(), loads: None };
+    let context =
+        Context { snapshot, defaults: &Defaults::example(), service, revisions: &Default::default(), loads: None };
     let mut refused = serde_json::json!(context.revision(Role::Gpu).unwrap().pod(&context, 0, Some("l"), 1));
     refused["status"] = serde_json::json!({"conditions": [{
         "type": "PodScheduled", "status": "False", "lastTransitionTime": "2030-01-01T00:10:00Z",

@@ -12,7 +12,7 @@ use k8s_openapi::{
 
 use super::replica::tcp_probe;
 use crate::{
-    cluster::pods,
+    cluster::{gpus, pods},
     workload::{Defaults, Template, port},
 };
 
@@ -26,7 +26,7 @@ pub(super) fn build(defaults: &Defaults, spec: &OnlineInferenceSpec) -> Option<T
     let gpu = spec.gpu.as_ref()?;
     let mut template = Template::from(gpu.template.as_ref()?);
     template.apply_options(&spec.pod);
-    if pods::requested_by(&template.spec, names::NVIDIA_GPU) == 0.0 {
+    if gpus::plugin_resource(&template.spec).is_none() && !gpus::has_claims(&template.spec) {
         template.request(names::NVIDIA_GPU, 1);
     }
     declare_ports(&mut template, gpu);

@@ -44,6 +44,20 @@ fn mounts(pod: &Value) -> Vec<&str> {
 }
 
 #[test]
+fn a_gpu_is_added_only_to_a_template_with_no_claim_and_no_slice() {
+    let resources = |container: &str| pod("", "VLLM", container)["containers"][0]["resources"].take();
+    assert_eq!(resources(""), json!({"limits": {"nvidia.com/gpu": "1"}}));
+    for slice in ["nvidia.com/gpu.shared", "nvidia.com/mig-1g.5gb"] {
+        assert_eq!(resources(&format!("resources: {{limits: {{{slice}: '1'}}}}")), json!({"limits": {slice: "1"}}));
+    }
+    let claiming = Snapshot::from_yaml(
+        "{kind: OnlineInference, metadata: {name: s}, spec: {slo: [{target: 1s}], gpu: {server: VLLM, template: {spec: {
+           resourceClaims: [{name: g, resourceClaimTemplateName: missing}], containers: [{name: c}]}}}}}",
+    );
+    assert_eq!(pod_of(Role::Gpu, &claiming)["containers"][0]["resources"], Value::Null);
+}
+
+#[test]
 fn a_bare_vllm_template_gets_all_that_it_needs() {
     let pod = pod(&format!("{HUB} scaling: {{drainFor: 100s}},"), "VLLM", "image: 'vllm/vllm-openai:v1'");
     let main = &pod["containers"][0];
