@@ -110,7 +110,11 @@ impl Metrics {
             Some(status.map_or(0, |status| status.trials).into()),
             Some((regime.level() as u8).into()),
             Some(regime.dose.duty),
-            Some(training::selected_pods(snapshot, job).map(|pod| pods::requested(pod, names::NVIDIA_GPU)).sum()),
+            Some(
+                training::selected_pods(snapshot, job)
+                    .map(|pod| f64::from(snapshot.gpus_held(pod, names::NVIDIA_GPU)))
+                    .sum(),
+            ),
         ];
         set(&self.jobs, &[job.namespace().unwrap_or_default(), job.name_any(), signal], values);
     }

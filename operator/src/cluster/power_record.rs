@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::{Node, PodSpec, Taint};
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
-use super::nodes;
+use super::{Snapshot, nodes};
 
 /// Version 1 cordoned the node, and did not count its commands.
 const VERSION: u32 = 2;
@@ -82,15 +82,16 @@ impl PowerRecord {
         Self { version: VERSION, commands, ..self }
     }
 
-    pub fn entering(&self, phase: Phase, node: &Node, now: Duration) -> Self {
+    pub fn entering(&self, phase: Phase, snapshot: &Snapshot, node: &Node) -> Self {
+        let now = snapshot.unix_time();
         let cycles = self.cycles_today(now).into_iter().map(|at| at.as_secs()).collect();
         let commands = if (self.phase, phase) == (Phase::Waking, Phase::Failed) { self.commands } else { 0 };
         let mut next = Self { version: VERSION, phase, since: now.as_secs(), cycles, commands, ..self.clone() };
-        next.error.take_if(|_| phase == Phase::On && self.has_returned(node));
+        next.error.take_if(|_| phase == Phase::On && self.has_returned(snapshot, node));
         if phase == Phase::Draining {
             next.cycles.push(now.as_secs());
             next.taints = taints(node).iter().map(|it| it.key.clone()).collect();
-            (next.gpus, next.boot_id) = (nodes::allocatable(node, names::NVIDIA_GPU) as u32, boot_id(node).into());
+            (next.gpus, next.boot_id) = (snapshot.gpus_offered(node, names::NVIDIA_GPU), boot_id(node).into());
         }
         next
     }
@@ -130,8 +131,8 @@ impl PowerRecord {
     }
 
     /// Returns the node's GPUs, or those that it had if it is asleep.
-    pub fn gpus_of(&self, node: &Node) -> u32 {
-        if self.is_asleep() { self.gpus } else { nodes::allocatable(node, names::NVIDIA_GPU) as u32 }
+    pub fn gpus_of(&self, snapshot: &Snapshot, node: &Node) -> u32 {
+        if self.is_asleep() { self.gpus } else { snapshot.gpus_offered(node, names::NVIDIA_GPU) }
     }
 
     /// Returns true if the pod could run on the node once it is awake. Many programs taint a node that is down, so
@@ -175,8 +176,8 @@ impl PowerRecord {
 
     /// Returns true if the node is ready, has rebooted and has its GPUs back. Readiness alone is not enough, since a
     /// node that has just gone off still looks ready.
-    pub fn has_returned(&self, node: &Node) -> bool {
-        let has_gpus = self.gpus == 0 || nodes::allocatable(node, names::NVIDIA_GPU) > 0.0;
+    pub fn has_returned(&self, snapshot: &Snapshot, node: &Node) -> bool {
+        let has_gpus = self.gpus == 0 || snapshot.gpus_offered(node, names::NVIDIA_GPU) > 0;
         self.has_rebooted(node) && has_gpus
     }
 }

@@ -98,8 +98,12 @@ impl Revision {
             Some(node) => template.pin_to(node),
             // This pod is meant to make an autoscaler add a node, since the plan has refused it every existing GPU.
             None if self.role == Role::Gpu => {
-                let with_gpus =
-                    context.snapshot.all.nodes.iter().filter(|node| PowerRecord::of(node).gpus_of(node) > 0);
+                let with_gpus = context
+                    .snapshot
+                    .all
+                    .nodes
+                    .iter()
+                    .filter(|node| PowerRecord::of(node).gpus_of(context.snapshot, node) > 0);
                 template.keep_off(with_gpus.map(AsRef::as_ref));
             }
             None => {}

@@ -131,7 +131,7 @@ fn cases(snapshot: &Snapshot, planned: &HashSet<String>, unneeded_since: &mut Ha
                 may_stop,
                 has_pods_to_evict: snapshot.pods_for(node).any(|it| drain_class(snapshot, it) == DrainClass::Evictable),
                 is_powered: None,
-                has_returned: record.has_returned(node),
+                has_returned: record.has_returned(snapshot, node),
                 is_ready: nodes::is_ready(node),
             },
         })
@@ -163,7 +163,7 @@ fn judge<'a>(
                 || work::has_work(snapshot, node)
                 // Whoever cordons a running node may be about to work on it.
                 || (is_held && matches!(record.phase, Phase::Draining | Phase::Stopping)),
-            has_gpus: record.gpus_of(node) > 0,
+            has_gpus: record.gpus_of(snapshot, node) > 0,
             cycles_today: record.cycles_today(snapshot.unix_time()).len(),
             idle_since: unneeded_since.get(name).copied(),
         }

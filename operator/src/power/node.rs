@@ -77,7 +77,7 @@ impl<'a> NodeTask<'a> {
     }
 
     pub async fn enter(&mut self, phase: Phase, why: &str) -> Result<()> {
-        if self.write(self.record.entering(phase, self.node, self.snapshot.unix_time())).await? {
+        if self.write(self.record.entering(phase, self.snapshot, self.node)).await? {
             tracing::info!(node = self.node.name_any(), ?phase, why, "the node's power changes");
             let note = format!("The node is now {phase:?}: {why}");
             self.writer

@@ -1,4 +1,5 @@
 use super::*;
+use crate::cluster::gpu_tests::{CLASSES, slice};
 
 fn node(name: &str, record: &str) -> String {
     // A record with no version is the first release's, which cordoned the node.
@@ -86,6 +87,17 @@ fn nodes_come_on_for_a_pending_gpu_pod_the_minimum_and_the_mode() {
     assert_eq!([pending(2, ""), pending(1, "zone: b"), pending(3, ""), pending(0, "")], ["+a", "+b", "", ""]);
     assert_eq!([moves("", "minNodesOn: 1", &[&a, &b]), moves("mode: Disabled", EAGER, &[&a, &b])], ["+a", "+a+b"]);
     assert_eq!(moves("", "minNodesOn: 1", &[&node("a", r#"{"phase": "Failed"}"#), &b]), "+b");
+}
+
+#[test]
+fn a_node_whose_gpus_come_from_dra_goes_off_and_comes_on_for_a_claim() {
+    let with_no_plugin = |record| node("b", record).replace("nvidia.com/gpu: 2", "");
+    assert_eq!(moves("", EAGER, &[&with_no_plugin(""), &slice("b", "L4", 2)]), "-b");
+    // The kubelet removes a node's slices soon after its driver has stopped.
+    let plan = "{kind: NodePlan, metadata: {name: b}, spec: {gpuType: {product: L4, dra: true}}}";
+    let pending =
+        pod("", "resourceClaims: [{name: g, resourceClaimTemplateName: gpu}]").replace("namespace: x", "namespace: a");
+    assert_eq!(moves("", EAGER, &[CLASSES, &node("a", OFF), &with_no_plugin(OFF), plan, &pending]), "+b");
 }
 
 #[test]

@@ -1,10 +1,9 @@
 //! A JobSet's label is also on the pods that download its data and launch its ranks, which do not train.
 
-use gleaner_crds::names;
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::LabelSelector};
 use kube::ResourceExt;
 
-use crate::cluster::pods;
+use crate::cluster::gpus;
 
 const REPLICATED_JOB_LABEL: &str = "jobset.sigs.k8s.io/replicatedjob-name";
 /// Kubeflow Trainer gives its helpers these names.
@@ -13,14 +12,13 @@ const HELPERS: [&str; 3] = ["dataset-initializer", "model-initializer", "launche
 /// Returns true if the pod is a JobSet's helper, and the selector does not choose among replicated jobs itself. A
 /// launcher that has GPUs runs ranks too.
 pub(super) fn is_left_out(pod: &Pod, selector: &LabelSelector) -> bool {
-    let has_claims = || pod.spec.iter().any(|spec| spec.resource_claims.iter().flatten().next().is_some());
+    let may_have_gpus = || pod.spec.iter().any(|spec| gpus::plugin_resource(spec).is_some() || gpus::has_claims(spec));
     let is_chosen = || {
         selector.match_labels.iter().any(|labels| labels.contains_key(REPLICATED_JOB_LABEL))
             || selector.match_expressions.iter().flatten().any(|rule| rule.key == REPLICATED_JOB_LABEL)
     };
     pod.labels().get(REPLICATED_JOB_LABEL).is_some_and(|name| HELPERS.contains(&name.as_str()))
-        && pods::requested(pod, names::NVIDIA_GPU) == 0.0
-        && !has_claims()
+        && !may_have_gpus()
         && !is_chosen()
 }
 

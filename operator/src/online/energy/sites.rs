@@ -70,8 +70,8 @@ fn sites_of<'a>(snapshot: &'a Snapshot, services: &[Planned], resource: &str) ->
             (PowerRecord::of(node), snapshot.pods_for(node).partition(is_ours));
         let replicas: Vec<_> = ours.iter().filter(|pod| !pods::is_terminating(pod)).map(gpus_of).collect();
         // A kubelet that restarts offers no GPUs for a while, though its pods keep theirs.
-        let gpus = if resource == names::NVIDIA_GPU && record.is_asleep() {
-            record.gpus
+        let gpus = if resource == names::NVIDIA_GPU {
+            record.gpus_of(snapshot, node)
         } else {
             snapshot.gpus_offered(node, resource)
         };
