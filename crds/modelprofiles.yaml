@@ -87,7 +87,7 @@ spec:
                       - clockMHz
                       x-kubernetes-list-type: map
                     product:
-                      description: The value of the node label nvidia.com/gpu.product.
+                      description: The value of the node label nvidia.com/gpu.product, or else of its NodePlan's spec.gpuType.product.
                       maxLength: 63
                       minLength: 1
                       type: string

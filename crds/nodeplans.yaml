@@ -48,6 +48,33 @@ spec:
           spec:
             description: The operator's plan for one node. People read it; they do not write it.
             properties:
+              claimedGpus:
+                description: The GPUs that DRA has allocated here, except for admin access. They are listed while the node trains or is governed.
+                items:
+                  properties:
+                    claim:
+                      description: Its name.
+                      type: string
+                    device:
+                      description: The device's name in the node's ResourceSlice.
+                      type: string
+                    namespace:
+                      description: The namespace of the ResourceClaim.
+                      type: string
+                    pciAddress:
+                      description: Its address on the PCI bus, which tells its NUMA node.
+                      nullable: true
+                      type: string
+                    uuid:
+                      description: The UUID of the GPU, or of the MIG device.
+                      type: string
+                  required:
+                  - claim
+                  - device
+                  - namespace
+                  - uuid
+                  type: object
+                type: array
               cores:
                 default:
                   borrowers: []
@@ -453,7 +480,7 @@ spec:
                           - clockMHz
                           x-kubernetes-list-type: map
                         product:
-                          description: The value of the node label nvidia.com/gpu.product.
+                          description: The value of the node label nvidia.com/gpu.product, or else of its NodePlan's spec.gpuType.product.
                           maxLength: 63
                           minLength: 1
                           type: string
@@ -762,7 +789,7 @@ spec:
                           - clockMHz
                           x-kubernetes-list-type: map
                         product:
-                          description: The value of the node label nvidia.com/gpu.product.
+                          description: The value of the node label nvidia.com/gpu.product, or else of its NodePlan's spec.gpuType.product.
                           maxLength: 63
                           minLength: 1
                           type: string
@@ -987,9 +1014,31 @@ spec:
                   type: object
                 maxItems: 128
                 type: array
+              gpuType:
+                description: The node's GPUs, as its ResourceSlices or its agent last described them. NVIDIA's node labels take precedence.
+                nullable: true
+                properties:
+                  cards:
+                    description: How many cards the agent has counted, unless one is under MIG.
+                    format: int32
+                    nullable: true
+                    type: integer
+                  dra:
+                    description: They come from NVIDIA's DRA driver.
+                    type: boolean
+                  memoryMiB:
+                    description: The memory of each.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  product:
+                    default: ''
+                    description: The GPUs' name, spelled as in the node label nvidia.com/gpu.product.
+                    type: string
+                type: object
               releasesDriver:
                 default: false
-                description: The GPU driver is being replaced, so the agent must let go of it.
+                description: The GPU driver is being replaced, or the GPUs are being reset or partitioned, so the agent must let go of them.
                 type: boolean
             type: object
           status:
@@ -1193,9 +1242,17 @@ spec:
                     description: Each GPU of the node.
                     items:
                       properties:
+                        memoryMiB:
+                          description: Its memory.
+                          format: int64
+                          nullable: true
+                          type: integer
                         message:
                           description: The reason in full.
                           type: string
+                        mig:
+                          description: MIG is on.
+                          type: boolean
                         pod:
                           description: The planned server that holds it.
                           nullable: true
@@ -1297,7 +1354,7 @@ spec:
                               - clockMHz
                               x-kubernetes-list-type: map
                             product:
-                              description: The value of the node label nvidia.com/gpu.product.
+                              description: The value of the node label nvidia.com/gpu.product, or else of its NodePlan's spec.gpuType.product.
                               maxLength: 63
                               minLength: 1
                               type: string
@@ -1509,7 +1566,7 @@ spec:
                                   - clockMHz
                                   x-kubernetes-list-type: map
                                 product:
-                                  description: The value of the node label nvidia.com/gpu.product.
+                                  description: The value of the node label nvidia.com/gpu.product, or else of its NodePlan's spec.gpuType.product.
                                   maxLength: 63
                                   minLength: 1
                                   type: string

@@ -3512,7 +3512,7 @@ spec:
                     minimum: 1.0
                     type: integer
                   memory:
-                    description: The least memory that a GPU must have, by the node label nvidia.com/gpu.memory.
+                    description: The least memory that a GPU must have. A multiple of 8Gi also accepts a card that is sold with that much, and shows a little less.
                     maxLength: 32
                     nullable: true
                     x-kubernetes-int-or-string: true
@@ -3688,7 +3688,7 @@ spec:
                       message: must be at least 5s, and at most half of every
                       rule: duration(self.length) >= duration('5s') && duration(self.length) + duration(self.length) <= duration(self.every)
                   template:
-                    description: The replica's pod. Requests go to its port named http, or else its first. It gets one GPU if it asks for none.
+                    description: The replica's pod. Requests go to its port named http, or else its first. It gets one GPU if it asks for none and has no resourceClaims.
                     nullable: true
                     properties:
                       metadata:
