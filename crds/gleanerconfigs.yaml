@@ -454,6 +454,7 @@ spec:
                               watts:
                                 description: The limit meanwhile. Where windows overlap, the lowest holds.
                                 format: uint32
+                                maximum: 2000000000.0
                                 minimum: 1.0
                                 type: integer
                             required:
@@ -466,6 +467,7 @@ spec:
                         watts:
                           description: The most that they may draw together, outside the schedule's windows. By default, there is no limit.
                           format: uint32
+                          maximum: 2000000000.0
                           minimum: 1.0
                           nullable: true
                           type: integer
@@ -506,6 +508,7 @@ spec:
                         watts:
                           description: The limit meanwhile. Where windows overlap, the lowest holds.
                           format: uint32
+                          maximum: 2000000000.0
                           minimum: 1.0
                           type: integer
                       required:
@@ -527,6 +530,7 @@ spec:
                   watts:
                     description: The most that all nodes together may draw, outside the schedule's windows. By default, there is no limit.
                     format: uint32
+                    maximum: 2000000000.0
                     minimum: 1.0
                     nullable: true
                     type: integer

@@ -420,6 +420,9 @@ spec:
                     address:
                       description: The pod's IP address.
                       type: string
+                    isCapped:
+                      description: The power budget holds its clocks to two thirds of the top one, even while it is late.
+                      type: boolean
                     isLate:
                       description: Its routers see a target missed, so its clocks are left alone.
                       type: boolean

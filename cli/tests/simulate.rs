@@ -150,7 +150,8 @@ fn gleaner_alone_keeps_to_a_limit_in_its_window_and_training_counts() {
 
 #[test]
 fn load_goes_to_other_servers_when_a_group_has_no_power() {
-    let racks = SCENARIO.replace("servers:", "servers:\n  - {gpu: a, count: 4, capacity: {m: 100}, labels: {rack: one}}");
+    let racks =
+        SCENARIO.replace("servers:", "servers:\n  - {gpu: a, count: 4, capacity: {m: 100}, labels: {rack: one}}");
     let budget = "powerBudget: {groups: [{name: one, nodeSelector: {matchLabels: {rack: one}}, watts: 600}]}";
     let (policies, _) = simulate(&format!("{racks}{budget}"), "time,s\n0,300\n3600,300").unwrap();
     assert_eq!([&policies["gleaner"]["exceededShare"], &policies["gleaner"]["servedShare"]], [0.0, 1.0]);
@@ -163,7 +164,10 @@ fn a_mistake_in_a_power_budget_is_refused_with_its_line() {
         ("{wats: 9}", "s.yaml:8: powerBudget has no field named wats"),
         ("{watts: 9, timeZone: Paris}", "s.yaml:8: Paris is not a time zone"),
         ("{schedule: [{from: '25:00', until: '1:00', watts: 9}]}", "is not a time of day"),
-        ("{groups: [{name: g, watts: 9, nodeSelector: {matchLabels: {a: b}}}]}", "s.yaml:8: the group g selects no servers"),
+        (
+            "{groups: [{name: g, watts: 9, nodeSelector: {matchLabels: {a: b}}}]}",
+            "s.yaml:8: the group g selects no servers",
+        ),
     ] {
         let error = simulate(&format!("{SCENARIO}powerBudget: {budget}"), BUSY_DAY).unwrap_err();
         assert!(error.contains(expected), "{error}");

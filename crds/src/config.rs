@@ -4,7 +4,9 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{EnergySettings, GleanerConfigStatus, Mode, NodePower, Percent, PowerBudget, Progress, Span, quantity_value};
+use crate::{
+    EnergySettings, GleanerConfigStatus, Mode, NodePower, Percent, PowerBudget, Progress, Span, quantity_value,
+};
 
 /// Cluster-wide settings. Without this object, every default applies.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -28,6 +28,9 @@ pub struct PlannedGpuServer {
     /// Its routers see a target missed, so its clocks are left alone.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_late: bool,
+    /// The power budget holds its clocks to two thirds of the top one, even while it is late.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_capped: bool,
     /// No router of ours stands before it, so it is governed only if it publishes percentiles.
     #[serde(default)]
     pub needs_percentiles: bool,

@@ -163,7 +163,8 @@ impl PowerBudget {
     /// Returns the cluster's limit, which may be none, and then each group's.
     pub fn limits(&self) -> impl Iterator<Item = PowerLimit<'_>> {
         let zone = self.zone();
-        let cluster = PowerLimit { name: Self::CLUSTER, selector: None, watts: self.watts, schedule: &self.schedule, zone };
+        let cluster =
+            PowerLimit { name: Self::CLUSTER, selector: None, watts: self.watts, schedule: &self.schedule, zone };
         std::iter::once(cluster).chain(self.groups.iter().map(move |group| PowerLimit {
             name: &group.name,
             selector: Some(&group.node_selector),

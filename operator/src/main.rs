@@ -2,6 +2,7 @@
 
 mod cluster;
 mod election;
+mod gpu_power;
 mod loops;
 mod metrics;
 mod offline;

@@ -28,10 +28,19 @@ const OF_SERVICES: [(&str, &str); 4] = [
     ("gleaner_service_ready_replicas", "Replicas that can take requests."),
     ("gleaner_service_wanted_cores", "The cores that the load calls for."),
 ];
+const OF_POWER_LIMITS: [(&str, &str); 5] = [
+    ("gleaner_power_limit_watts", "The limit now. Absent if there is none at this time of day."),
+    ("gleaner_power_drawn_watts", "What its nodes draw, measured and declared."),
+    ("gleaner_power_measured_watts", "The part of that which their GPUs report."),
+    ("gleaner_power_fixed_watts", "The part that never yields, at its highest in the last minute."),
+    ("gleaner_power_unmeasured_gpus", "GPUs from which there is no reading."),
+];
 
 pub struct Metrics {
     jobs: [GaugeVec; 7],
     services: [GaugeVec; 4],
+    power_limits: [GaugeVec; 5],
+    held_back: GaugeVec,
     power_phase: GaugeVec,
     agent_ready: GaugeVec,
     rows: CounterVec,
@@ -46,6 +55,12 @@ impl Metrics {
             jobs: OF_JOBS.map(|(name, help)| component.gauge(name, help, &["namespace", "training_job", "signal"])),
             services: OF_SERVICES
                 .map(|(name, help)| component.gauge(name, help, &["inference_namespace", "inference"])),
+            power_limits: OF_POWER_LIMITS.map(|(name, help)| component.gauge(name, help, &["limit"])),
+            held_back: component.gauge(
+                "gleaner_power_held_back_pods",
+                "The replicas or workers that a power limit withholds, or in Observe, would.",
+                &["limit", "kind", "inference_namespace", "inference"],
+            ),
             power_phase: component.gauge("gleaner_node_power_phase", phase, &["node", "phase"]),
             agent_ready: component.gauge(
                 "gleaner_agent_ready",
@@ -64,6 +79,7 @@ impl Metrics {
     /// Sets every gauge from the snapshot. Call it within [`Component::between_scrapes`].
     pub fn update(&self, snapshot: &Snapshot) {
         self.jobs.iter().chain(&self.services).chain([&self.power_phase, &self.agent_ready]).for_each(GaugeVec::reset);
+        self.set_power_budget(snapshot);
         snapshot.all.training_jobs.iter().for_each(|job| self.set_job(snapshot, job));
         self.count_rows(snapshot);
         snapshot.all.services.iter().for_each(|service| self.set_service(service));
@@ -97,6 +113,26 @@ impl Metrics {
             counted.insert(job.uid(), done.max(known));
         }
         self.counted_rows.replace(Some(counted));
+    }
+
+    fn set_power_budget(&self, snapshot: &Snapshot) {
+        self.power_limits.iter().chain([&self.held_back]).for_each(GaugeVec::reset);
+        let Some(status) = snapshot.config_status() else { return };
+        for it in &status.power_limits {
+            let values = [
+                it.watts,
+                Some(it.drawn_watts),
+                Some(it.measured_watts),
+                Some(it.fixed_watts),
+                Some(it.unmeasured_gpus),
+            ];
+            set(&self.power_limits, std::slice::from_ref(&it.name), values.map(|value| value.map(f64::from)));
+        }
+        for it in &status.held_back {
+            // No label names a pod.
+            let name = if it.kind == "Pod" { "" } else { &it.name };
+            self.held_back.with_label_values(&[it.limit.as_str(), &it.kind, &it.namespace, name]).add(it.pods.into());
+        }
     }
 
     fn set_job(&self, snapshot: &Snapshot, job: &TrainingJob) {

@@ -12,7 +12,7 @@ use std::{
 use gleaner_crds::{GUARD_SAMPLES_PATH, GuardSamples, JobSamples, names};
 use gleaner_telemetry::{
     reports::{RouterLoad, ShardProgress},
-    scrape::Scraper,
+    scrape::{self, Scraper},
 };
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -21,6 +21,7 @@ use tokio::sync::watch;
 
 use crate::{
     cluster::{Cluster, Snapshot, pods},
+    gpu_power::{self, GpuPower},
     tasks::{Finished, Tasks},
 };
 
@@ -40,6 +41,8 @@ pub struct Polled {
     pub agents: Option<Arc<Answers<GuardSamples>>>,
     pub routers: Option<Arc<Answers<RouterLoad>>>,
     pub workers: Option<Arc<Answers<ShardProgress>>>,
+    /// GPUs agents are polled only under a power budget.
+    pub gpus: Option<Arc<Answers<Vec<GpuPower>>>>,
 }
 
 impl<T> Answers<T> {
@@ -77,30 +80,44 @@ pub async fn run(cluster: &Cluster, latest: watch::Sender<Polled>) {
     };
     // Routers are the most numerous, and a large cluster's passes are too far apart to use an answer every second.
     let between_loads = |snapshot: &Snapshot| (snapshot.all.services.len() as u64 / 150).clamp(1, 3);
-    let samples = Page { path: GUARD_SAMPLES_PATH, most_bytes: usize::MAX };
-    let load = Page { path: RouterLoad::PATH, most_bytes: LONGEST_REPORT };
-    let progress = Page { path: ShardProgress::PATH, most_bytes: LONGEST_REPORT };
+    let samples = Page { path: GUARD_SAMPLES_PATH, most_bytes: usize::MAX, read: json };
+    let load = Page { path: RouterLoad::PATH, most_bytes: LONGEST_REPORT, read: json };
+    let progress = Page { path: ShardProgress::PATH, most_bytes: LONGEST_REPORT, read: json };
+    let gpus = async {
+        while !cluster.has_power_budget() {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        let is_asked = |it: &Snapshot, pod: &Pod| it.power_budget().is_some() && it.is_agent(pod, names::GPUS_AGENT);
+        let draw = Page { path: "/metrics", most_bytes: usize::MAX, read: |page| Ok(gpu_power::read(page)) };
+        poll(cluster, is_asked, draw, between_samples, |it| latest.send_modify(|all| all.gpus = Some(it))).await;
+    };
     tokio::join!(
+        gpus,
         poll(cluster, is_agent, samples, between_samples, |it| latest.send_modify(|all| all.agents = Some(it))),
         poll(cluster, Snapshot::is_router, load, between_loads, |it| latest.send_modify(|all| all.routers = Some(it))),
         poll(cluster, is_worker, progress, between_writes, |it| latest.send_modify(|all| all.workers = Some(it))),
     );
 }
 
-#[derive(Clone, Copy)]
-struct Page {
+struct Page<T> {
     path: &'static str,
     most_bytes: usize,
+    read: fn(&scrape::Page) -> anyhow::Result<T>,
 }
 
-async fn poll<T: DeserializeOwned + 'static>(
+fn json<T: DeserializeOwned>(page: &scrape::Page) -> anyhow::Result<T> {
+    Ok(serde_json::from_str(&page.0)?)
+}
+
+async fn poll<T: 'static>(
     cluster: &Cluster,
     is_asked: impl Fn(&Snapshot, &Pod) -> bool,
-    page: Page,
+    page: Page<T>,
     period_seconds: impl Fn(&Snapshot) -> u64,
     publish: impl Fn(Arc<Answers<T>>),
 ) {
     let scraper = Rc::new(Scraper::new(TIMEOUT));
+    let page = Rc::new(page);
     let mut polls = Tasks::new(CONCURRENT_POLLS);
     let mut kept = HashMap::new();
     for round in 0_u64.. {
@@ -111,8 +128,9 @@ async fn poll<T: DeserializeOwned + 'static>(
         drop(snapshot);
         for (uid, &address) in &asked {
             let scraper = scraper.clone();
+            let page = page.clone();
             let poll = async move {
-                let answer = fetch(&scraper, address, page).await;
+                let answer = fetch(&scraper, address, &page).await;
                 answer.inspect_err(|error| tracing::debug!(%address, page.path, %error, "no answer to a poll")).ok()
             };
             polls.start(uid.clone(), poll).await;
@@ -142,8 +160,8 @@ fn address(pod: &Pod) -> Option<SocketAddr> {
     Some(SocketAddr::new(pods::address(pod, port.into())?.parse().ok()?, port))
 }
 
-async fn fetch<T: DeserializeOwned>(scraper: &Scraper, address: SocketAddr, page: Page) -> anyhow::Result<T> {
-    let answer = scraper.scrape(address, page.path).await?.0;
-    anyhow::ensure!(answer.len() <= page.most_bytes, "it is over {} bytes", page.most_bytes);
-    Ok(serde_json::from_str(&answer)?)
+async fn fetch<T>(scraper: &Scraper, address: SocketAddr, page: &Page<T>) -> anyhow::Result<T> {
+    let answer = scraper.scrape(address, page.path).await?;
+    anyhow::ensure!(answer.0.len() <= page.most_bytes, "it is over {} bytes", page.most_bytes);
+    (page.read)(&answer)
 }

@@ -23,6 +23,10 @@ rules:
   - apiGroups: [gleaner.dev]
     resources: [trainingjobs/status, onlineinferences/status, offlineinferences/status, scheduledinferences/status]
     verbs: [get, patch]
+  # The report on the power budget.
+  - apiGroups: [gleaner.dev]
+    resources: [gleanerconfigs/status]
+    verbs: [update]
   # Users' profiles, and those that are learned.
   - apiGroups: [gleaner.dev]
     resources: [modelprofiles]

@@ -24,6 +24,7 @@ pub use gateway::Faults;
 use gleaner_e2e::cluster;
 use kube::Client;
 pub use operator::Operator;
+pub use pages::GpuWatts;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::Value;
 use tokio::runtime::Runtime;
@@ -47,6 +48,7 @@ pub struct State {
     /// While this is set, loads and trials vary at random.
     pub is_noisy: bool,
     pub are_surpluses_noisy: bool,
+    pub gpu_watts: GpuWatts,
     /// This counts the agents' status writes, and the kubelets' writes that follow from them.
     pub writes: usize,
     residents: HashMap<IpAddr, kubelets::Resident>,

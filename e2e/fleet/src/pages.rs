@@ -1,4 +1,5 @@
-//! What the operator polls: each router's load, and each agent's windows. One listener has all their addresses.
+//! What the operator polls: each router's load, and each agent's windows or GPUs' draw.
+//! One listener has all their addresses.
 
 use std::{
     convert::Infallible,
@@ -9,7 +10,7 @@ use std::{
 };
 
 use anyhow::Result;
-use gleaner_crds::{GuardSamples, PlannedJob, names};
+use gleaner_crds::{GuardSamples, NodePlanSpec, PlannedJob, names};
 use gleaner_policy::cores::guard::{Load, Observations, Reach, Signal, Window};
 use gleaner_telemetry::reports::RouterLoad;
 use hyper::{Request, Response, body::Incoming, server::conn::http1, service::service_fn};
@@ -17,6 +18,13 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 
 use crate::Shared;
+
+/// Each GPU draws by who holds it. An idle one draws nothing.
+#[derive(Clone, Copy, Default)]
+pub struct GpuWatts {
+    pub trainer: f64,
+    pub server: f64,
+}
 
 pub async fn serve(shared: Arc<Shared>) -> Result<()> {
     let listener = TcpListener::bind(("0.0.0.0", names::METRICS_PORT as u16)).await?;
@@ -49,10 +57,31 @@ fn page(shared: &Shared, address: IpAddr, path: &str) -> Option<String> {
     if path == RouterLoad::PATH {
         return serde_json::to_string(&load(resident.service.as_ref()?, state.is_noisy)).ok();
     }
+    if path == "/metrics" {
+        return Some(gpu_metrics(&resident.node, &state.agents.get(&resident.node)?.plan, state.gpu_watts));
+    }
     let jobs = state.agents.get(&resident.node)?.plan.cores.jobs.iter();
     let jobs = jobs.map(|job| (job.uid.clone(), (&observations(job, state.is_noisy)).into())).collect();
     drop(state);
     serde_json::to_string(&GuardSamples { jobs }).ok()
+}
+
+/// Returns the GPUs agent's metrics for a node of eight GPUs, of which each trainer holds three.
+fn gpu_metrics(node: &str, plan: &NodePlanSpec, watts: GpuWatts) -> String {
+    let trained_on = plan.cores.trainers.len() * 3;
+    let gpu = |number: usize| {
+        let server = number.checked_sub(trained_on).and_then(|place| plan.gpu_servers.get(place));
+        let drawn = if number < trained_on { watts.trainer } else { server.map_or(0.0, |_| watts.server) };
+        let uuid = format!("gpu=\"{node}-{number}\"");
+        let holder = server.map(|it| {
+            format!(
+                "gleaner_gpu_holder_info{{{uuid},inference={:?},inference_namespace={:?}}} 1\n",
+                it.service, it.pod.namespace
+            )
+        });
+        format!("gleaner_gpu_power_watts{{{uuid},product=\"a stand-in\"}} {drawn}\n{}", holder.unwrap_or_default())
+    };
+    (0..8).map(gpu).collect()
 }
 
 /// Returns the load that one of a service's two routers reports. With noise, each service has its own rate, and each

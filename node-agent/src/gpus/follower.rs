@@ -65,8 +65,9 @@ pub struct Follower {
     reports: Reports,
     ensembles: Ensembles,
     pacing: Pacing,
-    /// This follows the plan with no restart, which would lose all that has been learned.
+    /// These two follow the plan with no restart, which would lose all that has been learned.
     pub is_late: Arc<AtomicBool>,
+    pub is_capped: Arc<AtomicBool>,
     wall_clock: WallClock,
     plausibility: Plausibility,
     /// A sweep is timed by the wall clock, so it must not go on after that has jumped.
@@ -108,6 +109,7 @@ impl Follower {
             pacing: Pacing::new(&targets, dependencies.shortest_period),
             dependencies,
             is_late: Arc::new(server.is_late.into()),
+            is_capped: Arc::new(server.is_capped.into()),
             server,
             plausibility: Plausibility::new(&targets),
             targets,
@@ -218,6 +220,10 @@ impl Follower {
         let mhz = governor.decide(self.start.elapsed(), reading, gpu).locked_mhz();
         if governor.has_invalid_metrics() {
             return decided(None, "BadMetrics", "the server's counters go backwards, or its figures are out of range");
+        }
+        if self.server.mode == Mode::Enforce && self.is_capped.load(Relaxed) {
+            let wanted = mhz.filter(|_| !self.is_late.load(Relaxed));
+            return decided(Some(supported.capped(wanted)), "PowerLimit", "a power limit holds the clock down");
         }
         let is_stock = self.stock_windows().is_some_and(|windows| windows.is_stock(unix_time()));
         match self.server.mode {

@@ -27,6 +27,7 @@ struct Followed {
     server: PlannedGpuServer,
     state: watch::Receiver<ServerState>,
     is_late: Arc<AtomicBool>,
+    is_capped: Arc<AtomicBool>,
     task: JoinHandle<()>,
 }
 
@@ -48,8 +49,12 @@ impl Servers {
             let knows = followed.server.learned.is_some() || followed.state.borrow().measured.learned.is_some();
             let is_same = |server: &PlannedGpuServer| {
                 let learned = if knows || server.sweep.is_some() { &followed.server.learned } else { &server.learned };
-                PlannedGpuServer { learned: learned.clone(), is_late: followed.server.is_late, ..server.clone() }
-                    == followed.server
+                PlannedGpuServer {
+                    learned: learned.clone(),
+                    is_late: followed.server.is_late,
+                    is_capped: followed.server.is_capped,
+                    ..server.clone()
+                } == followed.server
             };
             held.iter().any(|(server, gpus)| is_same(server) && gpus.as_ref() == Ok(&followed.state.borrow().uuids))
         };
@@ -67,9 +72,11 @@ impl Servers {
                 let followed = self.followed.entry(server.pod.uid.clone()).or_insert_with(|| {
                     let (follower, state) = Follower::new(self.dependencies.clone(), server.clone(), uuids);
                     let is_late = follower.is_late.clone();
-                    Followed { server: server.clone(), state, is_late, task: tokio::spawn(follower.run()) }
+                    let is_capped = follower.is_capped.clone();
+                    Followed { server: server.clone(), state, is_late, is_capped, task: tokio::spawn(follower.run()) }
                 });
                 followed.is_late.store(server.is_late, Relaxed);
+                followed.is_capped.store(server.is_capped, Relaxed);
                 followed.state.borrow().clone()
             }
         };

@@ -8,6 +8,7 @@ pub mod draining;
 #[cfg(test)]
 pub mod gpu_tests;
 pub mod gpus;
+mod held_back;
 pub mod nodes;
 mod ownership;
 mod pod_index;
@@ -126,6 +127,10 @@ impl Cluster {
         };
         _ = signals.seen.subscribe().wait_for(|seen| seen.len() == watches.kinds + cluster.children.kinds()).await;
         cluster
+    }
+
+    pub fn has_power_budget(&self) -> bool {
+        self.configs.objects().values().flatten().any(|config| config.spec.power_budget.is_some())
     }
 
     pub fn changes(&self) -> watch::Receiver<()> {

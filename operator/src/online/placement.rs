@@ -1,13 +1,17 @@
 //! Gathers what the placement policy needs to know of each node.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, rc::Rc};
 
 use gleaner_crds::names;
 use gleaner_policy::fleet::placement::{self, Candidate};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
-use super::{Context, Failure, Role, replica::Revision};
+use super::{
+    Context, Failure, Role,
+    energy::budget::{CpuAllowance, CpuAllowances},
+    replica::Revision,
+};
 use crate::cluster::{
     Snapshot,
     draining::{DrainClass, drain_class},
@@ -22,9 +26,19 @@ pub(super) struct Placer {
     candidates: HashMap<String, Vec<Candidate>>,
     /// The nodes of each service's new pods are listed under its UID.
     placed: HashMap<Option<String>, Vec<String>>,
+    cpu_allowances: CpuAllowances,
 }
 
 impl Placer {
+    pub fn within(cpu_allowances: CpuAllowances) -> Self {
+        Self { cpu_allowances, ..Self::default() }
+    }
+
+    /// Returns what the power budget allows the service on CPUs, or `None` if that is all it wants.
+    pub fn cpu_allowance(&self, context: &Context) -> Option<Rc<CpuAllowance>> {
+        self.cpu_allowances.get(&context.service.metadata.uid).cloned()
+    }
+
     pub fn best_node(
         &mut self,
         context: &Context,

@@ -36,10 +36,18 @@ pub(super) fn actions<'a>(
     failures: &mut Vec<Failure>,
 ) -> Actions<'a> {
     let (allowed, refusal) = allowance(context, on_cpus);
+    let refusal = refusal.or_else(|| {
+        let held = context.snapshot.held_back(context.service).filter(|it| it.pods > 0)?;
+        Some(("PowerLimit", held.to_string()))
+    });
+    let powered = placer.cpu_allowance(context);
+    let on_cpus = powered.as_ref().map_or(on_cpus, |it| it.replicas.min(on_cpus));
+    let has_power = |node: &str| powered.as_ref().is_none_or(|it| it.nodes.contains(node));
 
     let mut pools = Pools { context, placer, failures, actions: Actions { shortfall: refusal, ..Actions::default() } };
     pools.fill_gpus(assignment);
-    let is_stuck = pools.fill(Group { allowed, ..pools.group(Role::Surplus, on_cpus.min(allowed)) });
+    let is_stuck =
+        pools.fill(Group { allowed, is_open: Some(&has_power), ..pools.group(Role::Surplus, on_cpus.min(allowed)) });
     let falls_back = context.service.spec.cpu.as_ref().is_some_and(|cpu| cpu.fallback == Fallback::Reserved);
     // A reserved replica of the new revision lets the last old one make way.
     let reserved = if falls_back { pools.fallbacks_needed(on_cpus).max(is_stuck.into()) } else { 0 };

@@ -47,6 +47,7 @@ fn planned(snapshot: &Snapshot, service: &OnlineInference, pod: &Pod) -> Option<
         metrics,
         triton_port: triton_port(gpu, pod),
         is_late: online::is_late(service),
+        is_capped: snapshot.has_capped_clocks(service),
         needs_percentiles: gpu.selector.is_some(),
         slo: service.spec.slo.clone(),
         profile: profile.cloned(),

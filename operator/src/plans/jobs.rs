@@ -1,6 +1,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use gleaner_crds::{PlannedJob, names};
+use gleaner_policy::cores::guard::{Dose, Regime};
 use kube::ResourceExt;
 
 use crate::{
@@ -8,7 +9,8 @@ use crate::{
     training::{self, guard},
 };
 
-/// Returns each node's training jobs. Every node of a job gets the same regime, so that they pause together.
+/// Returns each node's training jobs. Every node of a job gets the same regime, so that they pause together, but
+/// for those on which the power budget stops offline work.
 pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedJob>> {
     let mut jobs = BTreeMap::<(&str, String), PlannedJob>::new();
     for job in live(&snapshot.all.training_jobs) {
@@ -23,7 +25,10 @@ pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedJob>> {
                 name: format!("{}/{}", job.namespace().unwrap_or_default(), job.name_any()),
                 uid: uid.clone(),
                 max_slowdown: job.spec.max_slowdown,
-                regime: guard::regime(job).into(),
+                regime: match snapshot.is_offline_paused_on(node) {
+                    true => Regime { dose: Dose::NONE, ..guard::regime(job) }.into(),
+                    false => guard::regime(job).into(),
+                },
                 pods: Vec::new(),
                 host_network: false,
                 spans_nodes: training::selected_pods(snapshot, job).any(|other| pods::node(other) != Some(node)),

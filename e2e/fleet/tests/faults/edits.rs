@@ -130,6 +130,7 @@ const EDITS: [(&str, &str, &[Edit]); 7] = [
             ("energy.leadTime", "4m", Waits),
             ("energy.hold", "4m", Waits),
             ("nodePower", "{nodes: [], secretName: bmc}", Waits),
+            ("powerBudget", "{watts: 1}", Shows),
             ("nodeSelector", "{matchLabels: {pool: none}}", Shows),
             ("mode", "Disabled", Shows),
         ],

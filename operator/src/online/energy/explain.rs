@@ -72,6 +72,6 @@ pub(super) fn unknown_claims() -> ConditionUpdate {
     ConditionUpdate::new("Planned", false, "UnknownClaims", message)
 }
 
-fn rounded(value: f64, digits: usize) -> f64 {
+pub(super) fn rounded(value: f64, digits: usize) -> f64 {
     format!("{value:.*e}", digits - 1).parse().unwrap_or(value)
 }

@@ -1,5 +1,6 @@
 //! Gathers the cluster for the energy planner, and gives each service with a GPU template its next step.
 
+pub(super) mod budget;
 mod demand;
 mod explain;
 mod failed_starts;
@@ -14,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use gleaner_crds::{GpuServing, Mode};
+use gleaner_crds::{ConditionUpdate, GpuServing, Mode};
 use gleaner_policy::{
     fleet::{
         energy::{Counts, Fleet, Pool, Service, next_counts},
@@ -25,7 +26,13 @@ use gleaner_policy::{
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-use self::{demand::Demand, failed_starts::FailedStarts, sites::Site, solver::Solver};
+use self::{
+    budget::{CpuAllowances, PowerBudgeter, Step},
+    demand::Demand,
+    failed_starts::FailedStarts,
+    sites::Site,
+    solver::Solver,
+};
 use super::{Context, Role, assignment::Assignment, replica::Revision};
 use crate::cluster::{Snapshot, controller, gpus::GpuRequest, pods};
 
@@ -44,6 +51,9 @@ pub struct Planner {
     surplus: Peak<i64>,
     /// The plan needs these sleeping nodes.
     pub nodes_to_wake: HashSet<String>,
+    pub budget: PowerBudgeter,
+    /// The power budget restricts these services' replicas on CPUs.
+    pub(super) cpu_allowances: CpuAllowances,
 }
 
 struct Planned<'a> {
@@ -103,7 +113,7 @@ impl Planner {
     ) -> HashMap<Option<String>, Assignment> {
         let now = snapshot.uptime;
         let services = self.follow(contexts);
-        let sites = sites::sites(snapshot, &services);
+        let sites = self.budget.split(snapshot, sites::sites(snapshot, &services));
         let has_replicas = |name: &str| {
             snapshot
                 .node(name)
@@ -126,7 +136,11 @@ impl Planner {
             start_cost: settings.lead_time.0 + settings.hold.0,
         };
         let plan = self.solver.plan(now, &fleet).await;
-        let counts = next_counts(&fleet, &plan);
+        let wanted = next_counts(&fleet, &plan);
+        let step = Step { services: &services, sites: &sites, fleet: &fleet, counts: &wanted };
+        let verdict = self.budget.decide(snapshot, contexts, step);
+        let counts = verdict.cut(step);
+        self.cpu_allowances = verdict.cpu_allowances;
         self.follow_sites(snapshot, &fleet, &sites, [&plan, &counts], &emptying, &avoided);
 
         let assignments = services.iter().zip(&fleet.services).zip(plan.iter().zip(&counts)).zip(avoided).map(
@@ -143,6 +157,9 @@ impl Planner {
                 if planned.request.count == 0 && condition.holds == Some(false) {
                     condition = explain::unknown_claims();
                 }
+                if let Some(held) = verdict.short_of_gpus.get(&planned.context.service.metadata.uid) {
+                    condition = ConditionUpdate::new("Planned", false, "PowerLimit", held);
+                }
                 let is_unplanned = is_held || planned.core_seconds.is_none();
                 let assignment = Assignment {
                     gpus: groups()
@@ -151,6 +168,7 @@ impl Planner {
                     emptying: emptying.clone(),
                     avoided,
                     needs_scale_up: condition.holds == Some(false)
+                        && verdict.short_of_gpus.is_empty()
                         && service.replicas(plan) < service.most
                         && !past.failed_starts.suspects_template(now),
                     cores: (!is_unplanned).then_some(past.cores),

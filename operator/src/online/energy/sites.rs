@@ -9,6 +9,7 @@ use gleaner_crds::{GpuServing, names, quantity_value};
 use gleaner_policy::fleet::{
     energy::Pool,
     placement::{self, Occupancy},
+    power::Phase,
 };
 use k8s_openapi::api::core::v1::{Node, Pod, PodSpec};
 use kube::ResourceExt;
@@ -132,13 +133,36 @@ fn has_memory(shown: f64, needed: f64) -> bool {
 
 impl Site<'_> {
     pub fn pool(&self, host_watts: f64) -> Pool {
-        let (on_anyway, others): (Vec<_>, Vec<_>) = self.members.iter().partition(|member| member.is_on_anyway);
+        self.pool_with(host_watts, |member| member.is_on_anyway)
+    }
+
+    /// Returns the pool as a power budget sees it, in which a node costs more watts only if it is off now.
+    pub fn pool_as_powered(&self, host_watts: f64) -> Pool {
+        self.pool_with(host_watts, |member| member.record.phase != Phase::Off)
+    }
+
+    fn pool_with(&self, host_watts: f64, is_on: impl Fn(&Member) -> bool) -> Pool {
+        let (on, others): (Vec<_>, Vec<_>) = self.members.iter().partition(|member| is_on(member));
         Pool {
-            spare_devices: on_anyway.iter().map(|member| member.usable_gpus).sum(),
+            spare_devices: on.iter().map(|member| member.usable_gpus).sum(),
             nodes: others.len() as u32,
             devices_per_node: self.gpus_per_node,
             node_watts: host_watts,
         }
+    }
+
+    /// Splits the site into one for each key that its nodes have.
+    pub fn split_by(mut self, key: impl Fn(&Node) -> usize) -> Vec<Self> {
+        let mut parts = BTreeMap::<_, Vec<_>>::new();
+        self.members.drain(..).for_each(|member| parts.entry(key(member.node)).or_default().push(member));
+        let part = |members: Vec<_>| Self {
+            resource: self.resource.clone(),
+            fits: self.fits.clone(),
+            node_names: Rc::new(members.iter().map(|member: &Member| member.node.name_any()).collect()),
+            members,
+            ..self
+        };
+        parts.into_values().map(part).collect()
     }
 
     /// Returns the name of the site's first node, which identifies it among its resource's sites from one pass to the next.
