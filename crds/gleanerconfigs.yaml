@@ -106,8 +106,10 @@ spec:
                     default: 30s
                     description: How long the load must stay low before a GPU replica is given up.
                     maxLength: 32
-                    pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                     type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                      rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                   hostWatts:
                     default: 250.0
                     description: What a GPU node draws by being on, without its GPUs.
@@ -119,8 +121,10 @@ spec:
                     default: 3m
                     description: The time from wanting a GPU replica to its first answer, a node's boot included. Load is forecast this far ahead.
                     maxLength: 32
-                    pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                     type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                      rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                 type: object
               lenders:
                 description: Rules that make TrainingJobs, so that nobody writes one for each run.
@@ -265,8 +269,10 @@ spec:
                       default: 2m
                       description: As in a TrainingJob.
                       maxLength: 32
-                      pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                       type: string
+                      x-kubernetes-validations:
+                      - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                        rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                   required:
                   - groupBy
                   type: object
@@ -288,14 +294,18 @@ spec:
                     default: 10m
                     description: How long a boot or a shutdown may take before the node is given up on, and another is used.
                     maxLength: 32
-                    pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                     type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                      rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                   idleFor:
                     default: 10m
                     description: How long a node must have been unneeded.
                     maxLength: 32
-                    pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                     type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                      rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                   insecureSkipTlsVerify:
                     default: false
                     description: Accept any certificate where none is pinned, which lets whoever can intercept a connection read the password.

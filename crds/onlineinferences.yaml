@@ -3562,8 +3562,10 @@ spec:
                         description: The unit of all those times. By default, 1s.
                         maxLength: 32
                         nullable: true
-                        pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                         type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                          rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                       outputTokens:
                         description: A counter of generated tokens.
                         maxLength: 256
@@ -3672,13 +3674,17 @@ spec:
                       every:
                         description: The time from one to the next, such as 1h.
                         maxLength: 32
-                        pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                         type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                          rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                       length:
                         description: How long each lasts, such as 1m.
                         maxLength: 32
-                        pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                         type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                          rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                     required:
                     - every
                     - length
@@ -8243,20 +8249,26 @@ spec:
                     default: 5m
                     description: How long the load must stay low before cores or replicas are given up.
                     maxLength: 32
-                    pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                     type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                      rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                   drainFor:
                     default: 10m
                     description: How long a replica or a router that is to go may take to finish the requests that it has.
                     maxLength: 32
-                    pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                     type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                      rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                   holdFor:
                     default: 2m
                     description: How long a router holds a request while there is no replica, as when the service wakes from zero.
                     maxLength: 32
-                    pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                     type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                      rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                 type: object
               slo:
                 description: The targets to meet, all at once.
@@ -8281,9 +8293,10 @@ spec:
                     target:
                       description: The time allowed, such as 200ms.
                       maxLength: 32
-                      pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                       type: string
                       x-kubernetes-validations:
+                      - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                        rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                       - message: must be above zero
                         rule: self.matches('[1-9]')
                   required:

@@ -16,7 +16,7 @@ spec:
   scope: Namespaced
   versions:
   - additionalPrinterColumns:
-    - jsonPath: .spec.mode
+    - jsonPath: .status.mode
       name: Mode
       type: string
     - jsonPath: .status.pods
@@ -3553,8 +3553,10 @@ spec:
                 default: 2m
                 description: Nothing is lent from a pod that has run for less than this.
                 maxLength: 32
-                pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                 type: string
+                x-kubernetes-validations:
+                - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                  rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
               workers:
                 default: 1
                 description: How many pods to run from the template.
@@ -3770,6 +3772,15 @@ spec:
               measuredAt:
                 description: When ranks and reclaims were measured. They are written again only when they change markedly.
                 format: date-time
+                nullable: true
+                type: string
+              mode:
+                description: The mode in force, which is the more cautious of the job's and GleanerConfig's.
+                enum:
+                - Disabled
+                - Observe
+                - Enforce
+                - null
                 nullable: true
                 type: string
               observedGeneration:

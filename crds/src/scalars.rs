@@ -21,6 +21,7 @@ pub enum Mode {
 pub struct Span(pub Duration);
 
 impl Span {
+    pub(crate) const PATTERN: &str = "^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$";
     /// The schema allows no more seconds than these in one term. What a tenant wrote is copied into plans, and one
     /// value that the API server refuses would hold up the whole plan.
     const LONGEST: Duration = Duration::from_secs(9_999_999);
@@ -61,8 +62,7 @@ impl JsonSchema for Span {
         json_schema!({
             "type": "string",
             "maxLength": 32,
-            // As a CEL rule, on every point of every profile, this would be over the cost budget.
-            "pattern": "^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$",
+            "pattern": Self::PATTERN,
         })
     }
 }

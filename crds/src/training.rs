@@ -22,7 +22,7 @@ use crate::{GuardStatus, Mode, Percent, Span};
     shortname = "gtj",
     category = "gleaner",
     doc = "Training pods whose idle cores may be lent to inference.",
-    printcolumn(name = "Mode", type_ = "string", json_path = ".spec.mode"),
+    printcolumn(name = "Mode", type_ = "string", json_path = ".status.mode"),
     printcolumn(name = "Pods", type_ = "integer", json_path = ".status.pods"),
     printcolumn(name = "Lending", type_ = "string", json_path = ".status.conditions[?(@.type==\"Lending\")].status"),
     printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Lending\")].reason"),
@@ -144,6 +144,9 @@ pub struct ProgressCounter {
 pub struct TrainingJobStatus {
     /// The generation that this status describes.
     pub observed_generation: i64,
+    /// The mode in force, which is the more cautious of the job's and GleanerConfig's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<Mode>,
     /// Pods of this job that are on a node and have not finished.
     pub pods: i32,
     /// How often a template's workers have been restarted.

@@ -1,23 +1,26 @@
-//! Tells a job's owner, in their own namespace, when lending starts, backs off and stops.
+//! Tells a job's owner, in their own namespace, when lending starts, backs off and stops, and when the job ends.
 
 use gleaner_crds::TrainingJobStatus;
 use gleaner_policy::cores::guard::{Dose, Regime};
+
+use crate::workload::jobs::{JobState, progress};
 
 /// A cut that leaves at least this share of the duty is fine tuning, and gets no Event.
 const NOTABLE_CUT: f64 = 0.75;
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Announcement {
+    pub is_warning: bool,
     pub reason: &'static str,
     pub message: String,
 }
 
 pub(super) fn between(old: &TrainingJobStatus, new: &TrainingJobStatus) -> Vec<Announcement> {
-    of_condition(old, new).into_iter().chain(of_guard(old, new)).collect()
+    of_condition(old, new).into_iter().chain(of_guard(old, new)).chain(of_end(old, new)).collect()
 }
 
 fn announce(reason: &'static str, message: impl Into<String>) -> Option<Announcement> {
-    Some(Announcement { reason, message: message.into() })
+    Some(Announcement { is_warning: reason == "Failed", reason, message: message.into() })
 }
 
 fn of_condition(old: &TrainingJobStatus, new: &TrainingJobStatus) -> Option<Announcement> {
@@ -26,6 +29,15 @@ fn of_condition(old: &TrainingJobStatus, new: &TrainingJobStatus) -> Option<Anno
     match (was_lending, lending.status == "True") {
         (false, true) => announce("LendingStarted", "The cores that this job leaves idle are on offer to inference."),
         (true, false) => announce("LendingStopped", format!("Nothing is lent: {}.", lending.message)),
+        _ => None,
+    }
+}
+
+fn of_end(old: &TrainingJobStatus, new: &TrainingJobStatus) -> Option<Announcement> {
+    match progress(None, &new.conditions) {
+        _ if progress(None, &old.conditions).has_ended() => None,
+        JobState::Complete => announce("Completed", "Every worker has succeeded."),
+        JobState::Failed(_, why) => announce("Failed", format!("The job has failed: {why}")),
         _ => None,
     }
 }
@@ -85,6 +97,18 @@ mod tests {
             ),
             ..TrainingJobStatus::default()
         }
+    }
+
+    #[test]
+    fn a_jobs_end_is_told_once() {
+        let told = |end: JobState| {
+            let conditions = conditions(end.updates(), &[], 1, Timestamp::UNIX_EPOCH);
+            let ended = TrainingJobStatus { conditions, ..TrainingJobStatus::default() };
+            assert_eq!(between(&ended, &ended), []);
+            between(&TrainingJobStatus::default(), &ended).pop().map(|it| (it.reason, it.is_warning))
+        };
+        let ends = [JobState::Running, JobState::Complete, JobState::Failed("WorkerFailed", "oom".into())];
+        assert_eq!(ends.map(told), [None, Some(("Completed", false)), Some(("Failed", true))]);
     }
 
     #[test]

@@ -96,11 +96,12 @@ async fn reconcile_one(
     }
     updates.extend(overlap);
     status.observed_generation = job.metadata.generation.unwrap_or(0);
+    status.mode = Some(job.spec.mode.min(snapshot.config.mode));
     status.pods = selected_pods(snapshot, job).count() as i32;
     status.conditions = conditions(updates, &status.conditions, status.observed_generation, snapshot.now);
     writer.write_status(job, job.status.as_ref(), &status).await?;
     for event in events::between(job.status.as_ref().unwrap_or(&Default::default()), &status) {
-        writer.announce(&job.object_ref(&()), false, event.reason, event.message).await;
+        writer.announce(&job.object_ref(&()), event.is_warning, event.reason, event.message).await;
     }
     outcome
 }
