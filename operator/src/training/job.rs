@@ -178,7 +178,7 @@ mod tests {
         assert_eq!(ranks.collect::<Vec<_>>(), [Some("auto"), None, Some("auto")]);
     }
 
-    /// Kueue reads the queue from a Job's own labels, in `pkg/controller/jobframework/interface.go`.
+    /// Kueue reads the queue from a Job's own labels, in `pkg/controller/jobframework/utils.go`.
     #[test]
     fn the_job_names_the_queue_of_its_template_or_its_owner_and_gets_no_sidecar() {
         let made = |own: &str, of_template: &str| {
