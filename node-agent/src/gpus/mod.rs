@@ -68,7 +68,9 @@ pub async fn run(options: Options, component: Component) -> anyhow::Result<()> {
         totals.advance(unix_time(), gpus.as_deref().unwrap_or_default());
         _ = totals.write(&node.state).inspect_err(|error| tracing::debug!(%error, "cannot share the GPUs' totals"));
         let directory = Directory { claimed: &planned.spec.claimed_gpus, totals: &totals };
-        let states = servers.follow(&planned.spec.gpu_servers, &held.pods, directory);
+        let mut states = servers.follow(&planned.spec.gpu_servers, &held.pods, directory);
+        let trainers = planned.spec.cores.trainers.iter();
+        states.extend(trainers.map(|trainer| reporting::of_trainer(&trainer.pod, &held.pods, directory)));
         reporter.report(Arc::clone(&planned), gpus, &states);
         lease.beat()?;
     }

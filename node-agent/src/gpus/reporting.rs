@@ -2,14 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use gleaner_crds::{ConditionUpdate, GpuStatus, GpusStatus, NodePlanStatus, PlannedGpuServer, conditions};
+use gleaner_crds::{ConditionUpdate, GpuStatus, GpusStatus, NodePlanStatus, PlannedGpuServer, PodRef, conditions};
+use gleaner_kubelet::pod_resources::PodResources;
 use gleaner_node::gpus::{Fault, Gpu};
 use gleaner_telemetry::Component;
 use k8s_openapi::jiff::Timestamp;
 use prometheus::{CounterVec, GaugeVec};
 use tokio::sync::watch;
 
-use super::follower::ServerState;
+use super::{follower::ServerState, holdings::Directory};
 use crate::{feeds::Planned, status::StatusWriter};
 
 const STATUS_PERIOD: Duration = Duration::from_secs(2);
@@ -91,15 +92,46 @@ impl Reporter {
     }
 }
 
+/// Returns a state that names a trainer as the holder of its GPUs. No clock is ever wanted for them.
+pub fn of_trainer(pod: &PodRef, allocations: &[PodResources], directory: Directory) -> ServerState {
+    let own = allocations.iter().filter(|held| held.is(&pod.namespace, &pod.name));
+    let uuids = own.flat_map(|held| directory.holdings(held)).filter_map(|holding| holding.uuid()).map(Into::into);
+    ServerState::new(pod, uuids.collect(), "Training", "a training pod holds it, so its clock is left alone")
+}
+
 fn device_status((holder, gpu): (Option<&ServerState>, Gpu)) -> GpuStatus {
     let (reason, message) = match (&gpu.fault, holder) {
         (Some(fault), _) => (fault.reason, fault.message.as_str()),
         (None, Some(state)) => (state.reason, state.message.as_str()),
-        (None, None) => ("NotOptedIn", "no planned server holds this GPU"),
+        (None, None) => ("NotOptedIn", "neither a service's ready replica nor a TrainingJob's pod holds it"),
     };
     let pod = holder.map(|state| state.measured.pod.clone());
     let reason = reason.into();
     let message = message.into();
     let memory_mib = gpu.memory_bytes.map(|bytes| (bytes >> 20) as i64);
     GpuStatus { uuid: gpu.uuid, product: gpu.product, memory_mib, mig: gpu.has_mig_on, pod, reason, message }
+}
+
+#[cfg(test)]
+mod tests {
+    use gleaner_kubelet::pod_resources::api::{ContainerDevices, ContainerResources};
+    use gleaner_node::gpus::GpuTotals;
+
+    use super::*;
+
+    #[test]
+    fn a_trainers_gpu_is_reported_with_its_pod() {
+        let holder = |name: &str, uuid: &str| {
+            let resource_name = gleaner_crds::names::NVIDIA_GPU.into();
+            let devices = vec![ContainerDevices { resource_name, device_ids: vec![uuid.into()], topology: None }];
+            let containers = vec![ContainerResources { devices, ..Default::default() }];
+            PodResources { cpu_ids: Vec::new(), namespace: "ml".into(), name: name.into(), containers }
+        };
+        let pod = PodRef { namespace: "ml".into(), name: "llama-0".into(), uid: "1".into() };
+        let directory = Directory { claimed: &[], totals: &GpuTotals::default() };
+        let state = of_trainer(&pod, &[holder("other", "GPU-a"), holder("llama-0", "GPU-b")], directory);
+        assert_eq!(state.uuids, ["GPU-b"]);
+        let status = device_status((Some(&state), Gpu::default()));
+        assert_eq!((status.reason.as_str(), status.pod), ("Training", Some(pod)));
+    }
 }
