@@ -85,6 +85,16 @@ securityContext:
 serviceAccountName: gleaner-operator
 enableServiceLinks: false
 {{ include "gleaner.affinity" (list . dict) }}
+    {{- with .Values.gpus.nodeLabels }}
+    {{- /* It would keep a GPU node that has no taint from being removed or powered off. */}}
+    preferredDuringSchedulingIgnoredDuringExecution:
+      - weight: 100
+        preference:
+          matchExpressions:
+            {{- range $label, $_ := . }}
+            - {key: {{ $label | quote }}, operator: DoesNotExist}
+            {{- end }}
+    {{- end }}
 {{- include "gleaner.fields" (pick .Values.operator "nodeSelector" "tolerations" "priorityClassName") }}
 {{- include "gleaner.fields" (dict "imagePullSecrets" .Values.image.pullSecrets) }}
 securityContext:
