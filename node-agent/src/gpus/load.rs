@@ -177,6 +177,7 @@ mod tests {
             metrics: MetricsMapping::default().or_preset(&preset),
             triton_port: None,
             is_late: false,
+            is_capped: false,
             needs_percentiles: is_adopted,
             slo: Vec::new(),
             profile: None,
