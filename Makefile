@@ -20,7 +20,7 @@ unoptimised = $(foreach it,operator agent router server,--config profile.release
 on_data = $(CARGO_TARGET_DIR)/release/bench-$(1) \
 	--data $(or $(DATA),$(error set DATA to the folder of measurements)) --output target/bench/$(1).json $(BENCH_FLAGS)
 
-.PHONY: help demo check test test-all lint test-unit test-server test-models test-triton test-api test-faults test-lab test-ranks test-old-kernel test-torchrun test-llm test-platform test-resilience test-gpus test-power chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-llm bench-energy lab-up lab-down image dist crds tools stage benchmarks
+.PHONY: help demo check test test-all lint test-unit test-server test-models test-azure test-triton test-api test-faults test-lab test-ranks test-old-kernel test-torchrun test-llm test-platform test-resilience test-gpus test-power chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-llm bench-energy lab-up lab-down image dist crds tools stage benchmarks
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand --tabs 18
@@ -35,7 +35,7 @@ check: tools ## The quick loop: rustfmt, clippy and the unit tests, unoptimised
 
 test: lint test-unit test-server test-triton test-api test-faults test-lab test-platform ## Everything that CI runs
 
-test-all: test test-models test-old-kernel test-torchrun test-llm test-resilience test-gpus test-power chaos ## Every test there is
+test-all: test test-models test-azure test-old-kernel test-torchrun test-llm test-resilience test-gpus test-power chaos ## Every test there is
 
 lint: tools ## rustfmt, clippy, shellcheck, ruff, mypy, the chart and its alerts
 	cargo fmt --all --check
@@ -56,6 +56,9 @@ test-triton: stage ## Real Triton on a simulated GPU, under the real agent and b
 
 test-models: stage ## gleaner-server against Transformers and sentence-transformers, on models from the hub
 	scripts/test-models
+
+test-azure: stage ## Batch jobs on Azurite, which npm installs
+	scripts/test-azure
 
 test-api: stage ## The CRDs and the docs' manifests, on a control plane with no guest
 	$(call in_lab,api,--no-node)

@@ -122,14 +122,14 @@ spec:
                             - name
                             type: object
                           uri:
-                            description: 'A file or folder: s3://bucket/path, pvc://claim/path, or file:///path on one of pod.volumes.'
+                            description: 'A file or folder: s3://bucket/path, gs://bucket/path, az://container/path, pvc://claim/path, or file:///path on one of pod.volumes.'
                             maxLength: 1024
                             type: string
                             x-kubernetes-validations:
-                            - message: must start with s3://, pvc:// or file:///
-                              rule: self.matches('^((s3|pvc)://[^/]+(/.*)?|file:///.+)$')
+                            - message: must start with s3://, gs://, az://, pvc:// or file:///
+                              rule: self.matches('^((s3|gs|az|pvc)://[^/]+(/.*)?|file:///.+)$')
                             - message: must hold no credentials; use secretRef
-                              rule: '!self.matches(''^s3://[^/]*@'')'
+                              rule: '!self.matches(''^(s3|gs|az)://[^/]*@'')'
                         required:
                         - uri
                         type: object
@@ -304,14 +304,14 @@ spec:
                             - name
                             type: object
                           uri:
-                            description: 'A folder: s3://bucket/path, pvc://claim/path, or file:///path on one of pod.volumes.'
+                            description: 'A folder: s3://bucket/path, gs://bucket/path, az://container/path, pvc://claim/path, or file:///path on one of pod.volumes.'
                             maxLength: 1024
                             type: string
                             x-kubernetes-validations:
-                            - message: must start with s3://, pvc:// or file:///
-                              rule: self.matches('^((s3|pvc)://[^/]+(/.*)?|file:///.+)$')
+                            - message: must start with s3://, gs://, az://, pvc:// or file:///
+                              rule: self.matches('^((s3|gs|az|pvc)://[^/]+(/.*)?|file:///.+)$')
                             - message: must hold no credentials; use secretRef
-                              rule: '!self.matches(''^s3://[^/]*@'')'
+                              rule: '!self.matches(''^(s3|gs|az)://[^/]*@'')'
                         required:
                         - uri
                         type: object

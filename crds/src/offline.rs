@@ -101,10 +101,10 @@ fn default_memory() -> Quantity {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Input {
-    /// A file or folder: s3://bucket/path, pvc://claim/path, or file:///path on one of pod.volumes.
+    /// A file or folder: s3://bucket/path, gs://bucket/path, az://container/path, pvc://claim/path, or file:///path on one of pod.volumes.
     #[schemars(length(max = 1024))]
-    #[x_kube(validation = Rule::new("self.matches('^((s3|pvc)://[^/]+(/.*)?|file:///.+)$')").message("must start with s3://, pvc:// or file:///"))]
-    #[x_kube(validation = Rule::new("!self.matches('^s3://[^/]*@')").message("must hold no credentials; use secretRef"))]
+    #[x_kube(validation = Rule::new("self.matches('^((s3|gs|az|pvc)://[^/]+(/.*)?|file:///.+)$')").message("must start with s3://, gs://, az://, pvc:// or file:///"))]
+    #[x_kube(validation = Rule::new("!self.matches('^(s3|gs|az)://[^/]*@')").message("must hold no credentials; use secretRef"))]
     pub uri: String,
     /// The field that holds each row's text.
     #[serde(default = "default_column")]
@@ -129,10 +129,10 @@ fn default_column() -> String {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Output {
-    /// A folder: s3://bucket/path, pvc://claim/path, or file:///path on one of pod.volumes.
+    /// A folder: s3://bucket/path, gs://bucket/path, az://container/path, pvc://claim/path, or file:///path on one of pod.volumes.
     #[schemars(length(max = 1024))]
-    #[x_kube(validation = Rule::new("self.matches('^((s3|pvc)://[^/]+(/.*)?|file:///.+)$')").message("must start with s3://, pvc:// or file:///"))]
-    #[x_kube(validation = Rule::new("!self.matches('^s3://[^/]*@')").message("must hold no credentials; use secretRef"))]
+    #[x_kube(validation = Rule::new("self.matches('^((s3|gs|az|pvc)://[^/]+(/.*)?|file:///.+)$')").message("must start with s3://, gs://, az://, pvc:// or file:///"))]
+    #[x_kube(validation = Rule::new("!self.matches('^(s3|gs|az)://[^/]*@')").message("must hold no credentials; use secretRef"))]
     pub uri: String,
     /// The form of the results. By default, OpenAI if the input is requests for OpenAI's Batch API, and otherwise JSONL.
     #[serde(default, skip_serializing_if = "Option::is_none")]

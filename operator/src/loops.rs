@@ -80,11 +80,12 @@ pub async fn run(client: &Client, cluster: &Cluster, defaults: &'static Defaults
         online::reconcile(pass, defaults, loads, &mut memory).await;
         nodes_to_wake.replace(memory.planner.nodes_to_wake.clone());
     });
+    let mut batches = offline::Memory::default();
     let jobs = loops.repeat("jobs", Pace::SLOW, async |pass| {
         let Polled { agents, workers, .. } = polled.borrow().clone();
         component.between_scrapes(|| metrics.update(&pass.snapshot));
         training::reconcile(pass, agents.as_deref()).await;
-        offline::reconcile(pass, defaults, workers).await;
+        offline::reconcile(pass, defaults, workers, &mut batches).await;
         rejected::clear_away(pass).await;
         complaints.make(pass).await;
     });

@@ -69,7 +69,7 @@ async fn drain(client: &Client, options: &Options, defaults: &'static Defaults) 
         let pass = reconciler.run(snapshot, async |pass| {
             training::reconcile(pass, None).await;
             online::reconcile(pass, defaults, None, &mut memory).await;
-            offline::reconcile(pass, defaults, None).await;
+            offline::reconcile(pass, defaults, None, &mut offline::Memory::default()).await;
             plans::reconcile(pass).await;
             if is_out_of_time { power.abandon(pass).await } else { power.reconcile(pass, &Default::default()).await }
         });

@@ -7,6 +7,17 @@
 {{- range .egressPorts }}
 {{- $ports = append $ports (dict "protocol" "TCP" "port" (int .)) }}
 {{- end }}
+{{- /* Where pods get their cloud identity. Only on GKE is 169.254.169.254 the pod's own; elsewhere it has the node's credentials. */}}
+{{- $identities := dict "169.254.170.23/32" (list 80) "fd00:ec2::23/128" (list 80) }}
+{{- if contains "-gke" $.Capabilities.KubeVersion.Version }}
+{{- $identities = dict "169.254.169.252/32" (list 987 988) "169.254.169.254/32" (list 80 8080) }}
+{{- end }}
+{{- $toStores := list (dict "ports" $ports) }}
+{{- range $cidr, $numbers := $identities }}
+{{- range $numbers }}
+{{- $toStores = append $toStores (dict "to" (list (dict "ipBlock" (dict "cidr" $cidr))) "ports" (list (dict "protocol" "TCP" "port" .))) }}
+{{- end }}
+{{- end }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -61,12 +72,11 @@ metadata:
   namespace: {{ $namespace | quote }}
   labels: {{- include "gleaner.labels" (list $ "network") | nindent 4 }}
 spec:
-  podSelector: {matchExpressions: [{key: gleaner.dev/role, operator: In, values: [surplus, reserved, gpu]}]}
+  podSelector: {matchExpressions: [{key: gleaner.dev/role, operator: In, values: [surplus, reserved, gpu, resolver]}]}
   policyTypes: [Ingress, Egress]
   ingress:
     - from: [{podSelector: {matchLabels: {gleaner.dev/role: router}}}]
-  egress:
-    - ports: {{ toJson $ports }}
+  egress: {{ toJson $toStores }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -77,8 +87,7 @@ metadata:
 spec:
   podSelector: {matchExpressions: [{key: gleaner.dev/offline-inference, operator: Exists}]}
   policyTypes: [Egress]
-  egress:
-    - ports: {{ toJson $ports }}
+  egress: {{ toJson $toStores }}
 {{- end }}
 {{- end }}
 {{- end }}

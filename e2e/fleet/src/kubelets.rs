@@ -1,7 +1,9 @@
-//! Every pod that is bound runs at once, and stops at once when it is deleted. Every node stays ready.
+//! Every pod that is bound runs at once, and stops at once when it is deleted. Every node stays ready. A resolver
+//! answers at once.
 
 use std::{
     collections::HashMap,
+    hash::{DefaultHasher, Hash, Hasher},
     net::{IpAddr, Ipv4Addr},
     sync::Arc,
     time::Duration,
@@ -71,6 +73,9 @@ pub async fn run(shared: Arc<Shared>) {
             let _turn = turns.acquire().await;
             match stage {
                 Stage::Unbound => {}
+                Stage::Running if text(&pod.data, "/spec/containers/0/args/0") == "resolve" => {
+                    resolve(&shared, &pod).await
+                }
                 Stage::Running => start(&shared, &pod).await,
                 Stage::Stopped => stop(&shared, &pod).await,
             }
@@ -100,6 +105,16 @@ fn enter(shared: &Shared, pod: &DynamicObject, what: &str) {
         .or_default()
         .entry(format!("{role} {what}"))
         .or_default() += 1;
+}
+
+/// Ends a resolver with a commit that differs for each model and revision.
+async fn resolve(shared: &Shared, pod: &DynamicObject) {
+    let container = &pod.data["spec"]["containers"][0];
+    let mut hasher = DefaultHasher::new();
+    text(container, "/args/1").hash(&mut hasher);
+    let state = json!({"terminated": {"exitCode": 0, "message": format!("{:040x}", hasher.finish())}});
+    let status = json!({"name": container["name"], "image": "", "imageID": "", "ready": false, "restartCount": 0, "state": state});
+    set_status(shared, pod, json!({"phase": "Succeeded", "containerStatuses": [status]})).await;
 }
 
 async fn start(shared: &Shared, pod: &DynamicObject) {

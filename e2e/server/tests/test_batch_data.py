@@ -259,8 +259,10 @@ def test_an_integer_in_json_is_not_rounded_to_fit_another_files_doubles(tiny, tm
 def test_categories_are_kept_though_each_row_group_has_its_own(tiny, tmp_path):
     names = [[f"{group} {index}" for index in range(100)] for group in "abc"]
     tables = [pa.Table.from_pandas(pd.DataFrame({"text": "a", "kind": pd.Categorical(it)})) for it in names]
-    with pq.ParquetWriter(tmp_path / "in.parquet", tables[0].schema) as writer:
+    write_tables(tmp_path / "in", {"b.parquet": pa.concat_tables(tables[:1] * 11)})
+    with pq.ParquetWriter(tmp_path / "in/a.parquet", tables[0].schema) as writer:
         for table in tables:
             writer.write_table(table)
-    succeed(tiny, tmp_path / "in.parquet", tmp_path / "out", *PARQUET)
-    assert pd.read_parquet(tmp_path / "out")["kind"].tolist() == sum(names, [])
+    succeed(tiny, tmp_path / "in", tmp_path / "out", *PARQUET)
+    kinds = pd.read_parquet(tmp_path / "out")["kind"]
+    assert kinds.dtype == "category" and kinds.tolist() == sum(names, []) + names[0] * 11

@@ -21,7 +21,7 @@ DATE = "Tue, 01 Jan 2030 00:00:00 GMT"
 
 @contextlib.contextmanager
 def serving(answer, tls=None):
-    """Yields the address of a server. `answer` gets a request and its body, and returns a status, headers and a body."""
+    """Yields the address of a server. `answer` gets a request and its body, and returns status, headers and body."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def handle_any(self):

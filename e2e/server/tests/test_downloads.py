@@ -117,6 +117,7 @@ def test_a_worker_downloads_once_for_all_the_shards_that_it_takes(hub, tmp_path)
     with ThreadPoolExecutor(2) as pool:
         reports = list(pool.map(work, range(8)))
     assert len(downloads(hub, "model.onnx")) <= 2 and ids(tmp_path / "out") == list(range(16))
+    assert sum(report["finishedShards"] for report in reports) == 8
     assert {report["rows"] for report in reports if report["isWhole"]} == {16}
 
 

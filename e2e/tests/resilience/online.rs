@@ -132,7 +132,8 @@ fn a_real_model_rolls_and_a_missing_one_leaves_it_serving() -> Result<()> {
                 namespace.patch("onlineinference minilm", "{model: {uri: 'hf://Xenova/no-such-model'}}")?;
                 let service = namespace.wait_for("onlineinference minilm", "Ready=True/ReplicaFailed")?;
                 assert!(text(&service, "/status/conditions/0/message").contains("no-such-model"), "{service}");
-                namespace.patch("onlineinference minilm", "{model: {uri: 'hf://Xenova/all-MiniLM-L6-v2@next'}}")?;
+                let next = format!("hf://Xenova/all-MiniLM-L6-v2@{}", "f".repeat(40));
+                namespace.patch("onlineinference minilm", &format!("{{model: {{uri: '{next}'}}}}"))?;
                 eventually("the old replica has gone", || {
                     ensure!(namespace.get(&format!("pod {}", text(&old, "/metadata/name"))).is_err());
                     Ok(())

@@ -50,12 +50,14 @@ impl RouterLoad {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct ShardProgress {
-    /// The count includes rejected rows.
+    /// The count covers all of this worker's shards, and includes rejected rows.
     pub rows: u64,
     pub rejected: u64,
     pub rows_per_second: f64,
-    /// This fraction of the shard is done.
+    /// This fraction of the present shard is done.
     pub share: f64,
+    /// The worker has finished this many shards. One that does not say has only the shard of its own number.
+    pub finished_shards: Option<u32>,
     /// If true, this worker finished the job, and its counts cover every shard.
     pub is_whole: bool,
 }

@@ -100,7 +100,10 @@ fn worker(defaults: &Defaults, batch: &OfflineInference, stage: Stage) -> Templa
             template.main().ports = Some(vec![port("metrics", METRICS_PORT)]);
             add_settings(&mut template, spec);
             template.flag("report", "/dev/termination-log");
-            template.main().args.get_or_insert_default().extend((stage == Stage::Plan).then(|| "--plan".into()));
+            match stage {
+                Stage::Plan => template.argument("--plan"),
+                Stage::Work { .. } => template.flag("run", batch.uid().unwrap_or_default()),
+            }
             template
         }
         None => spec.template.as_ref().map(Template::from).unwrap_or_default(),

@@ -4,11 +4,12 @@ mod backups;
 mod ending;
 mod job;
 pub mod reader;
+mod replacements;
 #[cfg(test)]
 mod tests;
 mod workers;
 
-use std::sync::Arc;
+use std::{cell::RefCell, collections::HashMap, rc::Rc, sync::Arc};
 
 use gleaner_crds::{Mode, OfflineInference, OfflineInferenceStatus, conditions, names};
 use gleaner_policy::fleet::shards;
@@ -20,7 +21,7 @@ use k8s_openapi::{
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
-use self::{job::Stage, workers::Workers};
+use self::{job::Stage, replacements::Vacancies, workers::Workers};
 use crate::{
     cluster::{Snapshot, is_controlled_by, live_shared},
     pass::Pass,
@@ -32,6 +33,10 @@ use crate::{
     },
     writer::{self, Writer},
 };
+
+/// Jobs are keyed by UID. Losing this in a restart only lengthens a wait.
+#[derive(Default)]
+pub struct Memory(HashMap<Option<String>, Rc<RefCell<Vacancies>>>);
 
 /// A context holds what one pass knows about one job.
 struct Context<'a> {
@@ -53,21 +58,31 @@ struct Decision<'a> {
     spent: Vec<&'a Pod>,
 }
 
-pub async fn reconcile(pass: &mut Pass<'_>, defaults: &'static Defaults, reports: Option<Arc<Answers<ShardProgress>>>) {
+pub async fn reconcile(
+    pass: &mut Pass<'_>,
+    defaults: &'static Defaults,
+    reports: Option<Arc<Answers<ShardProgress>>>,
+    memory: &mut Memory,
+) {
     let snapshot = pass.snapshot.clone();
+    let mut remembered = std::mem::take(&mut memory.0);
     for batch in live_shared(&snapshot.all.batches) {
         let reports = reports.clone();
+        let vacancies = remembered.remove(&batch.uid()).unwrap_or_default();
+        memory.0.insert(batch.uid(), vacancies.clone());
         pass.start("reconcile", batch.clone(), async move |writer, snapshot, batch| {
-            reconcile_one(writer, Context { snapshot, defaults, batch, reports: reports.as_deref() }).await
+            reconcile_one(writer, Context { snapshot, defaults, batch, reports: reports.as_deref() }, &vacancies).await
         })
         .await;
     }
 }
 
-async fn reconcile_one(writer: &Writer, context: Context<'_>) -> writer::Result {
+async fn reconcile_one(writer: &Writer, context: Context<'_>, vacancies: &RefCell<Vacancies>) -> writer::Result {
     let Context { snapshot, batch, .. } = context;
     let mut decision = decide(&context);
-    let outcome = act(writer, &context, &decision).await;
+    let running = decision.job.filter(|_| decision.runs);
+    let replacements = vacancies.borrow_mut().overdue(snapshot.uptime, running, &Workers::of(&context, running));
+    let outcome = act(writer, &context, &decision, &replacements).await;
     if let (Err(error), false) = (&outcome, decision.progress.has_ended()) {
         decision.progress = JobState::Blocked("CannotCreate", error.to_string());
     }
@@ -108,7 +123,7 @@ fn decide<'a>(context: &Context<'a>) -> Decision<'a> {
             JobState::Failed("OutputIncomplete", why.into())
         }
         (ended, _) if ended.has_ended() => ended,
-        // Backups may have finished the shards whose first workers still run.
+        // Other workers may have finished the shards of indexes that still run, or have yet to.
         _ if stage != Stage::Plan && status.completed_shards == status.shards => JobState::Complete,
         _ if let Some(why) = workers.failure(context, stage) => JobState::Failed("WorkerFailed", why),
         _ if ran_for.zip(batch.spec.active_deadline_seconds).is_some_and(|(ran, limit)| ran >= limit) => {
@@ -170,7 +185,7 @@ fn suspension(snapshot: &Snapshot, batch: &OfflineInference) -> Option<&'static 
     rule.is_none().then_some("GleanerConfig's borrowers do not include this namespace")
 }
 
-async fn act(writer: &Writer, context: &Context<'_>, decision: &Decision<'_>) -> writer::Result {
+async fn act(writer: &Writer, context: &Context<'_>, decision: &Decision<'_>, replacements: &[Pod]) -> writer::Result {
     match decision.job {
         None if decision.runs => writer.create(&job::job(context, decision.stage)).await?,
         Some(job) if let Some(patch) = patch(context, decision, job) => writer.patch_spec(job, patch).await?,
@@ -179,7 +194,7 @@ async fn act(writer: &Writer, context: &Context<'_>, decision: &Decision<'_>) ->
     for pod in &decision.spent {
         writer.delete(*pod).await?;
     }
-    if let Some(pod) = &decision.backup {
+    for pod in replacements.iter().chain(&decision.backup) {
         writer.create(pod).await?;
     }
     Ok(())

@@ -46,7 +46,7 @@ fn running(minutes: u32) -> String {
 /// Checks the decision for these objects. The pod named `live` reports that it is half done.
 fn check(documents: &[String], check: impl FnOnce(Decision)) {
     let snapshot = Snapshot::from_yaml(&documents.join("\n---\n"));
-    let half = ShardProgress { rows: 500, rejected: 1, rows_per_second: 10.0, share: 0.5, is_whole: false };
+    let half = ShardProgress { rows: 500, rejected: 1, rows_per_second: 10.0, share: 0.5, ..ShardProgress::default() };
     let reports = Answers::new([("live", half)]);
     let defaults = Defaults::example();
     check(decide(&Context {
@@ -114,6 +114,50 @@ fn a_job_is_not_complete_if_no_worker_found_the_output_whole() {
     };
     check(&ended(r#"{"rows": 9, "isWhole": true}"#), |it| assert_eq!(it.progress, JobState::Complete));
     check(&ended(r#"{"rows": 4}"#), |it| assert!(matches!(it.progress, JobState::Failed("OutputIncomplete", _))));
+}
+
+#[test]
+fn workers_that_take_several_shards_are_counted_by_their_reports() {
+    let cluster = |last: &str| {
+        let report = |name, index, message| pod(name, "b-batch", index, &exited(0, message));
+        let busy = report("busy", 0, r#"{"rows": 500, "finishedShards": 5}"#);
+        let needless = report("needless", 2, r#"{"finishedShards": 0}"#);
+        [batch(OURS, ""), job("b-batch", 8), busy, needless, report("last", 1, last)]
+    };
+    check(&cluster(r#"{"rows": 200, "finishedShards": 2}"#), |it| {
+        assert_eq!((it.status.completed_shards, it.status.rows_done, it.runs), (7, 700, true));
+    });
+    check(&cluster(r#"{"rows": 300, "finishedShards": 3}"#), |it| assert!(it.runs, "nobody has seen the output whole"));
+    check(&cluster(r#"{"rows": 800, "finishedShards": 3, "isWhole": true}"#), |it| {
+        assert_eq!((it.status.completed_shards, it.status.rows_done, it.progress), (8, 800, JobState::Complete));
+    });
+}
+
+/// Returns the names of the pods that the operator starts after the Job has started none for this long.
+fn replacements(spec: &str, seconds: u64) -> Vec<String> {
+    let documents = [
+        batch(OURS, ""),
+        job("b-batch", 16).replace("completions", &format!("{spec}, template: {{}}, completions")),
+        pod("done", "b-batch", 0, &exited(0, "")),
+        pod("runs", "b-batch", 1, &running(1)),
+        pod("b-batch-2-again-1", "b-batch", 2, &exited(137, "killed")),
+    ];
+    let snapshot = Snapshot::from_yaml(&documents.join("\n---\n"));
+    let context =
+        Context { snapshot: &snapshot, defaults: &Defaults::example(), batch: &snapshot.all.batches[0], reports: None };
+    let job = Some(snapshot.all.jobs[0].as_ref());
+    let mut vacancies = Vacancies::default();
+    let mut at = |seconds| vacancies.overdue(std::time::Duration::from_secs(seconds), job, &Workers::of(&context, job));
+    assert!(at(100).is_empty());
+    at(100 + seconds).iter().map(ResourceExt::name_any).collect()
+}
+
+#[test]
+fn a_missing_worker_is_started_once_the_job_has_had_its_chance_and_later_after_a_crash() {
+    assert!(replacements("parallelism: 3", 14).is_empty());
+    assert_eq!(replacements("parallelism: 3", 15), ["b-batch-3-again-1"]);
+    assert_eq!(replacements("parallelism: 3", 30), ["b-batch-2-again-2", "b-batch-3-again-1"]);
+    assert!(["parallelism: 1", "parallelism: 3, suspend: true"].iter().all(|spec| replacements(spec, 999).is_empty()));
 }
 
 #[test]

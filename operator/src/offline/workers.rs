@@ -76,11 +76,17 @@ impl<'a> Workers<'a> {
         let whole = by_shard.values().find(|report| report.is_whole);
         let sum = |of: fn(&ShardProgress) -> u64| whole.map_or_else(|| by_shard.values().map(of).sum(), of);
         let unfinished = || by_shard.iter().filter(|(shard, _)| !self.finished.contains(shard)).map(|(_, it)| it);
-        let share = (self.finished.len() as f64 + unfinished().map(|it| it.share).sum::<f64>()) / status.shards as f64;
+        // A worker that does not count its shards has only the one of its own number.
+        let uncounted = |shard: &&i32| by_shard.get(shard).is_none_or(|report| report.finished_shards.is_none());
+        let counted = by_shard.values().filter_map(|report| report.finished_shards).map(u64::from).sum::<u64>();
+        let finished = (self.finished.iter().filter(uncounted).count() as u64 + counted).min(status.shards as u64 - 1);
+        let has_ended = whole.is_some() || self.finished.len() == status.shards as usize;
+        let finished = if has_ended { status.shards } else { finished as i32 };
+        let share = (f64::from(finished) + unfinished().map(|it| it.share).sum::<f64>()) / status.shards as f64;
         let rate: f64 = unfinished().map(|report| report.rows_per_second).sum();
 
         status.workers = self.running() as i32;
-        status.completed_shards = status.completed_shards.max(self.finished.len() as i32);
+        status.completed_shards = status.completed_shards.max(finished);
         // The counts never fall, though a worker's count is lost with it and its successor's starts from the last part.
         let rows = sum(|it| it.rows);
         let rejected = sum(|it| it.rejected);
@@ -139,7 +145,7 @@ pub(super) fn shard(pod: &Pod) -> i32 {
     pod.annotations().get(INDEX_ANNOTATION).and_then(|index| index.parse().ok()).unwrap_or(0)
 }
 
-fn last_report<T: DeserializeOwned>(pod: &Pod) -> Option<T> {
+pub(super) fn last_report<T: DeserializeOwned>(pod: &Pod) -> Option<T> {
     let exit = pods::exit(pod).filter(|_| pods::has_succeeded(pod))?;
     serde_json::from_str(exit.message.as_ref()?).ok()
 }

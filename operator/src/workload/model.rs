@@ -50,6 +50,7 @@ impl Template {
             Some(("pvc" | "file", _)) => Location::Folder(self.locate(uri, false)),
             _ => Location::Web(uri.clone()),
         };
+        self.ask_for_identity(uri);
         self.default_main_variable(MODEL_VARIABLE, location.name());
         location.revision().iter().for_each(|revision| self.default_main_variable("GLEANER_MODEL_REVISION", revision));
         if let Some(secret) = &access.secret_ref {

@@ -104,7 +104,16 @@ impl Template {
                 config_map_ref: None,
             });
         }
+        self.ask_for_identity(uri);
         self.locate(uri, purpose == Purpose::Output)
+    }
+
+    /// AKS gives a service account's identity only to pods with this label. The other clouds need nothing of a pod.
+    pub(super) fn ask_for_identity(&mut self, uri: &str) {
+        if uri.starts_with("az://") {
+            let labels = self.metadata.labels.get_or_insert_default();
+            labels.entry("azure.workload.identity/use".into()).or_insert_with(|| "true".into());
+        }
     }
 
     /// Mounts the URI's claim if it has one, and returns the URI as the pod sees it.
@@ -176,6 +185,16 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_pod_that_reaches_azure_asks_for_its_workload_identity() {
+        let labels = |uri: &str| {
+            let model = serde_json::from_value(json!({"uri": uri})).unwrap();
+            json!(template(&Defaults::example(), "serve", &model).metadata.labels)
+        };
+        assert_eq!(labels("az://models/e5")["azure.workload.identity/use"], "true");
+        assert!(labels("gs://models/e5").get("azure.workload.identity/use").is_none());
+    }
 
     #[test]
     fn a_models_settings_and_its_cap_reach_the_server() {

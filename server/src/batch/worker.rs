@@ -25,6 +25,7 @@ pub fn work(
     let open = |run: &String| Tickets::open(&destination, run, options.shard, options.shards);
     let mut tickets = options.run.as_ref().filter(|_| options.shards > 1).map(open).transpose()?;
     let own = Ticket { shard: options.shard, is_inherited: false };
+    reports.send_modify(|report| report.finished_shards = Some(0));
     let Some(first) = tickets.as_mut().map_or(Ok(Some(own)), Tickets::next)? else {
         println!("other workers have taken every shard");
         return Ok(*reports.borrow());
@@ -79,6 +80,7 @@ fn run_shard(pipeline: &Pipeline, ticket: Ticket, reports: &watch::Sender<ShardP
     reports.send_modify(|report| {
         report.rows = before.rows + record.tally.rows;
         report.rejected = before.rejected + record.tally.rejected;
+        report.finished_shards = before.finished_shards.map(|count| count + 1);
         report.share = 0.0;
     });
     Ok(record)

@@ -1,7 +1,9 @@
 //! The operator under faults, on three stand-in nodes. `make test-faults` runs these one at a time.
 
 mod bmcs;
+mod commits;
 mod edits;
+mod evictions;
 mod objects;
 mod power;
 mod released;

@@ -153,7 +153,9 @@ impl Table {
         let mut leaves = self.metadata.parquet_schema().columns().iter();
         // Spark's INT96 is an instant, which it would read back as a local time unless the zone is named.
         let zone = self.schema().metadata().contains_key("org.apache.spark.version").then_some("UTC");
+        let has_several_groups = self.metadata.metadata().num_row_groups() > 1;
         let fields = self.schema().fields().iter().map(|field| retype(field, &mut leaves, unit, zone));
+        let fields = fields.map(|field| if has_several_groups { with_wide_keys(field) } else { field });
         let schema = Schema::new_with_metadata(Vec::from_iter(fields), self.schema().metadata().clone());
         if schema == *self.schema() {
             return Ok(self.metadata.clone());
@@ -201,6 +203,16 @@ fn retype(
         },
     };
     Arc::new(field.as_ref().clone().with_data_type(datatype))
+}
+
+/// Each row group has a dictionary of its own, and the narrow keys of pandas' categories may not cover two of them.
+fn with_wide_keys(field: FieldRef) -> FieldRef {
+    match field.data_type() {
+        DataType::Dictionary(keys, values) if keys.primitive_width() < Some(4) => Arc::new(
+            field.as_ref().clone().with_data_type(DataType::Dictionary(DataType::Int32.into(), values.clone())),
+        ),
+        _ => field,
+    }
 }
 
 /// Returns each timestamp, at any depth, that two readings of a column give in different units.

@@ -140,6 +140,7 @@ fn common_type(a: &DataType, b: &DataType) -> Option<DataType> {
     Some(match (a, b) {
         _ if a == b => a.clone(),
         (Null, other) | (other, Null) => other.clone(),
+        (Dictionary(_, a), Dictionary(_, b)) if a == b => Dictionary(Int32.into(), a.clone()),
         (Dictionary(_, values), other) | (other, Dictionary(_, values)) => common_type(values, other)?,
         _ if are_both(DataType::is_string) => Utf8,
         _ if are_both(DataType::is_binary) => Binary,
