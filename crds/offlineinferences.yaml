@@ -179,6 +179,14 @@ spec:
                     - null
                     nullable: true
                     type: string
+                  precision:
+                    description: Int8 quantises a transformer's fp32 graph as it loads, for speed. By default FP32, which runs the graph as it is.
+                    enum:
+                    - FP32
+                    - Int8
+                    - null
+                    nullable: true
+                    type: string
                   promptName:
                     description: The prompt to put before each text, unless a request names another. By default the model's own, if it has one.
                     maxLength: 64

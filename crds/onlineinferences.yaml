@@ -7144,6 +7144,14 @@ spec:
                     - null
                     nullable: true
                     type: string
+                  precision:
+                    description: Int8 quantises a transformer's fp32 graph as it loads, for speed. By default FP32, which runs the graph as it is.
+                    enum:
+                    - FP32
+                    - Int8
+                    - null
+                    nullable: true
+                    type: string
                   promptName:
                     description: The prompt to put before each text, unless a request names another. By default the model's own, if it has one.
                     maxLength: 64
@@ -8317,6 +8325,12 @@ spec:
             - fieldPath: .cpu
               message: cannot be combined with gpu.selector, which only governs clocks
               rule: '!(has(self.cpu) && has(self.gpu) && has(self.gpu.selector))'
+            - fieldPath: .model.precision
+              message: Int8 cannot be combined with gpu or cpu.template, whose servers would answer in another precision
+              rule: '!(has(self.model) && has(self.model.precision) && self.model.precision == ''Int8'') || (has(self.cpu) && !has(self.cpu.template) && !has(self.gpu))'
+            - fieldPath: .model.precision
+              message: cannot change, since a rollout would mix two precisions; create a new service
+              rule: (has(self.model) && has(self.model.precision) && self.model.precision == 'Int8') == (has(oldSelf.model) && has(oldSelf.model.precision) && oldSelf.model.precision == 'Int8')
             - fieldPath: .model
               message: cannot be given to the pods that gpu.selector adopts; remove it
               optionalOldSelf: true

@@ -23,6 +23,9 @@ pub struct Model {
     /// What the model does. Tensors serves its own inputs and outputs as they are.
     #[serde(default)]
     pub task: Task,
+    /// Int8 quantises a transformer's fp32 graph as it loads, for speed. By default FP32, which runs the graph as it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub precision: Option<Precision>,
     /// How to pool an embedding, where the model's files do not say. By default Mean.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pooling: Option<Pooling>,
@@ -43,6 +46,13 @@ pub struct Model {
     pub cache_claim: Option<String>,
     #[serde(flatten)]
     pub access: Access,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Precision {
+    #[serde(rename = "FP32")]
+    Fp32,
+    Int8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -34,6 +34,12 @@ use crate::{GpuServing, Mode, Model, PodOptions, Span};
         .message("is required by cpu, unless cpu.template runs your own server").field_path(".model"),
     validation = Rule::new("!(has(self.cpu) && has(self.gpu) && has(self.gpu.selector))")
         .message("cannot be combined with gpu.selector, which only governs clocks").field_path(".cpu"),
+    validation = Rule::new(format!("!{} || (has(self.cpu) && !has(self.cpu.template) && !has(self.gpu))", is_int8("self")))
+        .message("Int8 cannot be combined with gpu or cpu.template, whose servers would answer in another precision")
+        .field_path(".model.precision"),
+    validation = Rule::new(format!("{} == {}", is_int8("self"), is_int8("oldSelf")))
+        .message("cannot change, since a rollout would mix two precisions; create a new service")
+        .field_path(".model.precision"),
     validation = model_rule("!has(self.gpu.selector)", "cannot be given to the pods that gpu.selector adopts; remove it"),
     validation = model_rule(
         "!(has(self.model.file) || has(self.model.pooling) || has(self.model.promptName) || has(self.model.prompts) || has(self.model.matryoshka))",
@@ -78,6 +84,10 @@ pub struct OnlineInferenceSpec {
     /// Additions to the pods that Gleaner generates.
     #[serde(default)]
     pub pod: PodOptions,
+}
+
+fn is_int8(spec: &str) -> String {
+    format!("(has({spec}.model) && has({spec}.model.precision) && {spec}.model.precision == 'Int8')")
 }
 
 /// Returns a rule for a model that goes to a GPU server. An object that was stored before the rule existed can still be

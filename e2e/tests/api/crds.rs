@@ -74,6 +74,7 @@ fn defaults_are_filled_in() -> Result<()> {
     apply("OnlineInference", "x", &format!("{SERVES}, cpu: {{}}"))?;
     let cpu = json!({"coresPerReplica": {"min": 1, "max": 16}, "minReplicas": 1, "maxReplicas": 8, "memory": "1Gi", "fallback": "None"});
     assert_eq!(DEFAULT.get("gon x")?["spec"]["cpu"], cpu);
+    apply("OnlineInference", "int8", &format!("{}, cpu: {{}}", SERVES.replace("uri:", "precision: Int8, uri:")))?;
     apply("OfflineInference", "x", BATCH)?;
     apply("OfflineInference", "x", &format!("{BATCH}, maxWorkers: 4"))?;
     apply("GleanerConfig", "default", "")?;
@@ -126,6 +127,13 @@ fn bad_manifests_are_refused() {
         ("OnlineInference", "bad", on_gpus("VLLM", "uri: 'hf://a/b/onnx'"), "for vLLM"),
         ("OnlineInference", "bad", on_gpus("VLLM", "uri: 'hf://a/b', file: a.onnx"), "only gleaner-server"),
         ("OnlineInference", "bad", on_gpus("VLLM", "uri: 'hf://a/b', pooling: CLS"), "only gleaner-server"),
+        ("OnlineInference", "bad", on_gpus("VLLM", "uri: 'hf://a/b', precision: Int8"), "in another precision"),
+        (
+            "OnlineInference",
+            "x",
+            format!("{}, cpu: {{}}", SERVES.replace("uri:", "precision: Int8, uri:")),
+            "would mix",
+        ),
         ("OnlineInference", "bad", on_gpus("SGLang", "uri: 's3://a/b'"), "for this server"),
         ("OnlineInference", "gpus", on_gpus("Triton", "uri: 'hf://a/b'"), "must be a model repository"),
         ("OfflineInference", "bad", BATCH.replace("s3://out", "s3://in"), "spec.output.uri"),

@@ -1,6 +1,6 @@
 //! Pods that run `gleaner-server`, and the storage that they reach.
 
-use gleaner_crds::{Access, Model, Pooling, Task, names, openshift};
+use gleaner_crds::{Access, Model, Pooling, Precision, Task, names, openshift};
 use k8s_openapi::api::core::v1::{
     EmptyDirVolumeSource, EnvFromSource, EnvVar, EnvVarSource, ObjectFieldSelector, PersistentVolumeClaimVolumeSource,
     SecretEnvSource, Volume, VolumeMount,
@@ -44,6 +44,9 @@ pub fn template(defaults: &Defaults, command: &str, model: &Model) -> Template {
     );
     if let Some(file) = &model.file {
         template.flag("file", file);
+    }
+    if model.precision == Some(Precision::Int8) {
+        template.flag("precision", "int8");
     }
     model.pooling.iter().for_each(|pooling| template.flag("pooling", pooling_name(*pooling)));
     model.prompts.iter().for_each(|prompt| template.flag("prompt", format!("{}={}", prompt.name, prompt.text)));
@@ -199,12 +202,13 @@ mod tests {
     #[test]
     fn a_models_settings_and_its_cap_reach_the_server() {
         let model = json!({
-            "uri": "pvc://data/e5", "pooling": "CLS", "matryoshka": true, "cacheClaim": "data",
+            "uri": "pvc://data/e5", "precision": "Int8", "pooling": "CLS", "matryoshka": true, "cacheClaim": "data",
             "promptName": "query", "prompts": [{"name": "query", "text": "$(HOME): "}],
         });
         let mut template = template(&Defaults::example(), "serve", &serde_json::from_value(model).unwrap());
         let main = json!(template.main());
-        let flags = ["--pooling=cls", "--prompt=query=$$(HOME): ", "--prompt-name=query", "--matryoshka"];
+        let flags =
+            ["--precision=int8", "--pooling=cls", "--prompt=query=$$(HOME): ", "--prompt-name=query", "--matryoshka"];
         assert_eq!(main["args"].as_array().unwrap()[3..], flags);
         assert_eq!(main["env"][0]["value"], "/mnt/gleaner/data/.gleaner-cache");
         assert_eq!(main["env"][1]["valueFrom"]["fieldRef"]["fieldPath"], "metadata.annotations['gleaner.dev/memory']");
