@@ -7,6 +7,7 @@ export GLEANER_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gleaner
 export CARGO_TARGET_DIR ?= $(GLEANER_CACHE)/target
 
 IMAGE ?= localhost/gleaner:0.1.0
+export ARCHITECTURES ?= amd64
 BUILDER ?= $(shell command -v docker || command -v podman || echo buildah)
 SCRIPTS = .ci/run cli/kubectl_complete-gleaner e2e/lab/lab e2e/lab/with-lab e2e/lab/*.sh $(filter-out %.txt,$(wildcard scripts/*))
 
@@ -20,7 +21,7 @@ unoptimised = $(foreach it,operator agent router server,--config profile.release
 on_data = $(CARGO_TARGET_DIR)/release/bench-$(1) \
 	--data $(or $(DATA),$(error set DATA to the folder of measurements)) --output target/bench/$(1).json $(BENCH_FLAGS)
 
-.PHONY: help demo check test test-all lint test-unit test-server test-models test-azure test-triton test-api test-faults test-lab test-ranks test-old-kernel test-torchrun test-llm test-platform test-resilience test-gpus test-power chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-llm bench-energy lab-up lab-down image dist crds tools stage benchmarks
+.PHONY: help demo check test test-all lint test-unit test-arm test-server test-models test-azure test-triton test-api test-faults test-lab test-ranks test-old-kernel test-torchrun test-llm test-platform test-resilience test-gpus test-power chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-llm bench-energy lab-up lab-down image dist crds tools stage benchmarks
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand --tabs 18
@@ -35,7 +36,7 @@ check: tools ## The quick loop: rustfmt, clippy and the unit tests, unoptimised
 
 test: lint test-unit test-server test-triton test-api test-faults test-lab test-platform ## Everything that CI runs
 
-test-all: test test-models test-azure test-old-kernel test-torchrun test-llm test-resilience test-gpus test-power chaos ## Every test there is
+test-all: test test-arm test-models test-azure test-old-kernel test-torchrun test-llm test-resilience test-gpus test-power chaos ## Every test there is
 
 lint: tools ## rustfmt, clippy, shellcheck, ruff, mypy, the chart and its alerts
 	cargo fmt --all --check
@@ -46,6 +47,9 @@ lint: tools ## rustfmt, clippy, shellcheck, ruff, mypy, the chart and its alerts
 
 test-unit: tools ## The Rust tests that need no cluster
 	cargo test --locked --release --workspace $(unoptimised)
+
+test-arm: ## The unit tests, cross-compiled for Arm and run under qemu-user
+	scripts/cargo-arm test --no-fail-fast --lib --bins $(TEST_FLAGS)
 
 test-server: stage ## gleaner-server against real clients, Python's ONNX Runtime and S3
 	scripts/python-env tests pytest --quiet
@@ -136,9 +140,9 @@ lab-down: ## Stop that cluster
 
 image dist: export PACKAGING_ONLY = 1
 
-image: ## Build the image, as IMAGE, and on BASE if that is set
+image: ## Build the image, as IMAGE, for ARCHITECTURES, and on BASE if that is set
 	@scripts/install-tools && scripts/claim-build-cache && scripts/stage-image
-	$(BUILDER) build --tag $(IMAGE) $(if $(BASE),--build-arg BASE=$(BASE)) --file Containerfile $(CARGO_TARGET_DIR)/image
+	scripts/build-image "$(BUILDER)" $(IMAGE) $(if $(BASE),--build-arg BASE=$(BASE))
 
 dist: image ## Package the chart, the image and the command line in target/dist
 	scripts/dist "$(BUILDER)" $(IMAGE) target/dist

@@ -3,7 +3,11 @@
 {{- $settings := . }}
 {{- $ownNamespace := dict "matchLabels" (dict "kubernetes.io/metadata.name" $.Release.Namespace) }}
 {{- $ours := dict "namespaceSelector" $ownNamespace "podSelector" (dict "matchLabels" (dict "app.kubernetes.io/name" "gleaner")) }}
-{{- $ports := list (dict "protocol" "UDP" "port" 53) (dict "protocol" "TCP" "port" 53) }}
+{{- /* A policy sees the port of the DNS pod, which on OpenShift is 5353. */}}
+{{- $ports := list }}
+{{- range list 53 5353 }}
+{{- $ports = concat $ports (list (dict "protocol" "UDP" "port" .) (dict "protocol" "TCP" "port" .)) }}
+{{- end }}
 {{- range .egressPorts }}
 {{- $ports = append $ports (dict "protocol" "TCP" "port" (int .)) }}
 {{- end }}

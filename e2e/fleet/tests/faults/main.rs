@@ -4,6 +4,7 @@ mod bmcs;
 mod commits;
 mod edits;
 mod evictions;
+mod kueue;
 mod objects;
 mod power;
 mod released;
