@@ -123,7 +123,7 @@ def texts(setup: Setup) -> Figures:
 
 
 def images(setup: Setup) -> Figures:
-    model, pictures = models.export_resnet(setup.folder / "resnet"), samples.jpegs(192)
+    model, pictures = models.export_resnet(setup.folder / "resnet"), samples.jpegs(min(192, len(setup.texts)))
     (setup.folder / "images").mkdir()
     for index, picture in enumerate(pictures):
         (setup.folder / f"images/{index:04}.jpg").write_bytes(picture)

@@ -42,7 +42,7 @@ def kserve(setup: Setup, arrangement: str) -> Iterator[str]:
 def install_triton() -> None:
     """Gives Triton's Python the same ONNX Runtime as every other contender has."""
     subprocess.run(["scripts/install-server", "triton"], check=True)
-    pip = [Path(os.environ["GLEANER_CACHE"]) / "triton/bin/pip", "install", "--quiet", "--root-user-action=ignore"]
+    pip = [f"{os.environ['GLEANER_CACHE']}/triton/bin/pip", "install", "--quiet", "--root-user-action=ignore"]
     packages = [f"{name}=={version(name)}" for name in ("onnxruntime", "pillow", "tokenizers")]
     subprocess.run([*pip, "--disable-pip-version-check", "--no-deps", *packages], check=True)
 

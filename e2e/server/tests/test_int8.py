@@ -116,7 +116,7 @@ def refusal(model, task, *flags):
 
 def test_a_model_that_int8_would_spoil_is_refused(tmp_path):
     # The result is the small difference of two large products.
-    large = numpy_helper.to_array(random("large", 8, 8)) * 1000
+    large = numpy_helper.to_array(random("large", 8, 8)) * 50
     weights = [numpy_helper.from_array(large, "m"), numpy_helper.from_array(large + np.eye(8, dtype="f"), "n")]
     nodes = [helper.make_node("MatMul", ["x", name], [f"x{name}"]) for name in "mn"]
     with_layers(tmp_path, [*nodes, helper.make_node("Sub", ["xn", "xm"], ["y"])], weights)
