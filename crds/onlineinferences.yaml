@@ -7117,7 +7117,7 @@ spec:
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
                   endpoint:
-                    description: The address of an S3-compatible server, or of a Hugging Face mirror, with no credentials in it.
+                    description: The address of an S3-compatible server, of an Azure storage account, or of a Hugging Face mirror, with no credentials in it.
                     maxLength: 1024
                     nullable: true
                     pattern: ^https?://[^@]+$
@@ -7178,7 +7178,7 @@ spec:
                     maxItems: 16
                     type: array
                   secretRef:
-                    description: A Secret of this namespace that holds HF_TOKEN, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+                    description: A Secret of this namespace that holds HF_TOKEN, or a cloud's keys, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
                     nullable: true
                     properties:
                       name:
@@ -7200,14 +7200,14 @@ spec:
                     - Tensors
                     type: string
                   uri:
-                    description: hf://owner/name[@revision], s3://bucket/folder, https://host/folder, pvc://claim/folder, or file:///folder on one of pod.volumes.
+                    description: hf://owner/name[@revision], s3://bucket/folder, gs://bucket/folder, az://container/folder, https://host/folder, pvc://claim/folder, or file:///folder on one of pod.volumes.
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
-                    - message: must be hf://owner/name, or start with s3://, https://, pvc:// or file:///
-                      rule: self.matches('^((hf://[^/]+/|s3://|https://|pvc://)[^/]+(/.*)?|file:///.+)$')
+                    - message: must be hf://owner/name, or start with s3://, gs://, az://, https://, pvc:// or file:///
+                      rule: self.matches('^((hf://[^/]+/|s3://|gs://|az://|https://|pvc://)[^/]+(/.*)?|file:///.+)$')
                     - message: must hold no credentials; use secretRef
-                      rule: '!self.matches(''^(https|s3)://[^/]*@'')'
+                      rule: '!self.matches(''^(https|s3|gs|az)://[^/]*@'')'
                 required:
                 - uri
                 type: object
@@ -8362,7 +8362,7 @@ spec:
                 type: integer
               conditions:
                 default: []
-                description: Ready; with gpu, ClocksGoverned; with gpu.template, Planned; and AutoscalerConflict, Held and Late while they apply.
+                description: Ready; with gpu, ClocksGoverned; with gpu.template, Planned; and AutoscalerConflict, Held, Late and Unpinned while they apply.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -8398,6 +8398,21 @@ spec:
                 description: The GPU types that the replicas are on.
                 nullable: true
                 type: string
+              models:
+                description: The commits that model.uri and the last few before it were resolved to, if they name a branch or tag of the hub.
+                items:
+                  properties:
+                    commit:
+                      description: The commit that every replica is given for it. It is absent while the hub cannot be asked.
+                      nullable: true
+                      type: string
+                    uri:
+                      description: A value of model.uri.
+                      type: string
+                  required:
+                  - uri
+                  type: object
+                type: array
               observedGeneration:
                 default: 0
                 description: The generation that this status describes.

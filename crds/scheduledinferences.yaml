@@ -98,7 +98,7 @@ spec:
                             nullable: true
                             type: string
                           endpoint:
-                            description: The address of an S3-compatible server, or of a Hugging Face mirror, with no credentials in it.
+                            description: The address of an S3-compatible server, of an Azure storage account, or of a Hugging Face mirror, with no credentials in it.
                             maxLength: 1024
                             nullable: true
                             pattern: ^https?://[^@]+$
@@ -110,7 +110,7 @@ spec:
                             nullable: true
                             type: string
                           secretRef:
-                            description: A Secret of this namespace that holds HF_TOKEN, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+                            description: A Secret of this namespace that holds HF_TOKEN, or a cloud's keys, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
                             nullable: true
                             properties:
                               name:
@@ -160,7 +160,7 @@ spec:
                             pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                             type: string
                           endpoint:
-                            description: The address of an S3-compatible server, or of a Hugging Face mirror, with no credentials in it.
+                            description: The address of an S3-compatible server, of an Azure storage account, or of a Hugging Face mirror, with no credentials in it.
                             maxLength: 1024
                             nullable: true
                             pattern: ^https?://[^@]+$
@@ -221,7 +221,7 @@ spec:
                             maxItems: 16
                             type: array
                           secretRef:
-                            description: A Secret of this namespace that holds HF_TOKEN, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+                            description: A Secret of this namespace that holds HF_TOKEN, or a cloud's keys, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
                             nullable: true
                             properties:
                               name:
@@ -243,14 +243,14 @@ spec:
                             - Tensors
                             type: string
                           uri:
-                            description: hf://owner/name[@revision], s3://bucket/folder, https://host/folder, pvc://claim/folder, or file:///folder on one of pod.volumes.
+                            description: hf://owner/name[@revision], s3://bucket/folder, gs://bucket/folder, az://container/folder, https://host/folder, pvc://claim/folder, or file:///folder on one of pod.volumes.
                             maxLength: 1024
                             type: string
                             x-kubernetes-validations:
-                            - message: must be hf://owner/name, or start with s3://, https://, pvc:// or file:///
-                              rule: self.matches('^((hf://[^/]+/|s3://|https://|pvc://)[^/]+(/.*)?|file:///.+)$')
+                            - message: must be hf://owner/name, or start with s3://, gs://, az://, https://, pvc:// or file:///
+                              rule: self.matches('^((hf://[^/]+/|s3://|gs://|az://|https://|pvc://)[^/]+(/.*)?|file:///.+)$')
                             - message: must hold no credentials; use secretRef
-                              rule: '!self.matches(''^(https|s3)://[^/]*@'')'
+                              rule: '!self.matches(''^(https|s3|gs|az)://[^/]*@'')'
                         required:
                         - uri
                         type: object
@@ -258,7 +258,7 @@ spec:
                         description: Where the results go.
                         properties:
                           endpoint:
-                            description: The address of an S3-compatible server, or of a Hugging Face mirror, with no credentials in it.
+                            description: The address of an S3-compatible server, of an Azure storage account, or of a Hugging Face mirror, with no credentials in it.
                             maxLength: 1024
                             nullable: true
                             pattern: ^https?://[^@]+$
@@ -300,7 +300,7 @@ spec:
                             nullable: true
                             type: integer
                           secretRef:
-                            description: A Secret of this namespace that holds HF_TOKEN, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+                            description: A Secret of this namespace that holds HF_TOKEN, or a cloud's keys, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
                             nullable: true
                             properties:
                               name:

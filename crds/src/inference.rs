@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Model {
-    /// hf://owner/name[@revision], s3://bucket/folder, https://host/folder, pvc://claim/folder, or file:///folder on one of pod.volumes.
+    /// hf://owner/name[@revision], s3://bucket/folder, gs://bucket/folder, az://container/folder, https://host/folder, pvc://claim/folder, or file:///folder on one of pod.volumes.
     #[schemars(length(max = 1024))]
-    #[x_kube(validation = Rule::new("self.matches('^((hf://[^/]+/|s3://|https://|pvc://)[^/]+(/.*)?|file:///.+)$')")
-        .message("must be hf://owner/name, or start with s3://, https://, pvc:// or file:///"))]
-    #[x_kube(validation = Rule::new("!self.matches('^(https|s3)://[^/]*@')").message("must hold no credentials; use secretRef"))]
+    #[x_kube(validation = Rule::new("self.matches('^((hf://[^/]+/|s3://|gs://|az://|https://|pvc://)[^/]+(/.*)?|file:///.+)$')")
+        .message("must be hf://owner/name, or start with s3://, gs://, az://, https://, pvc:// or file:///"))]
+    #[x_kube(validation = Rule::new("!self.matches('^(https|s3|gs|az)://[^/]*@')").message("must hold no credentials; use secretRef"))]
     pub uri: String,
     /// The ONNX file under the URI. By default onnx/model.onnx or model.onnx.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -89,11 +89,11 @@ pub enum Task {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Access {
-    /// The address of an S3-compatible server, or of a Hugging Face mirror, with no credentials in it.
+    /// The address of an S3-compatible server, of an Azure storage account, or of a Hugging Face mirror, with no credentials in it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 1024), pattern("^https?://[^@]+$"))]
     pub endpoint: Option<String>,
-    /// A Secret of this namespace that holds HF_TOKEN, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+    /// A Secret of this namespace that holds HF_TOKEN, or a cloud's keys, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret_ref: Option<SecretRef>,
 }

@@ -249,6 +249,18 @@ pub struct OnlineInferenceStatus {
     /// The GPU replicas that get traffic. The rest are standbys.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub active_gpu_replicas: Option<i32>,
-    /// Ready; with gpu, ClocksGoverned; with gpu.template, Planned; and AutoscalerConflict, Held and Late while they apply.
+    /// The commits that model.uri and the last few before it were resolved to, if they name a branch or tag of the hub.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub models: Vec<PinnedModel>,
+    /// Ready; with gpu, ClocksGoverned; with gpu.template, Planned; and AutoscalerConflict, Held, Late and Unpinned while they apply.
     pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PinnedModel {
+    /// A value of model.uri.
+    pub uri: String,
+    /// The commit that every replica is given for it. It is absent while the hub cannot be asked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
 }

@@ -38,6 +38,8 @@ fn models_that_gpu_servers_can_load_are_accepted() -> Result<()> {
         on_gpus("Triton", "uri: 's3://a/b'"),
         on_gpus("Triton", "uri: 'hf://a/b', file: a.onnx") + ", cpu: {}",
         on_gpus("Custom, metrics: {port: 1, requests: a, queue: b, latencySum: c}", "uri: 'https://a/b'"),
+        on_gpus("Triton", "uri: 'gs://a/b'") + ", cpu: {}",
+        on_gpus("Triton", "uri: 'az://a/b'") + ", cpu: {}",
         on_gpus("TextEmbeddingsInference", "uri: 'pvc://a/b'"),
         on_gpus("VLLM", "uri: 'hf://a/b@refs/pr/1'"),
     ];

@@ -4,6 +4,7 @@ mod active;
 mod assignment;
 mod backoff;
 mod clocks;
+mod commit;
 mod drain;
 mod energy;
 mod gpu_template;
@@ -49,8 +50,8 @@ pub struct Memory {
     /// Services are keyed by UID. Losing this state in a restart only shortens a backoff, or lengthens a wait to
     /// shrink.
     services: HashMap<Option<String>, Rc<Mutex<Recent>>>,
-    /// Revisions are keyed by the service's UID and generation.
-    revisions: HashMap<(Option<String>, Option<i64>), Rc<Revisions>>,
+    /// Revisions are keyed by the service's UID, its generation and its model's commit.
+    revisions: HashMap<(Option<String>, Option<i64>, Option<String>), Rc<Revisions>>,
     pub planner: Planner,
 }
 
@@ -92,7 +93,9 @@ pub async fn reconcile(
     memory: &mut Memory,
 ) {
     let snapshot = pass.snapshot.clone();
-    let version = |service: &OnlineInference| (service.uid(), service.metadata.generation);
+    let version = |service: &OnlineInference| {
+        (service.uid(), service.metadata.generation, commit::pinned(service).map(Into::into))
+    };
     let mut before = std::mem::take(&mut memory.revisions);
     let versions = live_shared(&snapshot.all.services).map(|service| version(service));
     memory.revisions.extend(versions.map(|key| before.remove_entry(&key).unwrap_or_else(|| (key, Rc::default()))));
@@ -134,10 +137,15 @@ async fn reconcile_one(
     let service = context.service;
     failures.retain(|it| it.generation == service.metadata.generation && context.now() - it.at < backoff::MEMORY);
     let size = sizing::size(sizer, context, assignment);
-    let Actions { create, delete, mut shortfall } =
-        pools::actions(context, size.replicas as usize, assignment, &mut placer.borrow_mut(), failures);
+    let mut resolution = commit::resolve(context);
+    resolution.apply(writer, service).await?;
+    let Actions { create, delete, mut shortfall } = if commit::is_awaited(service) {
+        Actions { shortfall: Some(("Resolving", "asking the hub for the model's commit".into())), ..Actions::default() }
+    } else {
+        pools::actions(context, size.replicas as usize, assignment, &mut placer.borrow_mut(), failures)
+    };
     let standbys = standbys::choose(context, &delete, assignment.map_or(0, |it| it.fewest_active), active);
-    let status = |shortfall| status::status(context, size, &standbys, assignment, shortfall);
+    let status = |shortfall| status::status(context, size, &standbys, assignment, &resolution, shortfall);
     // The size is written first, since the next leader starts from it and would remove any replica beyond it.
     let resized = (sizing::stored(service) != Some(size)).then(|| status(shortfall.clone()));
     if let Some(resized) = &resized {
@@ -215,7 +223,7 @@ impl<'a> Context<'a> {
     }
 
     fn replicas(&self) -> impl Iterator<Item = &'a Pod> + use<'a> {
-        self.snapshot.pods_of(self.service)
+        self.snapshot.pods_of(self.service).filter(|pod| !commit::is_resolver(pod))
     }
 
     fn routers(&self) -> impl Iterator<Item = &'a Pod> {

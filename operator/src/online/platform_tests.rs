@@ -80,7 +80,9 @@ fn a_replica_that_kueue_holds_keeps_its_place_and_is_reported() {
         let actions = pools::actions(context, 1, None, &mut Placer::default(), &mut Vec::new());
         assert!(actions.delete.is_empty());
         assert_eq!(Vec::from_iter(actions.create.iter().map(|(role, _)| *role)), [Role::Reserved]);
-        let ready = status::status(context, Size { replicas: 1, cores: 2 }, &[], None, None).conditions.remove(0);
+        let ready = status::status(context, Size { replicas: 1, cores: 2 }, &[], None, &Default::default(), None)
+            .conditions
+            .remove(0);
         assert!(ready.reason == "Queued" && ready.message.contains("LocalQueue default"), "{ready:?}");
     });
     let queue = check("labels: {kueue.x-k8s.io/queue-name: q}", &[], |context| routers(context).labels().clone());

@@ -2,14 +2,14 @@
 
 use std::cell::OnceCell;
 
-use gleaner_crds::{CpuServing, DEFAULT_PORT, NodePlan, names, quantity_value};
+use gleaner_crds::{CpuServing, DEFAULT_PORT, NodePlan, OnlineInferenceSpec, names, quantity_value};
 use k8s_openapi::{
     api::core::v1::{HTTPGetAction, Pod, Probe, TCPSocketAction},
     apimachinery::pkg::util::intstr::IntOrString,
 };
 use kube::ResourceExt;
 
-use super::{Context, gpu_template};
+use super::{Context, commit, gpu_template};
 use crate::{
     cluster::{PowerRecord, Role, Snapshot, gpus::GpuRequest},
     workload::{
@@ -31,7 +31,7 @@ pub(super) struct Revision {
     prefix: String,
 }
 
-/// A revision depends only on the service's spec and is costly to build, so each is kept until the spec is edited.
+/// A revision depends only on the service's spec and commit, and is costly to build, so it is kept until they change.
 #[derive(Default)]
 pub(super) struct Revisions([OnceCell<Option<Revision>>; 3]);
 
@@ -44,9 +44,9 @@ impl<'a> Context<'a> {
 
 impl Revision {
     fn new(context: &Context, role: Role) -> Option<Self> {
-        let spec = &context.service.spec;
+        let spec = &commit::pinned_spec(context.service);
         let mut template = match role {
-            Role::Surplus | Role::Reserved => cpu_template(context, spec.cpu.as_ref()?)?,
+            Role::Surplus | Role::Reserved => cpu_template(context, spec, spec.cpu.as_ref()?)?,
             Role::Gpu => gpu_template::build(context.defaults, spec)?,
         };
         // With no probe, a pod is ready, and gets requests, before it listens.
@@ -122,8 +122,7 @@ fn millicpus_of(snapshot: &Snapshot, node: Option<&str>, cores: u64) -> u64 {
     node.and_then(|node| by_plan(snapshot.plan(node)?)).or_else(most).unwrap_or(1000 * cores * THREADS_PER_CORE)
 }
 
-fn cpu_template(context: &Context, cpu: &CpuServing) -> Option<Template> {
-    let spec = &context.service.spec;
+fn cpu_template(context: &Context, spec: &OnlineInferenceSpec, cpu: &CpuServing) -> Option<Template> {
     if let Some(mut template) = cpu.template.as_ref().map(Template::from) {
         template.apply_options(&spec.pod);
         spec.model.iter().for_each(|model| _ = template.provide_model(context.defaults, model));

@@ -5,7 +5,7 @@ use gleaner_policy::fleet::sizing::Size;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-use super::{Context, assignment::Assignment, clocks, gpu_pods, pools::Shortfall};
+use super::{Context, assignment::Assignment, clocks, commit::Resolution, gpu_pods, pools::Shortfall};
 use crate::{cluster::pods, workload::kueue};
 
 const FIRST_REPORT_WITHIN: Duration = Duration::from_secs(15);
@@ -15,6 +15,7 @@ pub(super) fn status(
     size: Size,
     standbys: &[&Pod],
     assignment: Option<&Assignment>,
+    resolution: &Resolution,
     shortfall: Option<Shortfall>,
 ) -> OnlineInferenceStatus {
     let Context { snapshot, service, .. } = *context;
@@ -31,6 +32,7 @@ pub(super) fn status(
     updates.extend(assignment.filter(|it| it.is_late).map(|_| clocks::late()));
     updates.extend(clocks::autoscaler_conflict(context, &on_gpus));
     updates.extend(held(context));
+    updates.extend(resolution.condition());
     let ready_on_gpus = on_gpus.iter().filter(|pod| pods::is_ready(pod)).count();
     let generation = service.metadata.generation.unwrap_or(0);
     let previous = service.status.as_ref().map_or(&[][..], |status| &status.conditions);
@@ -43,6 +45,7 @@ pub(super) fn status(
         wanted_cores: size.cores as i32,
         gpu_product: (!products.is_empty()).then(|| Vec::from_iter(products).join(",")),
         active_gpu_replicas: service.spec.gpu.as_ref().map(|_| ready_on_gpus.saturating_sub(standbys.len()) as i32),
+        models: resolution.models(service),
         conditions: conditions(updates, previous, generation, snapshot.now),
     }
 }

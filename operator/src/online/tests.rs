@@ -204,7 +204,9 @@ fn nonsense_from_a_router_or_a_jump_of_the_wall_clock_moves_no_replica() {
 #[test]
 fn a_service_is_said_to_be_held_once_a_router_has_had_time_to_report() {
     let is_held = |minutes, load| {
-        let status = with_routers(minutes, load, |context| status::status(context, Size::default(), &[], None, None));
+        let status = with_routers(minutes, load, |context| {
+            status::status(context, Size::default(), &[], None, &Default::default(), None)
+        });
         status.conditions.iter().any(|condition| condition.type_ == "Held")
     };
     assert_eq!([is_held(0, None), is_held(1, None), is_held(1, Some(RouterLoad::default()))], [false, true, false]);

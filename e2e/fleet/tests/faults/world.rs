@@ -11,7 +11,7 @@ use crate::FLEET;
 
 const KINDS: &str = "pods,jobs,deployments,services,configmaps,roles,trainingjobs,onlineinferences,offlineinferences";
 /// These fields hold names, places, times and measurements, which differ between runs.
-const INCIDENTAL: [&str; 26] = [
+const INCIDENTAL: [&str; 27] = [
     "address",
     "addresses",
     "affinity",
@@ -27,6 +27,7 @@ const INCIDENTAL: [&str; 26] = [
     "hostname",
     "lastTransitionTime",
     "message",
+    "models",
     "nodeName",
     "observedGeneration",
     "pod",
