@@ -26,6 +26,8 @@ pub fn observe_a_service_for_a_while(namespace: Namespace, prometheus: &Promethe
 
 pub fn every_dashboard_query_has_data(namespace: Namespace, prometheus: &Prometheus) -> Result<()> {
     let values = [
+        // This service generates no tokens, but the series that would count them must be there.
+        ("[$__rate_interval])) > 0)", "[$__rate_interval])) >= 0)"),
         ("$__rate_interval", "1m"),
         ("$__range", "1h"),
         ("$node", NODE),
