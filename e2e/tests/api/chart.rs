@@ -87,6 +87,8 @@ fn the_gpus_agent_goes_to_each_platforms_gpu_nodes_and_to_no_other() -> Result<(
         ensure!(wanted.eq(placed.iter().copied()), "{placed:?}");
         Ok(())
     });
+    // No kubelet would ever confirm that these pods have ended.
+    namespace.kubectl("delete daemonset,pods --all --force --grace-period 0")?;
     kubectl("delete namespace gpu-nodes --wait=false")?;
     kubectl(&format!("delete node {}", nodes.map(|(name, ..)| name).join(" ")))?;
     outcome
