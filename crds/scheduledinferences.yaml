@@ -122,14 +122,14 @@ spec:
                             - name
                             type: object
                           uri:
-                            description: 'A file or folder: s3://bucket/path, pvc://claim/path, or file:///path on one of pod.volumes.'
+                            description: 'A file or folder: s3://bucket/path, gs://bucket/path, az://container/path, pvc://claim/path, or file:///path on one of pod.volumes.'
                             maxLength: 1024
                             type: string
                             x-kubernetes-validations:
-                            - message: must start with s3://, pvc:// or file:///
-                              rule: self.matches('^((s3|pvc)://[^/]+(/.*)?|file:///.+)$')
+                            - message: must start with s3://, gs://, az://, pvc:// or file:///
+                              rule: self.matches('^((s3|gs|az|pvc)://[^/]+(/.*)?|file:///.+)$')
                             - message: must hold no credentials; use secretRef
-                              rule: '!self.matches(''^s3://[^/]*@'')'
+                              rule: '!self.matches(''^(s3|gs|az)://[^/]*@'')'
                         required:
                         - uri
                         type: object
@@ -184,6 +184,14 @@ spec:
                             - MeanSqrtLenTokens
                             - WeightedMean
                             - LastToken
+                            - null
+                            nullable: true
+                            type: string
+                          precision:
+                            description: Int8 quantises a transformer's fp32 graph as it loads, for speed. By default FP32, which runs the graph as it is.
+                            enum:
+                            - FP32
+                            - Int8
                             - null
                             nullable: true
                             type: string
@@ -304,14 +312,14 @@ spec:
                             - name
                             type: object
                           uri:
-                            description: 'A folder: s3://bucket/path, pvc://claim/path, or file:///path on one of pod.volumes.'
+                            description: 'A folder: s3://bucket/path, gs://bucket/path, az://container/path, pvc://claim/path, or file:///path on one of pod.volumes.'
                             maxLength: 1024
                             type: string
                             x-kubernetes-validations:
-                            - message: must start with s3://, pvc:// or file:///
-                              rule: self.matches('^((s3|pvc)://[^/]+(/.*)?|file:///.+)$')
+                            - message: must start with s3://, gs://, az://, pvc:// or file:///
+                              rule: self.matches('^((s3|gs|az|pvc)://[^/]+(/.*)?|file:///.+)$')
                             - message: must hold no credentials; use secretRef
-                              rule: '!self.matches(''^s3://[^/]*@'')'
+                              rule: '!self.matches(''^(s3|gs|az)://[^/]*@'')'
                         required:
                         - uri
                         type: object
