@@ -44,7 +44,8 @@ pub async fn run(options: Options, component: Component) -> Result<()> {
 
 /// Writes the list of files as a line of JSON, and then the bytes of each.
 fn send(options: &Options, stream: &mut impl Write) -> Result<()> {
-    let store = Store::open(&options.output, Access { purpose: "OUTPUT", endpoint: options.output_endpoint.as_deref() })?;
+    let store =
+        Store::open(&options.output, Access { purpose: "OUTPUT", endpoint: options.output_endpoint.as_deref() })?;
     let files = match options.all {
         true => store.list()?.into_iter().map(|file| (file.name.clone(), file)).collect(),
         false => batch::results(&store)?,

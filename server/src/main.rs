@@ -2,6 +2,7 @@
 
 mod batch;
 mod engine;
+mod export;
 mod failure;
 mod memory;
 mod model;
@@ -26,6 +27,9 @@ enum Command {
     Batch(batch::Options),
     /// Print the commit that a model on the hub is at
     Resolve(resolve::Options),
+    /// Send a finished job's results to gleaner fetch
+    #[command(hide = true)]
+    Export(export::Options),
 }
 
 fn main() -> ExitCode {
@@ -47,6 +51,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Serve(options) => serve::run(options, component).await,
             Command::Batch(options) => batch::run(options, component).await,
             Command::Resolve(options) => resolve::run(options).await,
+            Command::Export(options) => export::run(options, component).await,
         }
     });
     // A download or a model's load may still be running, and must not hold up the exit.

@@ -28,7 +28,11 @@ fn only_the_agents_may_use_openshifts_privileged_scc() -> Result<()> {
     let namespace = Namespace::create("gleaner-system")?;
     let rights = render(&["agent-rbac", "operator-rbac"])?;
     namespace.apply(&rights)?;
-    let answers = [may_use("gleaner-agent", namespace.0), may_use("gleaner-agent", "other"), may_use("gleaner-operator", namespace.0)];
+    let answers = [
+        may_use("gleaner-agent", namespace.0),
+        may_use("gleaner-agent", "other"),
+        may_use("gleaner-operator", namespace.0),
+    ];
     run("kubectl", &["delete", "--filename", "-"], &rights)?;
     kubectl("delete namespace gleaner-system --wait=false")?;
     assert_eq!(answers.into_iter().collect::<Result<Vec<_>>>()?, ["true", "false", "false"]);
@@ -39,7 +43,8 @@ fn only_the_agents_may_use_openshifts_privileged_scc() -> Result<()> {
 fn each_pod_keeps_to_the_images_architectures_and_gets_no_sidecar() -> Result<()> {
     let manifests = render(&["agent-cores", "agent-gpus", "operator", "uninstall"])?;
     let objects = run("kubectl", &["create", "--dry-run=client", "--filename", "-", "--output", "json"], &manifests)?;
-    let mut objects = serde_json::Deserializer::from_str(&objects).into_iter::<Value>().collect::<Result<Vec<_>, _>>()?;
+    let mut objects =
+        serde_json::Deserializer::from_str(&objects).into_iter::<Value>().collect::<Result<Vec<_>, _>>()?;
     objects.retain(|object| object["spec"]["template"].is_object());
     assert_eq!(objects.len(), 4);
     for pod in objects.iter().map(|object| &object["spec"]["template"]) {

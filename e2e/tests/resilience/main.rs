@@ -1,5 +1,6 @@
 //! Services, batch jobs and training while things are taken away. `make test-resilience` runs these one at a time.
 
+mod nightly;
 mod offline;
 mod online;
 mod s3;

@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const HOST: &str = "10.77.0.1";
+pub const ENDPOINT: &str = "http://10.77.0.1:8333";
+pub const KEY: [(&str, &str); 2] = [("AWS_ACCESS_KEY_ID", "test-key"), ("AWS_SECRET_ACCESS_KEY", "test-secret")];
 pub const ACCESS: &str = "endpoint: 'http://10.77.0.1:8333', secretRef: {name: s3}";
 pub const SECRET: &str = "
 apiVersion: v1
@@ -25,7 +27,7 @@ impl S3 {
     /// Starts the server. The key may write to the bucket `data`, and only read any other.
     pub fn start() -> Result<Self> {
         let folder = tempfile::tempdir()?;
-        let key = json!({"accessKey": "test-key", "secretKey": "test-secret"});
+        let key = json!({"accessKey": KEY[0].1, "secretKey": KEY[1].1});
         let identity = json!({"name": "test", "credentials": [key], "actions": ["Read", "List", "Write:data"]});
         std::fs::write(folder.path().join("s3.json"), json!({"identities": [identity]}).to_string())?;
         let mut command = Command::new(std::env::var("SEAWEEDFS")? + "/bin/weed");
@@ -50,6 +52,15 @@ impl S3 {
 
     pub fn read(&self, path: &str) -> Result<String> {
         client::get(&url(path))
+    }
+
+    pub fn read_bytes(&self, path: &str) -> Result<Vec<u8>> {
+        Ok(client::agent().get(url(path)).call()?.body_mut().read_to_vec()?)
+    }
+
+    pub fn remove(&self, path: &str) -> Result<()> {
+        client::agent().delete(url(path)).call()?;
+        Ok(())
     }
 
     /// Returns the joined content of the files in this folder whose names start with `prefix`.

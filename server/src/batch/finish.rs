@@ -4,15 +4,12 @@
 use anyhow::{Result, ensure};
 use tokio::sync::watch;
 
-use super::{
-    output::{ShardRecord, Tally},
-    pipeline::Pipeline,
-};
+use super::{output::ShardRecord, pipeline::Pipeline};
 
 const MAX_REPAIRS: usize = 3;
 
-/// Returns the tally of the whole job, or `None` if a shard has yet to finish. `own` describes `own_shard`.
-pub fn whole_tally(pipeline: &Pipeline, own_shard: u32, own: ShardRecord) -> Result<Option<Tally>> {
+/// Returns every shard's record, or `None` if a shard has yet to finish. `own` describes `own_shard`.
+pub fn all_records(pipeline: &Pipeline, own_shard: u32, own: ShardRecord) -> Result<Option<Vec<ShardRecord>>> {
     let Pipeline { options, output, .. } = pipeline;
     let mut records = Vec::new();
     // The last shards start last, so they are the likeliest to be missing.
@@ -35,6 +32,5 @@ pub fn whole_tally(pipeline: &Pipeline, own_shard: u32, own: ShardRecord) -> Res
             records[shard as usize] = pipeline.run(shard, watch::Sender::default())?;
         }
     }
-    let sum = |of: fn(&Tally) -> u64| records.iter().map(|record| of(&record.tally)).sum();
-    Ok(Some(Tally { rows: sum(|it| it.rows), rejected: sum(|it| it.rejected) }))
+    Ok(Some(records))
 }

@@ -6,6 +6,7 @@
 
 mod columns;
 mod finish;
+mod incremental;
 mod input;
 mod json;
 mod manifest;
@@ -31,7 +32,7 @@ use self::{input::Input, manifest::Format};
 use crate::{
     engine::Overrides,
     model::{self, Task},
-    storage::{Access, Store},
+    storage::{Access, Entry, Store},
 };
 
 #[derive(Args)]
@@ -63,6 +64,9 @@ pub struct Options {
     /// The most rows in one output file, and so the most work that a kill can lose
     #[arg(long, default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..=65536))]
     rows_per_part: u32,
+    /// Process only the files that are new or changed since the last run, and publish the results as a snapshot
+    #[arg(long)]
+    incremental: bool,
     /// How many workers share this job
     #[arg(long, env = "GLEANER_SHARDS", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     shards: u32,
@@ -136,9 +140,21 @@ fn job(options: &Options, component: &Component, reports: &watch::Sender<ShardPr
     let destination =
         Store::open(&options.output, Access { purpose: "OUTPUT", endpoint: options.output_endpoint.as_deref() })?;
     ensure!(destination.stat("")?.is_none(), "the output must be a folder, and {destination} is a file");
+    incremental::check_layout(options, &destination)?;
     if options.plan {
         let input = Input::list(source, &destination, None, options)?;
-        return report(options, &plan::plan(options, &input, &destination)?);
+        let plan = if options.incremental { incremental::plan } else { plan::plan };
+        return report(options, &plan(options, &input, &destination)?);
     }
-    report(options, &worker::work(options, source, destination, component, reports)?)
+    let progress = match options.incremental {
+        true => incremental::work(options, source, destination, component, reports)?,
+        false => worker::work(options, source, destination, None, component, reports)?.0,
+    };
+    report(options, &progress)
+}
+
+/// Returns the parts and the rejections of a finished job, each with a name that suits one flat folder.
+pub fn results(output: &Store) -> Result<Vec<(String, Entry)>> {
+    let results = incremental::results(output)?.map_or_else(|| output::results(output), |files| Ok(Some(files)))?;
+    results.with_context(|| format!("no job has finished in {output}"))
 }

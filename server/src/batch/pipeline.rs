@@ -83,7 +83,7 @@ impl Pipeline<'_> {
             let tally = collector.join().map_err(|_| anyhow!("the collector panicked"))??;
             fed.map(|()| tally)
         })?;
-        self.output.record_shard(shard, shards, tally, chunks.into_stamps())
+        self.output.record_shard(shard, shards, tally, chunks)
     }
 
     fn feed(

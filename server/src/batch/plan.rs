@@ -8,14 +8,22 @@ use crate::storage::Store;
 
 /// Checks the input and the output, and fixes which files the job covers and which commit it runs.
 pub fn plan(options: &Options, input: &Input, destination: &Store) -> Result<BatchPlan> {
+    let chunks = count_chunks(options, input)?;
+    output::keep_listing(destination, Listing::new(options, &input.files, input.fingerprint()?, hub_commit(options)))?;
+    println!("{} files, in about {chunks} parts", input.files.len());
+    Ok(BatchPlan { chunks })
+}
+
+/// Checks the first chunk's columns, and estimates from its size how many chunks there are.
+pub fn count_chunks(options: &Options, input: &Input) -> Result<u64> {
     let first = pipeline::next_chunk(&mut input.rows(0)?, options)?;
     input.check_columns(0, &first)?;
     let total: u64 = (0..input.tables()).map(|table| input.table_bytes(table)).sum();
-    let chunks = total.div_ceil(input.consumed().max(1)).max(input.tables() as u64);
-    let commit = options.model.model.starts_with("hf://").then(|| options.model.commit());
+    Ok(total.div_ceil(input.consumed().max(1)).max(input.tables() as u64))
+}
+
+pub fn hub_commit(options: &Options) -> Option<String> {
+    let commit = options.model.model.starts_with("hf://").then(|| options.model.commit())?;
     // Workers may still load the model from a cache, and the manifest keeps two commits from writing together.
-    let commit = commit.and_then(|commit| commit.inspect_err(|error| tracing::warn!("{error:#}")).ok());
-    output::keep_listing(destination, Listing::new(options, &input.files, input.fingerprint()?, commit))?;
-    println!("{} files, in about {chunks} parts", input.files.len());
-    Ok(BatchPlan { chunks })
+    commit.inspect_err(|error| tracing::warn!("{error:#}")).ok()
 }

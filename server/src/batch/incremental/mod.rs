@@ -94,6 +94,10 @@ fn publish(options: &Options, output: &Store, plan: Plan, tallies: &Tallies) -> 
     let processed = tallies.values().copied().sum();
     let snapshot = Snapshot::new(run, origin, processed, kept.into_iter().chain(pending.into_values()).collect());
     ensure!(snapshot.tally.rows > 0, "{} has no rows", options.input);
+    let count = |has_file: fn(&Tally) -> bool| tallies.values().filter(|tally| has_file(tally)).count();
+    let written = count(|it| it.rows > it.rejected) + count(|it| it.rejected > 0);
+    let listed = snapshot.results().filter(|path| path.starts_with(&folder)).count();
+    ensure!(listed == written, "something else keeps changing the files in {output}");
     snapshot.offer(output, run)?;
     let (number, latest) = Snapshot::latest(output)?;
     ensure!((number, latest.run) == (run, run), "another job has taken {output}, so this run was not published");

@@ -85,7 +85,8 @@ impl Snapshot {
         let numbered = self.parts.iter().enumerate().chain(self.rejections.iter().enumerate());
         let files = numbered.map(|(index, path)| {
             let file = stored.get(path);
-            let file = file.with_context(|| format!("{} is missing; the next run remakes it", output.describe(path)))?;
+            let file =
+                file.with_context(|| format!("{} is missing; the next run remakes it", output.describe(path)))?;
             let name = path.rsplit('/').next().unwrap_or_default();
             let (kind, extension) = (name.split('-').next(), name.rsplit('.').next());
             Ok((format!("{}-{index:08}.{}", kind.unwrap_or_default(), extension.unwrap_or_default()), file.clone()))

@@ -86,7 +86,9 @@ pub fn divide(options: &Options, input: &Input, described: &SourceFiles) -> Resu
     let source = |files| Source { files, ..Source::default() };
     if !input.is_images() {
         let tables = input.files.iter().enumerate();
-        return Ok(tables.map(|(table, it)| (format!("{table:06}"), source(vec![described[&it.name].clone()]))).collect());
+        return Ok(tables
+            .map(|(table, it)| (format!("{table:06}"), source(vec![described[&it.name].clone()])))
+            .collect());
     }
     let mut rows = input.rows(0)?;
     let mut pending = Pending::new();

@@ -20,11 +20,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use arrow_schema::Schema;
 use gleaner_table::peek;
 use sha2::{Digest, Sha256};
 pub use text::encoding;
 
-use self::partitions::Partitions;
+pub use self::partitions::Partitions;
 use super::{
     Options,
     columns::Columns,
@@ -48,8 +49,10 @@ pub struct Input<'a> {
     pub columns: Columns<'a>,
     /// The output has this format. Unless it was named, it follows from the input's first row.
     pub format: Format,
+    pub partitions: Partitions,
+    /// The kept columns have these types in Parquet parts, if the files are part of a larger input that decides them.
+    pub schema: Option<Schema>,
     options: &'a Options,
-    partitions: Partitions,
     /// The readers have consumed this many bytes, as stored.
     consumed: Arc<AtomicU64>,
 }
@@ -67,7 +70,8 @@ impl<'a> Input<'a> {
         let partitions = Partitions::of(&files);
         let format = options.format.unwrap_or(Format::Jsonl);
         let columns = Columns::of(options);
-        let mut input = Self { store, files, columns, format, options, partitions, consumed: Arc::default() };
+        let mut input =
+            Self { store, files, columns, format, options, partitions, schema: None, consumed: Arc::default() };
         if options.format.is_none() && input.starts_with_request()? {
             input.format = Format::Openai;
         }
@@ -80,6 +84,18 @@ impl<'a> Input<'a> {
         }
         input.consumed.store(0, Relaxed);
         Ok(input)
+    }
+
+    /// Returns a part of the input, whose rows stay as they are in the whole.
+    pub fn only(&self, is_wanted: impl Fn(&Entry) -> bool) -> Self {
+        Self {
+            store: self.store.clone(),
+            files: self.files.iter().filter(|file| is_wanted(file)).cloned().collect(),
+            partitions: self.partitions.clone(),
+            schema: self.schema.clone(),
+            consumed: Arc::default(),
+            ..*self
+        }
     }
 
     fn starts_with_request(&self) -> Result<bool> {
@@ -175,13 +191,24 @@ impl<'a> Input<'a> {
         }
     }
 
+    /// Returns true if the files are told apart by their content, and not by their versions.
+    pub fn is_known_by_content(&self) -> bool {
+        self.store.local_path("").is_some() && self.files.iter().map(|file| file.size).sum::<u64>() <= HASHED_BYTES
+    }
+
+    pub fn sha256(&self, file: &Entry) -> Result<String> {
+        let mut digest = Sha256::new();
+        std::io::copy(&mut self.store.reader(file)?, &mut digest)?;
+        self.check_unchanged(file).map(|()| hex(&digest.finalize()))
+    }
+
     /// Returns a digest that changes if any file does.
     pub fn fingerprint(&self) -> Result<String> {
-        let is_small = self.files.iter().map(|file| file.size).sum::<u64>() <= HASHED_BYTES;
+        let is_known_by_content = self.is_known_by_content();
         let mut digest = Sha256::new();
         for file in &self.files {
             digest.update(format!("{:?} {} ", file.name, file.size));
-            if is_small && self.store.local_path("").is_some() {
+            if is_known_by_content {
                 std::io::copy(&mut self.store.reader(file)?, &mut digest)?;
             } else {
                 digest.update(&file.version);
@@ -194,14 +221,22 @@ impl<'a> Input<'a> {
     /// Fails unless what has been read of a file is from the version that was listed. A bucket checks each read.
     pub fn check_unchanged(&self, file: &Entry) -> Result<()> {
         let is_same = self.store.local_path("").is_none() || self.store.stat(&file.name)?.as_ref() == Some(file);
-        ensure!(is_same, "{}", changed(&self.store.describe(&file.name)));
+        ensure!(is_same, "{}", self.changed(&self.store.describe(&file.name)));
         Ok(())
     }
 
     /// Fails if the content has changed, even under the same size and time.
     pub fn check_fingerprint(&self, sha256: &str) -> Result<()> {
-        ensure!(self.fingerprint()? == sha256, "{}", changed(&self.options.input));
+        ensure!(self.fingerprint()? == sha256, "{}", self.changed(&self.options.input));
         Ok(())
+    }
+
+    fn changed(&self, name: &str) -> String {
+        let remedy = match self.options.incremental {
+            true => "the next run will take it as it is then",
+            false => "restore it and run the same command, or start anew in an empty folder",
+        };
+        format!("{name} changed while the job ran; {remedy}")
     }
 
     fn image_row(&self, line: u64, file: &Entry) -> Row {
@@ -243,10 +278,6 @@ impl<'a> Input<'a> {
         copy.rewind()?;
         Ok(copy)
     }
-}
-
-fn changed(name: &str) -> String {
-    format!("{name} changed while the job ran; restore it and run the same command, or start anew in an empty folder")
 }
 
 struct Counted<R>(R, Arc<AtomicU64>);

@@ -1,8 +1,9 @@
 //! Columns whose values are in the names of folders, such as `lang=en/`, as Hive, Spark and Arrow write them.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 
 use percent_encoding::percent_decode_str;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     batch::{json, row::Fields},
@@ -11,9 +12,10 @@ use crate::{
 
 const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Partitions {
     /// These columns have a value that is not a plain integer, so all their values are text.
-    texts: HashSet<String>,
+    texts: BTreeSet<String>,
 }
 
 impl Partitions {

@@ -9,7 +9,7 @@ use std::{
 use anyhow::Result;
 use bytes::Bytes;
 
-use super::{Answered, ChunkId, Output, PART, REJECTED, Rejection, SUCCESS, Stamps, stamp};
+use super::{Answered, ChunkId, Output, PART, REJECTED, Rejection, SUCCESS, Stamps, Tallies, Tally, stamp};
 use crate::{batch::row::Row, storage::Entry};
 
 pub struct Chunks<'a> {
@@ -18,17 +18,19 @@ pub struct Chunks<'a> {
     found: HashMap<String, Entry>,
     /// The chunks that this pass has checked or written have these files.
     stamps: Mutex<Stamps>,
+    tallies: Mutex<Tallies>,
     warning: Once,
 }
 
 impl<'a> Chunks<'a> {
     pub fn open(output: &'a Output) -> Result<Self> {
         let found = output.store.list()?.into_iter().map(|entry| (entry.name.clone(), entry)).collect();
-        Ok(Self { output, found, stamps: Mutex::default(), warning: Once::new() })
+        Ok(Self { output, found, stamps: Mutex::default(), tallies: Mutex::default(), warning: Once::new() })
     }
 
-    pub fn into_stamps(self) -> Stamps {
-        self.stamps.into_inner().unwrap_or_else(PoisonError::into_inner)
+    pub fn finish(self) -> (Stamps, Tallies) {
+        let stamps = self.stamps.into_inner().unwrap_or_else(PoisonError::into_inner);
+        (stamps, self.tallies.into_inner().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Returns the number of a chunk's rejected rows if it is done, which it is if its files have each row once.
@@ -50,11 +52,12 @@ impl<'a> Chunks<'a> {
             return Ok(None);
         }
         files.into_iter().flatten().for_each(|file| self.record(&file.name, stamp(file)));
-        Ok(answered.map(|answered| (rows.len() - answered.len()) as u64))
+        Ok(answered.map(|answered| self.count(chunk, answered.len(), rows.len() - answered.len()).rejected))
     }
 
     /// Writes a chunk's rejections and results.
     pub fn write(&self, chunk: ChunkId, answered: &[Answered], rejections: &[Rejection]) -> Result<()> {
+        self.count(chunk, answered.len(), rejections.len());
         let encoder = &self.output.encoder;
         let lines = rejections.iter().map(|rejection| serde_json::to_string(rejection).map(|line| line + "\n"));
         let rejections = lines.collect::<Result<String, _>>()?.into_bytes();
@@ -97,6 +100,12 @@ impl<'a> Chunks<'a> {
     /// Returns the names of a chunk's rejections and of its part, in the order in which they are written.
     fn names(&self, chunk: ChunkId) -> [String; 2] {
         [format!("{REJECTED}{chunk}.jsonl"), format!("{PART}{chunk}.{}", self.output.encoder.extension())]
+    }
+
+    fn count(&self, chunk: ChunkId, answered: usize, rejected: usize) -> Tally {
+        let tally = Tally { rows: (answered + rejected) as u64, rejected: rejected as u64 };
+        self.tallies.lock().unwrap_or_else(PoisonError::into_inner).insert(chunk.to_string(), tally);
+        tally
     }
 
     fn record(&self, name: &str, stamp: String) {

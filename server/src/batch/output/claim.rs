@@ -8,15 +8,15 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 
-use super::{PART, REJECTED, SUCCESS};
+use super::{REJECTED, SUCCESS, chunk_of};
 use crate::{
     batch::manifest::{Manifest, parse},
     storage::{Entry, Store},
 };
 
-const MANIFEST: &str = "_manifest.json";
+pub const MANIFEST: &str = "_manifest.json";
 /// Version 1 named its files of rejections so, which made other programs take them for parts.
-const OLD_REJECTED: &str = "rejected-";
+pub const OLD_REJECTED: &str = "rejected-";
 
 pub struct Claim {
     store: Store,
@@ -29,7 +29,7 @@ pub struct Claim {
 
 /// Returns the manifest of the job that has the folder, if one has, once it has passed `check`.
 pub fn owner(store: &Store, check: impl FnOnce(&Manifest) -> Result<()>) -> Result<Option<Manifest>> {
-    let is_result = |name: &str| [PART, REJECTED, OLD_REJECTED, SUCCESS].iter().any(|start| name.starts_with(start));
+    let is_result = |name: &str| chunk_of(name).is_some() || name.starts_with(SUCCESS);
     let has_results = store.list()?.iter().any(|file| is_result(&file.name));
     let Some(entry) = store.stat(MANIFEST)? else {
         ensure!(!has_results, "{}: it holds results but no {MANIFEST}", cannot_go_on(store));

@@ -4,10 +4,10 @@ mod arrays;
 mod chunks;
 mod claim;
 mod encoder;
-mod parquet;
+pub mod parquet;
 mod shards;
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, iter::Sum};
 
 use anyhow::{Context, Result, ensure};
 use arrow_array::RecordBatch;
@@ -15,8 +15,11 @@ use arrow_schema::SchemaRef;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub use self::{chunks::Chunks, shards::ShardRecord};
-use self::{claim::Claim, encoder::Encoder};
+pub use self::{chunks::Chunks, claim::MANIFEST, shards::ShardRecord};
+use self::{
+    claim::{Claim, OLD_REJECTED},
+    encoder::Encoder,
+};
 use super::{
     input::Input,
     manifest::{Format, Listing, Manifest, parse},
@@ -26,7 +29,7 @@ use super::{
 use crate::storage::{Entry, Store};
 
 /// Every other file's name starts with an underscore, so that pandas and Spark pass it over.
-const PART: &str = "part-";
+pub const PART: &str = "part-";
 pub const REJECTED: &str = "_rejected-";
 const LISTING: &str = "_listing.json";
 const SCHEMA: &str = "_schema";
@@ -52,6 +55,20 @@ impl fmt::Display for ChunkId {
 pub struct Tally {
     pub rows: u64,
     pub rejected: u64,
+}
+
+impl Sum for Tally {
+    fn sum<I: Iterator<Item = Self>>(tallies: I) -> Self {
+        tallies.fold(Self::default(), |a, b| Self { rows: a.rows + b.rows, rejected: a.rejected + b.rejected })
+    }
+}
+
+/// Maps the names of chunks to their tallies.
+pub type Tallies = BTreeMap<String, Tally>;
+
+/// Returns the name of the chunk that a part or a file of rejections belongs to. Other files have none.
+pub fn chunk_of(file: &str) -> Option<&str> {
+    [PART, REJECTED, OLD_REJECTED].iter().find_map(|start| file.strip_prefix(start))?.split('.').next()
 }
 
 /// Holds the model's result, which is added to a row.
@@ -153,7 +170,7 @@ fn schema_of(store: &Store, job: &str, input: &Input) -> Result<(SchemaRef, Byte
     if let Some(stored) = stored {
         return Ok(stored);
     }
-    let mut schema = schema::survey(input)?;
+    let mut schema = input.schema.clone().map_or_else(|| schema::survey(input), Ok)?;
     schema.metadata.insert(JOB_KEY, job);
     read(parquet::encode(&RecordBatch::new_empty(schema.into()))?.into())
         .context("Parquet cannot hold the kept columns")
@@ -173,4 +190,13 @@ pub fn keep_listing(store: &Store, mut new: Listing) -> Result<()> {
         new.inherit_commit(&earlier);
     }
     store.write(LISTING, serde_json::to_vec(&new)?.into()).map(drop)
+}
+
+/// Returns the parts and the files of rejections by their names, or `None` unless the job in the folder has finished.
+pub fn results(store: &Store) -> Result<Option<Vec<(String, Entry)>>> {
+    let Some(success) = store.stat(SUCCESS)? else { return Ok(None) };
+    let files = store.list()?;
+    // A job that mends the folder first removes this mark.
+    ensure!(store.stat(SUCCESS)? == Some(success), "a job is changing the files in {store}");
+    Ok(Some(files.into_iter().filter(|it| chunk_of(&it.name).is_some()).map(|it| (it.name.clone(), it)).collect()))
 }

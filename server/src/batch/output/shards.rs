@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
-use super::{Output, PART, REJECTED, SHARDS, SUCCESS, Stamps, Tally, stamp};
+use super::{Chunks, Output, PART, REJECTED, SHARDS, SUCCESS, Stamps, Tallies, Tally, stamp};
 
 /// Describes a finished pass over a shard. A job with several shards stores it as the shard's marker.
 #[derive(Serialize, Deserialize)]
@@ -13,6 +13,9 @@ pub struct ShardRecord {
     pub tally: Tally,
     /// Version 1 did not list a shard's files.
     files: Option<Stamps>,
+    /// Only incremental runs need these, and every one of those has them.
+    #[serde(default)]
+    pub chunks: Tallies,
 }
 
 fn marker(shard: u32, shards: u32) -> String {
@@ -21,11 +24,12 @@ fn marker(shard: u32, shards: u32) -> String {
 
 impl Output<'_> {
     /// Records that a shard is finished.
-    pub fn record_shard(&self, shard: u32, shards: u32, tally: Tally, files: Stamps) -> Result<ShardRecord> {
+    pub fn record_shard(&self, shard: u32, shards: u32, tally: Tally, chunks: Chunks) -> Result<ShardRecord> {
+        let (files, chunks) = chunks.finish();
         if tally.rows > 0 {
             self.claim.hold()?;
         }
-        let record = ShardRecord { job: self.job.clone(), tally, files: Some(files) };
+        let record = ShardRecord { job: self.job.clone(), tally, files: Some(files), chunks };
         if shards > 1 {
             self.store.write(&marker(shard, shards), serde_json::to_vec(&record)?.into())?;
         }
@@ -35,7 +39,8 @@ impl Output<'_> {
     /// Returns a shard's record, if it has finished. A damaged marker gives a record that must be checked.
     pub fn shard_record(&self, shard: u32, shards: u32) -> Result<Option<ShardRecord>> {
         let Some(entry) = self.store.stat(&marker(shard, shards))? else { return Ok(None) };
-        let unknown = || ShardRecord { job: String::new(), tally: Tally::default(), files: None };
+        let unknown =
+            || ShardRecord { job: String::new(), tally: Tally::default(), files: None, chunks: Tallies::new() };
         let record = serde_json::from_slice(&self.store.read(&entry)?).unwrap_or_else(|_| unknown());
         Ok((record.job == self.job || record.files.is_none()).then_some(record))
     }
