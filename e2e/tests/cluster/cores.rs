@@ -5,6 +5,7 @@ use gleaner_e2e::{
     eventually,
     lending::{Lending, Trainer, is_one_whole_core, start_bare_borrower},
     node::{self, Container, Pace},
+    process::gleaner,
     stage,
 };
 use gleaner_policy::cores::cpuset::CpuSet;
@@ -126,6 +127,10 @@ pub fn offline_inference_completes_on_the_rest(namespace: Namespace, replica: &C
     namespace.wait_for("offlineinference corpus", "Complete=True")?;
 
     let mut rows = node::batch_output(namespace)?;
+    let folder = tempfile::tempdir()?;
+    gleaner(&["fetch", "goff/corpus", &folder.path().to_string_lossy(), "--namespace", namespace.0], "")?;
+    let fetched = std::fs::read_to_string(folder.path().join("part-000000-00000000.jsonl"))?;
+    assert_eq!(fetched.lines().map(str::parse).collect::<Result<Vec<serde_json::Value>, _>>()?, rows);
     rows.sort_by_key(|row| row["id"].as_u64());
     assert_eq!(rows.iter().filter_map(|row| row["id"].as_u64()).collect::<Vec<_>>(), Vec::from_iter(1..=8));
     assert!(rows[0]["text"].is_null(), "keepColumns names only id");

@@ -1,13 +1,12 @@
 //! Follows the guide "Embed a bucket every night", with the commands and the manifest on its page.
 
-use std::{path::Path, process::Command};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use gleaner_e2e::{
-    cluster::{Namespace, kubectl},
+    cluster::Namespace,
     eventually,
-    process::programs,
-    repository,
+    guide::Guide,
 };
 use serde_json::{Value, json};
 
@@ -17,39 +16,16 @@ use crate::{
     start_lender,
 };
 
-/// Returns the page with the lab's bucket and server, a model that its emulated CPUs can run, and a shorter wait.
-fn page() -> Result<String> {
-    let page = std::fs::read_to_string(repository().join("docs/guides/nightly-embeddings.md"))?;
-    let substitutions = [
-        ("my-bucket", "data"),
-        ("secretRef:", &format!("endpoint: '{ENDPOINT}', secretRef:")),
-        ("task: Embedding", "task: Embedding, file: onnx/model_quantized.onnx"),
-        ("--timeout=1h", "--timeout=10m"),
-    ];
-    substitutions.into_iter().try_fold(page, |page, (written, in_lab)| {
-        ensure!(page.contains(written), "the guide no longer has {written:?}");
-        Ok(page.replace(written, in_lab))
-    })
-}
-
-fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
-    page.split("```").skip(1).step_by(2).filter_map(|block| block.strip_prefix(language)).collect()
-}
-
-/// Runs commands in a folder, as a user whose context is the kubeconfig there.
-fn shell(folder: &Path, commands: &str) -> Result<String> {
-    eprintln!("$ {}", commands.trim());
-    let output = Command::new("bash")
-        .args(["-ec", commands])
-        .current_dir(folder)
-        .env("KUBECONFIG", folder.join("kubeconfig"))
-        .env("PATH", format!("{}:{}", programs()?.display(), std::env::var("PATH")?))
-        .envs(KEY)
-        .output()?;
-    let printed = String::from_utf8(output.stdout)?;
-    eprintln!("{printed}{}", String::from_utf8_lossy(&output.stderr));
-    ensure!(output.status.success(), "the commands failed: {commands}");
-    Ok(printed)
+/// Opens the guide with the lab's bucket and server, and a model and waits that suit its emulated CPUs.
+fn guide(namespace: Namespace) -> Result<Guide> {
+    let guide = Guide::open("nightly-embeddings", namespace)?
+        .replacing("my-bucket", "data")?
+        .replacing("secretRef:", &format!("endpoint: '{ENDPOINT}', secretRef:"))?
+        .replacing("task: Embedding", "task: Embedding, file: onnx/model_quantized.onnx")?
+        .replacing("--for=condition=Ready", "--for=condition=Ready --timeout=3m")?
+        .replacing("--for=create", "--for=create --timeout=3m")?
+        .replacing("--timeout=1h", "--timeout=10m")?;
+    Ok(KEY.into_iter().fold(guide, |guide, (name, value)| guide.with_variable(name, value)))
 }
 
 fn put(s3: &S3, name: &str, rows: usize) -> Result<()> {
@@ -84,38 +60,29 @@ fn check_job(namespace: Namespace, name: &str, rows: u64, reused: u64) -> Result
 
 #[test]
 fn the_guide_to_nightly_embeddings_works_as_written() -> Result<()> {
-    let page = page()?;
-    let [secret, schedule, first_run, fetch, second_run] = blocks(&page, "sh\n")[..] else {
-        anyhow::bail!("the guide's steps have changed")
-    };
     in_namespace("nightly", |namespace| {
         let s3 = S3::start()?;
         [("changed", 3), ("deleted", 2), ("kept", 4)].into_iter().try_for_each(|(name, rows)| put(&s3, name, rows))?;
         start_lender(namespace)?;
-        let home = tempfile::tempdir()?;
-        let home = home.path();
-        std::fs::write(home.join("kubeconfig"), kubectl("config view --raw --flatten --minify")?)?;
-        shell(home, &format!("kubectl config set-context --current --namespace {}", namespace.0))?;
-
-        shell(home, secret)?;
-        std::fs::write(home.join("nightly.yaml"), blocks(&page, "yaml\n").concat())?;
-        shell(home, schedule)?;
+        let guide = guide(namespace)?;
+        guide.follow(1)?;
+        guide.follow(2)?;
         // The schedule itself must not add a job, at whatever time this runs.
         namespace.patch("scheduledinference articles", "{suspend: true}")?;
-        shell(home, first_run)?;
+        guide.follow(3)?;
         check_job(namespace, "articles-first", 9, 0)?;
-        shell(home, fetch)?;
-        let fetched = home.join("embeddings");
+        guide.follow(4)?;
+        let fetched = guide.folder.path().join("embeddings");
         let expected = json!([["changed.jsonl", 3], ["deleted.jsonl", 2], ["kept.jsonl", 4]]);
         let first = check_results(&s3, 1, expected, &fetched)?;
 
         put(&s3, "added", 1)?;
         put(&s3, "changed", 2)?;
         s3.remove("data/articles/deleted.jsonl")?;
-        assert!(shell(home, second_run)?.contains("REUSED"));
+        assert!(guide.follow(5)?.contains("REUSED"));
         check_job(namespace, "articles-second", 3, 4)?;
         std::fs::remove_dir_all(&fetched)?;
-        shell(home, fetch)?;
+        guide.follow(4)?;
         let expected = json!([["added.jsonl", 1], ["changed.jsonl", 2], ["kept.jsonl", 4]]);
         assert_eq!(check_results(&s3, 2, expected, &fetched)?[2], first[2], "an unchanged file was embedded again");
         eventually("the pods that read the results have gone", || {
