@@ -4,6 +4,7 @@ mod completion;
 mod connection;
 mod doctor;
 mod explain;
+mod fetch;
 mod logs;
 mod objects;
 mod output;
@@ -40,6 +41,8 @@ enum Command {
     Explain(explain::Options),
     /// Print the logs of a service's, a batch job's or a training job's pods
     Logs(logs::Options),
+    /// Copy a batch job's results from its claim or bucket into a folder
+    Fetch(fetch::Options),
     /// Sum up cores lent, slowdown and energy over a period, and what they were worth
     Report(report::Options),
     /// Measure a GPU service's speed and power at each clock, and leave a ModelProfile
@@ -68,6 +71,7 @@ async fn dispatch(Options { command, connection }: &Options) -> Result<()> {
         Command::Top(options) => top::run(options, connection).await,
         Command::Explain(options) => explain::run(options, connection).await,
         Command::Logs(options) => logs::run(options, connection).await,
+        Command::Fetch(options) => fetch::run(options, connection).await,
         Command::Report(options) => report::run(options, connection).await,
         Command::Profile(options) => profile::run(options, connection).await,
         Command::Simulate(options) => simulate::run(options),

@@ -5,7 +5,7 @@ use std::{collections::HashSet, pin::pin, time::Duration};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use futures::{AsyncBufReadExt, StreamExt, stream::FuturesUnordered};
-use gleaner_crds::{OfflineInference, OnlineInference, names};
+use gleaner_crds::{OfflineInference, OnlineInference, SCHEDULED_INFERENCE_LABEL, ScheduledInference, names};
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::LabelSelector};
 use kube::{
     Api, Client, ResourceExt,
@@ -84,7 +84,11 @@ async fn selector(client: &Client, subject: Subject, name: &str, of_routers: boo
             Api::<OfflineInference>::default_namespaced(client.clone()).get(name).await.map_err(in_words)?;
             Ok(format!("{}={name}", names::OFFLINE_INFERENCE_LABEL))
         }
-        _ => bail!("only a trainingjob, an onlineinference or an offlineinference has logs"),
+        Subject::Scheduled => {
+            Api::<ScheduledInference>::default_namespaced(client.clone()).get(name).await.map_err(in_words)?;
+            Ok(format!("{SCHEDULED_INFERENCE_LABEL}={name}"))
+        }
+        Subject::Node => bail!("a node has no logs here; name a job, a schedule or a service"),
     }
 }
 

@@ -21,6 +21,7 @@ pub enum Subject {
     Training,
     Online,
     Offline,
+    Scheduled,
     Node,
 }
 
@@ -32,9 +33,11 @@ impl FromStr for Subject {
             "trainingjob" | "gtj" => Self::Training,
             "onlineinference" | "gon" => Self::Online,
             "offlineinference" | "goff" => Self::Offline,
+            "scheduledinference" | "gsi" => Self::Scheduled,
             "node" | "no" | "nodeplan" | "gnp" => Self::Node,
             _ => bail!(
-                "there is no kind {kind:?}; the kinds are trainingjob, onlineinference, offlineinference and node"
+                "there is no kind {kind:?}; the kinds are trainingjob, onlineinference, offlineinference, \
+                 scheduledinference and node"
             ),
         })
     }

@@ -1,13 +1,14 @@
 //! `gleaner-server export`: sends a finished job's results to `gleaner fetch`, which runs it in a pod.
 
 use std::{
+    collections::BTreeMap,
     io::{Read, Write},
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use gleaner_telemetry::{Component, reports::ExportedFile};
+use gleaner_telemetry::Component;
 
 use crate::{
     batch,
@@ -42,18 +43,18 @@ pub async fn run(options: Options, component: Component) -> Result<()> {
     component.shutdown.run_until_cancelled(sending).await.context("stopped before the end")??
 }
 
-/// Writes the list of files as a line of JSON, and then the bytes of each.
+/// Writes the files' sizes as a line of JSON, and then the bytes of each, in the order of their names.
 fn send(options: &Options, stream: &mut impl Write) -> Result<()> {
     let store =
         Store::open(&options.output, Access { purpose: "OUTPUT", endpoint: options.output_endpoint.as_deref() })?;
-    let files = match options.all {
+    let files: BTreeMap<_, _> = match options.all {
         true => store.list()?.into_iter().map(|file| (file.name.clone(), file)).collect(),
-        false => batch::results(&store)?,
+        false => batch::results(&store)?.into_iter().collect(),
     };
     ensure!(!files.is_empty(), "{store} has no files");
-    let list = files.iter().map(|(name, file)| ExportedFile { name: name.clone(), size: file.size });
-    writeln!(stream, "{}", serde_json::json!(Vec::from_iter(list)))?;
-    for (_, file) in &files {
+    let sizes = BTreeMap::from_iter(files.iter().map(|(name, file)| (name, file.size)));
+    writeln!(stream, "{}", serde_json::json!(sizes))?;
+    for file in files.values() {
         let name = store.describe(&file.name);
         let mut content = store.reader(file)?.take(file.size);
         let size = std::io::copy(&mut content, stream).with_context(|| format!("cannot send {name}"))?;

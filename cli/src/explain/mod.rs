@@ -8,7 +8,7 @@ use std::fmt;
 
 use anyhow::Result;
 use clap::Args;
-use gleaner_crds::{GleanerConfig, NodePlan, OfflineInference, OnlineInference, TrainingJob, names};
+use gleaner_crds::{GleanerConfig, NodePlan, OfflineInference, OnlineInference, ScheduledInference, TrainingJob, names};
 use k8s_openapi::{
     api::core::v1::{Event, Node, Pod},
     apimachinery::pkg::apis::meta::v1::Condition,
@@ -71,6 +71,7 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
         }
         Subject::Online => explain(&client, own::<OnlineInference>(&client), name, reasons::of_service).await?,
         Subject::Offline => explain(&client, own::<OfflineInference>(&client), name, reasons::of_batch).await?,
+        Subject::Scheduled => explain(&client, own::<ScheduledInference>(&client), name, reasons::of_schedule).await?,
         Subject::Node => explain(&client, Api::<Node>::all(client.clone()), name, reasons::of_node).await?,
     };
     options.output.print(&explanation)

@@ -1,7 +1,7 @@
 //! Puts into words what an object's status and its nodes' plans say.
 
 use gleaner_crds::{
-    CoresStatus, GleanerConfigSpec, Mode, NodePlan, OfflineInference, OnlineInference, PodRef, TrainingJob, names,
+    CoresStatus, GleanerConfigSpec, Mode, NodePlan, OfflineInference, OnlineInference, PodRef, ScheduledInference, TrainingJob, names,
     selects,
 };
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -117,6 +117,17 @@ pub(super) fn of_batch(batch: &OfflineInference, related: &Related) -> Explanati
     }
     let pods = related.shares(|pod| label(pod, names::OFFLINE_INFERENCE_LABEL) == batch.metadata.name.as_deref());
     Explanation { reasons, conditions: status.conditions, pods, ..Explanation::default() }
+}
+
+pub(super) fn of_schedule(schedule: &ScheduledInference, related: &Related) -> Explanation {
+    let status = schedule.status.clone().unwrap_or_default();
+    let mut reasons = related.preamble(schedule, status.observed_generation, Mode::Enforce);
+    reasons.push(match status.active {
+        Some(job) => format!("Its job {job} has not finished. Run `gleaner explain goff/{job}` for more."),
+        None => "None of its jobs is running.".into(),
+    });
+    reasons.extend(status.last_successful_time.map(|time| format!("A job last completed at {}.", time.0)));
+    Explanation { reasons, conditions: status.conditions, ..Explanation::default() }
 }
 
 pub(super) fn of_node(node: &Node, related: &Related) -> Explanation {

@@ -10,7 +10,6 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
 use gleaner_crds::{OfflineInference, ScheduledInference, reader};
-use gleaner_telemetry::reports::ExportedFile;
 use indicatif::HumanBytes;
 use k8s_openapi::{
     NamespaceResourceScope,
@@ -25,9 +24,12 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
+use self::unpack::Sizes;
 use crate::{
     connection::Connection,
     objects::{Kind, in_words, is_ready, why_not_running},
+    output::count,
+    subject::Subject,
 };
 
 #[derive(Args)]
@@ -46,13 +48,13 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
     let (kind, name) = options.object.split_once('/').unwrap_or(("goff", &options.object));
     let draft = unpack::draft_beside(&options.folder)?;
     let client = connection.client().await?;
-    let pod = match kind.to_lowercase().trim_end_matches(".gleaner.dev").trim_end_matches('s') {
-        "offlineinference" | "goff" => {
+    let pod = match kind.parse()? {
+        Subject::Offline => {
             let job: OfflineInference = get(&client, name).await?;
             check_is_whole(&job)?;
             reader_pod(&client, &job).await?
         }
-        "scheduledinference" | "gsi" => {
+        Subject::Scheduled => {
             let schedule: ScheduledInference = get(&client, name).await?;
             check_is_at_rest(&schedule)?;
             reader_pod(&client, &schedule).await?
@@ -60,12 +62,18 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
         _ => bail!("{kind} has no results; name an offlineinference or a scheduledinference"),
     };
 
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let pods = Api::<Pod>::default_namespaced(client);
+    let streams = Api::<Pod>::default_namespaced(connection.client_for_streams().await?);
     let pod = pods.create(&PostParams::default(), &pod).await.map_err(in_words);
     let pod = pod.context("cannot create the pod that reads the results")?.name_any();
+    let copying = async {
+        wait_until_ready(&pods, &pod, options.pod_running_timeout).await?;
+        copy(&streams, &pod, draft.path()).await
+    };
     let outcome = tokio::select! {
-        outcome = copy(&pods, &pod, options, draft.path()) => outcome,
+        outcome = copying => outcome,
         _ = interrupt.recv() => Err(anyhow!("interrupted")),
         _ = terminate.recv() => Err(anyhow!("interrupted")),
     };
@@ -75,7 +83,7 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
     let files = outcome?;
     let folder = options.folder.display();
     std::fs::rename(draft.path(), &options.folder).with_context(|| format!("cannot create {folder}"))?;
-    println!("copied {} files, {}, to {folder}", files.len(), HumanBytes(files.iter().map(|file| file.size).sum()));
+    println!("copied {}, {}, to {folder}", count(files.len(), "file"), HumanBytes(files.values().sum()));
     Ok(())
 }
 
@@ -119,8 +127,7 @@ async fn reader_pod<K: Kind>(client: &Client, owner: &K) -> Result<Pod> {
     Ok(pod)
 }
 
-async fn copy(pods: &Api<Pod>, pod: &str, options: &Options, folder: &Path) -> Result<Vec<ExportedFile>> {
-    wait_until_ready(pods, pod, options.pod_running_timeout).await?;
+async fn copy(pods: &Api<Pod>, pod: &str, folder: &Path) -> Result<Sizes> {
     let streams = AttachParams::default().container(reader::CONTAINER).max_stdout_buf_size(1 << 20);
     let process = pods.exec(pod, ["gleaner-server", "export"], &streams).await.map_err(in_words);
     let mut process = process.with_context(|| format!("cannot exec in the pod {pod}"))?;

@@ -1,16 +1,19 @@
 //! Writes what `gleaner-server export` sends into a folder, which appears whole or not at all.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     io::Write,
     path::{Component, Path},
 };
 
 use anyhow::{Context, Result, ensure};
-use gleaner_telemetry::reports::ExportedFile;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
+
+/// Maps the names of files to their sizes.
+pub type Sizes = BTreeMap<String, u64>;
 
 /// Returns a hidden folder beside the destination, which is removed unless it is renamed.
 pub fn draft_beside(destination: &Path) -> Result<TempDir> {
@@ -23,17 +26,17 @@ pub fn draft_beside(destination: &Path) -> Result<TempDir> {
     draft.with_context(|| format!("cannot write in {}", parent.display()))
 }
 
-/// Writes the stream's files into the folder, and returns their list. The stream is that list as a line of JSON, and
-/// then the bytes of each file.
-pub async fn unpack(stream: impl AsyncRead + Unpin, folder: &Path) -> Result<Vec<ExportedFile>> {
+/// Writes the stream's files into the folder, and returns their sizes. The stream has those as a line of JSON, and
+/// then the bytes of each file, in the order of their names.
+pub async fn unpack(stream: impl AsyncRead + Unpin, folder: &Path) -> Result<Sizes> {
     let mut stream = BufReader::with_capacity(1 << 16, stream);
     let mut list = String::new();
     stream.read_line(&mut list).await?;
-    let files: Vec<ExportedFile> = serde_json::from_str(&list).context("the list of files did not arrive")?;
-    let bar = ProgressBar::new(files.iter().map(|file| file.size).sum())
+    let files: Sizes = serde_json::from_str(&list).context("the list of files did not arrive")?;
+    let bar = ProgressBar::new(files.values().sum())
         .with_style(ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {eta}")?)
         .with_finish(ProgressFinish::AndClear);
-    for ExportedFile { name, size } in &files {
+    for (name, size) in &files {
         let is_inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(is_inside, "the output has a file named {name:?}, which would lie outside the folder");
         let path = folder.join(name);
@@ -57,7 +60,7 @@ pub async fn unpack(stream: impl AsyncRead + Unpin, folder: &Path) -> Result<Vec
 mod tests {
     use super::*;
 
-    const STREAM: &str = r#"[{"name":"a/b","size":2},{"name":"empty","size":0},{"name":"c","size":3}]
+    const STREAM: &str = r#"{"a/b":2,"b":0,"c":3}
 x
 yz
 "#;
@@ -67,7 +70,7 @@ yz
         let folder = tempfile::tempdir().unwrap();
         unpack(STREAM.as_bytes(), folder.path()).await.unwrap();
         let read = |name| std::fs::read_to_string(folder.path().join(name)).unwrap();
-        assert_eq!(["a/b", "empty", "c"].map(read), ["x\n", "", "yz\n"]);
+        assert_eq!(["a/b", "b", "c"].map(read), ["x\n", "", "yz\n"]);
         assert!(draft_beside(folder.path()).unwrap_err().to_string().contains("not an empty folder"));
 
         let cuts = (0..STREAM.len()).map(|end| STREAM[..end].to_owned());

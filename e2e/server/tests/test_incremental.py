@@ -51,9 +51,9 @@ def exported(output, *more, **variables):
     assert done.returncode == 0, done.stderr
     listing, content = done.stdout.split(b"\n", 1)
     files = json.loads(listing)
-    ends = list(itertools.accumulate(file["size"] for file in files))
+    ends = list(itertools.accumulate(files.values()))
     assert ends[-1] == len(content)
-    return {file["name"]: content[end - file["size"] : end] for file, end in zip(files, ends, strict=True)}
+    return {name: content[end - files[name] : end] for name, end in zip(files, ends, strict=True)}
 
 
 def test_only_new_and_changed_files_are_processed_and_the_whole_equals_a_full_run(tiny, tmp_path):
@@ -232,7 +232,7 @@ def test_a_partition_column_keeps_one_type(tiny, tmp_path):
 def test_images_are_replaced_a_part_at_a_time(tmp_path):
     source, output, model = tmp_path / "in", tmp_path / "out", tmp_path / "model"
     models.save_pixel_sampler(model, 5000)
-    (model / "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor"}')
+    (model / "preprocessor_config.json").write_text('{"size": 224, "image_processor_type": "ViTImageProcessor"}')
     source.mkdir()
     pictures = samples.jpegs(7)
     for name, picture in zip("abcde", pictures, strict=False):

@@ -53,7 +53,7 @@ async fn reconcile_one(writer: &Writer, snapshot: &Snapshot, schedule: &Schedule
     let Decision { mut status, mut ready, last_job, new_job, beyond_history } = decide(snapshot, schedule);
     let mut outcome = Ok(());
     if let Some(job) = &new_job {
-        outcome = writer.create_with_backoff(job).await;
+        outcome = writer.create(job).await;
         match &outcome {
             Ok(()) => record(&mut status, job),
             Err(error) => ready = ConditionUpdate::new("Ready", false, "CannotCreate", error),
