@@ -83,7 +83,7 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
     let files = outcome?;
     let folder = options.folder.display();
     std::fs::rename(draft.path(), &options.folder).with_context(|| format!("cannot create {folder}"))?;
-    println!("copied {}, {}, to {folder}", count(files.len(), "file"), HumanBytes(files.values().sum()));
+    println!("copied {}, {}, to {folder}", count(files.len() as i32, "file"), HumanBytes(files.values().sum()));
     Ok(())
 }
 
