@@ -11,7 +11,7 @@ use kube::ResourceExt;
 
 use super::{Context, gpu_template};
 use crate::{
-    cluster::{PowerRecord, Role, Snapshot},
+    cluster::{PowerRecord, Role, Snapshot, gpus::GpuRequest},
     workload::{
         Template, kueue, port, quota,
         resources::{ResourceRequest, fit},
@@ -68,6 +68,11 @@ impl Revision {
         Some(Self { role, template, prefix: format!("{}-{}-{revision}-", context.service.name_any(), role.name()) })
     }
 
+    /// The request is not kept with the revision, since it depends on claim templates and classes that can change.
+    pub fn gpu_request(&self, context: &Context) -> GpuRequest {
+        context.snapshot.gpu_request(context.service.metadata.namespace.as_deref(), &self.template.spec)
+    }
+
     pub fn slot_of(&self, pod: &Pod) -> Option<usize> {
         pod.name_any().strip_prefix(&self.prefix)?.parse().ok()
     }
@@ -93,8 +98,12 @@ impl Revision {
             Some(node) => template.pin_to(node),
             // This pod is meant to make an autoscaler add a node, since the plan has refused it every existing GPU.
             None if self.role == Role::Gpu => {
-                let with_gpus =
-                    context.snapshot.all.nodes.iter().filter(|node| PowerRecord::of(node).gpus_of(node) > 0);
+                let with_gpus = context
+                    .snapshot
+                    .all
+                    .nodes
+                    .iter()
+                    .filter(|node| PowerRecord::of(node).gpus_of(context.snapshot, node) > 0);
                 template.keep_off(with_gpus.map(AsRef::as_ref));
             }
             None => {}
