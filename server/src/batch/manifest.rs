@@ -79,6 +79,11 @@ impl Manifest {
         hex(&Sha256::digest(serde_json::json!(job).to_string()))
     }
 
+    /// Returns a digest of what decides each row's result, whatever the input and the size of the parts.
+    pub fn settings_digest(&self) -> String {
+        Self { input_sha256: String::new(), rows_per_part: 0, ..self.clone() }.digest()
+    }
+
     fn check_input(&self, sha256: &str) -> Result<()> {
         ensure!(
             self.input_sha256 == sha256,
