@@ -23,7 +23,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use gleaner_crds::{GleanerConfig, ModelProfile, NodePlan, OfflineInference, OnlineInference, TrainingJob, names};
+use gleaner_crds::{GleanerConfig, ModelProfile, NodePlan, OfflineInference, OnlineInference, ScheduledInference, TrainingJob, names};
 use k8s_openapi::{
     api::{
         autoscaling::v2::HorizontalPodAutoscaler,
@@ -76,6 +76,7 @@ pub struct Cluster {
     training_jobs: Store<TrainingJob>,
     services: Store<OnlineInference>,
     batches: Store<OfflineInference>,
+    schedules: Store<ScheduledInference>,
     profiles: Store<ModelProfile>,
     plans: Store<NodePlan>,
     nodes: Store<Node>,
@@ -107,6 +108,7 @@ impl Cluster {
             training_jobs: watches.all(),
             services: watches.all(),
             batches: watches.all(),
+            schedules: watches.all(),
             profiles: watches.all(),
             // The operator writes a plan's spec itself, so only the agents' answer in the status triggers a pass.
             plans: watches.sifting(|_| (), |before: &NodePlan, after| before.status != after.status),
@@ -154,6 +156,7 @@ impl Cluster {
             training_jobs: read(&self.training_jobs, &mut undecodable),
             services: read(&self.services, &mut undecodable),
             batches: read(&self.batches, &mut undecodable),
+            schedules: read(&self.schedules, &mut undecodable),
             profiles: read(&self.profiles, &mut undecodable),
             plans: read(&self.plans, &mut undecodable),
             nodes: read(&self.nodes, &mut undecodable),

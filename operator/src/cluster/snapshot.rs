@@ -10,7 +10,7 @@ use std::{
 
 use gleaner_crds::{
     BorrowerRule, GleanerConfig, GleanerConfigSpec, GpuProfile, GpusStatus, GrantStatus, Mode, ModelProfile, NodePlan,
-    OfflineInference, OnlineInference, TrainingJob, names, selects,
+    OfflineInference, OnlineInference, ScheduledInference, TrainingJob, names, selects,
 };
 use gleaner_policy::clocks::profile::{self, Profile};
 use k8s_openapi::{
@@ -43,6 +43,7 @@ pub struct Objects {
     pub training_jobs: Vec<Arc<TrainingJob>>,
     pub services: Vec<Arc<OnlineInference>>,
     pub batches: Vec<Arc<OfflineInference>>,
+    pub schedules: Vec<Arc<ScheduledInference>>,
     pub profiles: Vec<Arc<ModelProfile>>,
     pub plans: Vec<Arc<NodePlan>>,
     pub nodes: Vec<Arc<Node>>,
@@ -329,6 +330,7 @@ impl Snapshot {
                 "TrainingJob" => add(&mut all.training_jobs, value),
                 "OnlineInference" => add(&mut all.services, value),
                 "OfflineInference" => add(&mut all.batches, value),
+                "ScheduledInference" => add(&mut all.schedules, value),
                 "ModelProfile" => add(&mut all.profiles, value),
                 "NodePlan" => add(&mut all.plans, value),
                 "Node" => add(&mut all.nodes, value),
