@@ -23,7 +23,7 @@ use crate::{
     plans,
     polls::{self, Polled},
     power::Power,
-    rejected, training,
+    rejected, scheduled, training,
     undecodable::Complaints,
     workload::Defaults,
 };
@@ -86,6 +86,7 @@ pub async fn run(client: &Client, cluster: &Cluster, defaults: &'static Defaults
         component.between_scrapes(|| metrics.update(&pass.snapshot));
         training::reconcile(pass, agents.as_deref()).await;
         offline::reconcile(pass, defaults, workers, &mut batches).await;
+        scheduled::reconcile(pass, defaults).await;
         rejected::clear_away(pass).await;
         complaints.make(pass).await;
     });

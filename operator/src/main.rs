@@ -12,6 +12,7 @@ mod plans;
 mod polls;
 mod power;
 mod rejected;
+mod scheduled;
 mod tasks;
 mod training;
 mod undecodable;

@@ -8,7 +8,9 @@ use std::fmt;
 
 use anyhow::Result;
 use clap::Args;
-use gleaner_crds::{GleanerConfig, NodePlan, OfflineInference, OnlineInference, ScheduledInference, TrainingJob, names};
+use gleaner_crds::{
+    GleanerConfig, NodePlan, OfflineInference, OnlineInference, ScheduledInference, TrainingJob, names,
+};
 use k8s_openapi::{
     api::core::v1::{Event, Node, Pod},
     apimachinery::pkg::apis::meta::v1::Condition,

@@ -1,8 +1,8 @@
 //! Puts into words what an object's status and its nodes' plans say.
 
 use gleaner_crds::{
-    CoresStatus, GleanerConfigSpec, Mode, NodePlan, OfflineInference, OnlineInference, PodRef, ScheduledInference, TrainingJob, names,
-    selects,
+    CoresStatus, GleanerConfigSpec, Mode, NodePlan, OfflineInference, OnlineInference, PodRef, ScheduledInference,
+    TrainingJob, names, selects,
 };
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{ResourceExt, core::Selector};

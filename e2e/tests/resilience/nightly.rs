@@ -3,11 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use gleaner_e2e::{
-    cluster::Namespace,
-    eventually,
-    guide::Guide,
-};
+use gleaner_e2e::{cluster::Namespace, eventually, guide::Guide};
 use serde_json::{Value, json};
 
 use crate::{

@@ -60,6 +60,8 @@ pub struct ShardProgress {
     pub finished_shards: Option<u32>,
     /// If true, this worker finished the job, and its counts cover every shard.
     pub is_whole: bool,
+    /// The worker that publishes an incremental run counts here the answers that it kept from earlier runs.
+    pub reused: Option<u64>,
 }
 
 impl ShardProgress {

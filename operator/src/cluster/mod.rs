@@ -23,7 +23,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use gleaner_crds::{GleanerConfig, ModelProfile, NodePlan, OfflineInference, OnlineInference, ScheduledInference, TrainingJob, names};
+use gleaner_crds::{
+    GleanerConfig, ModelProfile, NodePlan, OfflineInference, OnlineInference, ScheduledInference, TrainingJob, names,
+};
 use k8s_openapi::{
     api::{
         autoscaling::v2::HorizontalPodAutoscaler,

@@ -92,6 +92,8 @@ impl<'a> Workers<'a> {
         let rejected = sum(|it| it.rejected);
         status.rows_done = status.rows_done.max(rows.saturating_sub(rejected) as i64);
         status.rows_rejected = status.rows_rejected.max(rejected as i64);
+        status.rows_total = shards::total_rows(rows, share).map(|rows| rows as i64).or(status.rows_total);
+        status.rows_reused = whole.and_then(|report| report.reused).map(|rows| rows as i64).or(status.rows_reused);
         status.rows_per_second = (rate > 0.0).then(|| (rate * 10.0).round() / 10.0);
         status.time_left = shards::time_left(rows, share, rate).map(|left| Span(coarse(left)));
     }

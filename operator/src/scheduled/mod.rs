@@ -8,8 +8,8 @@ mod timetable;
 use std::cmp::Reverse;
 
 use gleaner_crds::{
-    ConditionUpdate, OfflineInference, ScheduledInference, ScheduledInferenceStatus, conditions,
-    RUN_ANNOTATION, SCHEDULED_INFERENCE_LABEL, SCHEDULED_TIME_ANNOTATION,
+    ConditionUpdate, OfflineInference, RUN_ANNOTATION, SCHEDULED_INFERENCE_LABEL, SCHEDULED_TIME_ANNOTATION,
+    ScheduledInference, ScheduledInferenceStatus, conditions,
 };
 use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time},

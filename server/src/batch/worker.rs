@@ -6,39 +6,46 @@ use tokio::sync::watch;
 
 use super::{
     Options, finish,
+    incremental::Plan,
     input::Input,
     manifest::Manifest,
-    output::{self, Output, ShardRecord, Tally},
+    output::{self, Output, ShardRecord, Tallies, Tally},
     pipeline::Pipeline,
     tickets::{Ticket, Tickets},
 };
 use crate::{engine::Engine, storage::Store};
 
-/// Does this worker's shards, and returns its last report.
+/// Does this worker's shards. Returns its last report and, if it found the job whole, every chunk's tally.
+/// With the plan of an incremental run, the job is that run.
 pub fn work(
     options: &Options,
     source: Store,
     destination: Store,
+    plan: Option<&Plan>,
     component: &Component,
     reports: &watch::Sender<ShardProgress>,
-) -> Result<ShardProgress> {
-    let open = |run: &String| Tickets::open(&destination, run, options.shard, options.shards);
+) -> Result<(ShardProgress, Option<Tallies>)> {
+    let folder = plan.map_or(Ok(destination.clone()), |plan| plan.folder(&destination))?;
+    let open = |run: &String| Tickets::open(&folder, run, options.shard, options.shards);
     let mut tickets = options.run.as_ref().filter(|_| options.shards > 1).map(open).transpose()?;
     let own = Ticket { shard: options.shard, is_inherited: false };
     reports.send_modify(|report| report.finished_shards = Some(0));
     let Some(first) = tickets.as_mut().map_or(Ok(Some(own)), Tickets::next)? else {
         println!("other workers have taken every shard");
-        return Ok(*reports.borrow());
+        return Ok((*reports.borrow(), None));
     };
 
-    let listing = output::listing(&destination)?;
-    let input = Input::list(source, &destination, listing.as_ref(), options)?;
+    let stored = plan.map_or_else(|| output::listing(&folder), |_| Ok(None))?;
+    let listing = plan.map(|plan| &plan.listing).or(stored.as_ref());
+    let mut input = Input::list(source, &destination, listing, options)?;
+    plan.iter().try_for_each(|plan| plan.widen(&mut input))?;
     let fingerprint = input.fingerprint()?;
     listing.iter().try_for_each(|listing| listing.check_fingerprint(&fingerprint, &options.input))?;
-    let commit = listing.as_ref().and_then(|listing| listing.commit_of(&options.model.model));
+    let commit = listing.and_then(|listing| listing.commit_of(&options.model.model));
     let engine = Engine::start(&options.model.at(commit), None, options.overrides, component)?;
     let manifest = Manifest::new(options, input.format, engine.model.fingerprint()?, fingerprint.clone());
-    let output = Output::open(destination, manifest, listing.as_ref(), &input)?;
+    plan.iter().try_for_each(|plan| plan.check(&manifest))?;
+    let output = Output::open(folder, manifest, listing, &input)?;
     component.set_ready(true);
 
     let counter =
@@ -48,14 +55,15 @@ pub fn work(
     while let Some(ticket) = tickets.as_mut().map_or(Ok(None), Tickets::next)? {
         last = (ticket.shard, run_shard(&pipeline, ticket, reports)?);
     }
-    let whole = finish::whole_tally(&pipeline, last.0, last.1)?;
+    let records = finish::all_records(&pipeline, last.0, last.1)?;
+    let whole = records.as_ref().map(|records| records.iter().map(|record| record.tally).sum());
     let own = *reports.borrow();
     let Tally { rows, rejected } = whole.unwrap_or(Tally { rows: own.rows, rejected: own.rejected });
     let reasons = output.store.describe(&format!("{}*.jsonl", output::REJECTED));
     let rejections = format!("{rejected} of {rows} rows were rejected; the reasons are in {reasons}");
     if whole.is_some() {
         input.check_fingerprint(&fingerprint)?;
-        ensure!(rows > 0, "{} has no rows", options.input);
+        ensure!(rows > 0 || plan.is_some(), "{} has no rows", options.input);
         let limit = options.max_rejected;
         ensure!(rejected as f64 <= rows as f64 * limit / 100.0, "{rejections}. That is over --max-rejected {limit}%");
         output.mark_success(Tally { rows, rejected })?;
@@ -66,7 +74,8 @@ pub fn work(
     let scope =
         if whole.is_some() { String::new() } else { format!(" by shard {} of {}", options.shard, options.shards) };
     println!("{} rows written to {}{scope}, {rejected} rejected", rows - rejected, options.output);
-    Ok(ShardProgress { rows, rejected, rows_per_second: 0.0, is_whole: whole.is_some(), ..own })
+    let tallies = records.map(|records| records.into_iter().flat_map(|record| record.chunks).collect());
+    Ok((ShardProgress { rows, rejected, rows_per_second: 0.0, is_whole: whole.is_some(), ..own }, tallies))
 }
 
 /// Finishes a shard, and adds it to the worker's report.

@@ -59,6 +59,12 @@ pub fn straggles_after(mut finished: Vec<Duration>) -> Option<Duration> {
     finished.get(finished.len() / 2).map(|median| (*median * 2).max(SHORTEST_STRAGGLE))
 }
 
+/// Estimates a job's rows from those done so far and their share. It keeps two digits, so that a status seldom changes.
+pub fn total_rows(rows: u64, share: f64) -> Option<u64> {
+    let total = (rows > 0 && share > 0.0).then(|| (rows as f64 / share.min(1.0)) as u64)?;
+    total.checked_next_multiple_of(10u64.pow(total.ilog10().saturating_sub(1)))
+}
+
 /// Estimates the time left. `share` is the part of the whole job that the `rows` done so far make up.
 pub fn time_left(rows: u64, share: f64, rows_per_second: f64) -> Option<Duration> {
     Duration::try_from_secs_f64(rows as f64 * (1.0 / share - 1.0).max(0.0) / rows_per_second).ok()
@@ -67,6 +73,13 @@ pub fn time_left(rows: u64, share: f64, rows_per_second: f64) -> Option<Duration
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_total_is_estimated_to_two_digits_and_is_never_below_the_rows_done() {
+        let totals =
+            [(0, 0.5), (5, 0.0), (5, 0.5), (1234, 0.1), (101, 1.5)].map(|(rows, share)| total_rows(rows, share));
+        assert_eq!(totals, [None, None, Some(10), Some(13_000), Some(110)]);
+    }
 
     #[test]
     fn there_are_many_more_shards_than_workers_unless_the_input_is_small() {

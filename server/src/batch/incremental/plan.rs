@@ -71,8 +71,8 @@ pub fn plan(options: &Options, input: &Input, output: &Store) -> Result<BatchPla
     let (mut number, mut base) = Snapshot::latest(output)?;
     // A push to the hub must not cost all the results, nor part them from the vectors that users query with.
     let earlier = Plan::read(output, number + 1)?.map(|unfinished| unfinished.origin);
-    let mut origins = earlier.iter().chain([&base.origin]).filter(|origin| origin.model == options.model.model);
-    let commit = origins.find_map(|origin| origin.commit.clone()).or_else(|| hub_commit(options));
+    let commit_of = |origin: &Origin| origin.commit.clone().filter(|_| origin.model == options.model.model);
+    let commit = earlier.iter().chain([&base.origin]).find_map(commit_of).or_else(|| hub_commit(options));
     let model_sha256 = model_sha256(options, commit.as_deref())?;
     let planner = Planner { options, input, output, described: sources::describe(input)?, model_sha256, commit };
 

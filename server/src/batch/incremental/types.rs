@@ -32,5 +32,5 @@ fn survey(input: &Input) -> Result<String> {
 
 fn suits(stored: &str, needed: &str) -> Result<bool> {
     let stored = decode(stored)?;
-    Ok(decode(needed)?.fields().iter().all(|field| stored.fields().contains(field)))
+    Ok(decode(needed)?.fields().iter().all(|field| stored.fields().iter().any(|it| it == field)))
 }
