@@ -3512,7 +3512,7 @@ spec:
                     minimum: 1.0
                     type: integer
                   memory:
-                    description: The least memory that a GPU must have, by the node label nvidia.com/gpu.memory.
+                    description: The least memory that a GPU must have. A multiple of 8Gi also accepts a card that is sold with that much, and shows a little less.
                     maxLength: 32
                     nullable: true
                     x-kubernetes-int-or-string: true
@@ -3562,8 +3562,10 @@ spec:
                         description: The unit of all those times. By default, 1s.
                         maxLength: 32
                         nullable: true
-                        pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                         type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                          rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                       outputTokens:
                         description: A counter of generated tokens.
                         maxLength: 256
@@ -3672,13 +3674,17 @@ spec:
                       every:
                         description: The time from one to the next, such as 1h.
                         maxLength: 32
-                        pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                         type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                          rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                       length:
                         description: How long each lasts, such as 1m.
                         maxLength: 32
-                        pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                         type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                          rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                     required:
                     - every
                     - length
@@ -3688,7 +3694,7 @@ spec:
                       message: must be at least 5s, and at most half of every
                       rule: duration(self.length) >= duration('5s') && duration(self.length) + duration(self.length) <= duration(self.every)
                   template:
-                    description: The replica's pod. Requests go to its port named http, or else its first. It gets one GPU if it asks for none.
+                    description: The replica's pod. Requests go to its port named http, or else its first. It gets one GPU if it asks for none and has no resourceClaims.
                     nullable: true
                     properties:
                       metadata:
@@ -7138,6 +7144,14 @@ spec:
                     - null
                     nullable: true
                     type: string
+                  precision:
+                    description: Int8 quantises a transformer's fp32 graph as it loads, for speed. By default FP32, which runs the graph as it is.
+                    enum:
+                    - FP32
+                    - Int8
+                    - null
+                    nullable: true
+                    type: string
                   promptName:
                     description: The prompt to put before each text, unless a request names another. By default the model's own, if it has one.
                     maxLength: 64
@@ -8243,20 +8257,26 @@ spec:
                     default: 5m
                     description: How long the load must stay low before cores or replicas are given up.
                     maxLength: 32
-                    pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                     type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                      rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                   drainFor:
                     default: 10m
                     description: How long a replica or a router that is to go may take to finish the requests that it has.
                     maxLength: 32
-                    pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                     type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                      rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                   holdFor:
                     default: 2m
                     description: How long a router holds a request while there is no replica, as when the service wakes from zero.
                     maxLength: 32
-                    pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                     type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                      rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                 type: object
               slo:
                 description: The targets to meet, all at once.
@@ -8281,9 +8301,10 @@ spec:
                     target:
                       description: The time allowed, such as 200ms.
                       maxLength: 32
-                      pattern: ^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$
                       type: string
                       x-kubernetes-validations:
+                      - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                        rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
                       - message: must be above zero
                         rule: self.matches('[1-9]')
                   required:
@@ -8304,6 +8325,12 @@ spec:
             - fieldPath: .cpu
               message: cannot be combined with gpu.selector, which only governs clocks
               rule: '!(has(self.cpu) && has(self.gpu) && has(self.gpu.selector))'
+            - fieldPath: .model.precision
+              message: Int8 cannot be combined with gpu or cpu.template, whose servers would answer in another precision
+              rule: '!(has(self.model) && has(self.model.precision) && self.model.precision == ''Int8'') || (has(self.cpu) && !has(self.cpu.template) && !has(self.gpu))'
+            - fieldPath: .model.precision
+              message: cannot change, since a rollout would mix two precisions; create a new service
+              rule: (has(self.model) && has(self.model.precision) && self.model.precision == 'Int8') == (has(oldSelf.model) && has(oldSelf.model.precision) && oldSelf.model.precision == 'Int8')
             - fieldPath: .model
               message: cannot be given to the pods that gpu.selector adopts; remove it
               optionalOldSelf: true

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod election;
+mod gpu_power;
 mod loops;
 mod metrics;
 mod offline;
@@ -11,6 +12,7 @@ mod plans;
 mod polls;
 mod power;
 mod rejected;
+mod scheduled;
 mod tasks;
 mod training;
 mod undecodable;

@@ -2,7 +2,13 @@
 
 pub mod cache;
 pub mod children;
+mod claims;
+mod dra;
 pub mod draining;
+#[cfg(test)]
+pub mod gpu_tests;
+pub mod gpus;
+mod held_back;
 pub mod nodes;
 mod ownership;
 mod pod_index;
@@ -17,7 +23,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use gleaner_crds::{GleanerConfig, ModelProfile, NodePlan, OfflineInference, OnlineInference, TrainingJob, names};
+use gleaner_crds::{
+    GleanerConfig, ModelProfile, NodePlan, OfflineInference, OnlineInference, ScheduledInference, TrainingJob, names,
+};
 use k8s_openapi::{
     api::{
         autoscaling::v2::HorizontalPodAutoscaler,
@@ -38,6 +46,7 @@ use tokio::sync::watch;
 use self::{
     cache::{Cache, Positions, Signals},
     children::Children,
+    dra::{DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice},
     pod_index::LatestIndex,
 };
 pub use self::{
@@ -69,6 +78,7 @@ pub struct Cluster {
     training_jobs: Store<TrainingJob>,
     services: Store<OnlineInference>,
     batches: Store<OfflineInference>,
+    schedules: Store<ScheduledInference>,
     profiles: Store<ModelProfile>,
     plans: Store<NodePlan>,
     nodes: Store<Node>,
@@ -78,6 +88,10 @@ pub struct Cluster {
     quotas: Store<ResourceQuota>,
     limit_ranges: Store<LimitRange>,
     autoscalers: Store<HorizontalPodAutoscaler>,
+    device_classes: Store<DeviceClass>,
+    slices: Store<ResourceSlice>,
+    claims: Store<ResourceClaim>,
+    claim_templates: Store<ResourceClaimTemplate>,
 }
 
 impl Cluster {
@@ -96,6 +110,7 @@ impl Cluster {
             training_jobs: watches.all(),
             services: watches.all(),
             batches: watches.all(),
+            schedules: watches.all(),
             profiles: watches.all(),
             // The operator writes a plan's spec itself, so only the agents' answer in the status triggers a pass.
             plans: watches.sifting(|_| (), |before: &NodePlan, after| before.status != after.status),
@@ -109,9 +124,17 @@ impl Cluster {
                 |it: &mut HorizontalPodAutoscaler| it.status = None,
                 |before, after| before.spec != after.spec,
             ),
+            device_classes: watches.all(),
+            slices: watches.start(only_nvidias_gpus(), |_| (), |_, _| true),
+            claims: watches.all(),
+            claim_templates: watches.all(),
         };
         _ = signals.seen.subscribe().wait_for(|seen| seen.len() == watches.kinds + cluster.children.kinds()).await;
         cluster
+    }
+
+    pub fn has_power_budget(&self) -> bool {
+        self.configs.objects().values().flatten().any(|config| config.spec.power_budget.is_some())
     }
 
     pub fn changes(&self) -> watch::Receiver<()> {
@@ -135,6 +158,7 @@ impl Cluster {
             training_jobs: read(&self.training_jobs, &mut undecodable),
             services: read(&self.services, &mut undecodable),
             batches: read(&self.batches, &mut undecodable),
+            schedules: read(&self.schedules, &mut undecodable),
             profiles: read(&self.profiles, &mut undecodable),
             plans: read(&self.plans, &mut undecodable),
             nodes: read(&self.nodes, &mut undecodable),
@@ -144,6 +168,10 @@ impl Cluster {
             quotas: read(&self.quotas, &mut undecodable),
             limit_ranges: read(&self.limit_ranges, &mut undecodable),
             autoscalers: read(&self.autoscalers, &mut undecodable),
+            device_classes: read(&self.device_classes, &mut undecodable),
+            slices: read(&self.slices, &mut undecodable),
+            claims: read(&self.claims, &mut undecodable),
+            claim_templates: read(&self.claim_templates, &mut undecodable),
             undecodable,
         };
         let pod_index = self.pod_index.borrow_mut().of(&objects.pods);
@@ -211,6 +239,10 @@ impl Watches<'_> {
 
 fn only_ours() -> watcher::Config {
     watcher::Config::default().labels(&format!("{}={}", names::MANAGED_BY.0, names::MANAGED_BY.1))
+}
+
+fn only_nvidias_gpus() -> watcher::Config {
+    watcher::Config::default().fields(&format!("spec.driver={}", names::NVIDIA_DRA_DRIVER))
 }
 
 /// Returns the UID of the object's controller.

@@ -36,10 +36,18 @@ pub(super) fn actions<'a>(
     failures: &mut Vec<Failure>,
 ) -> Actions<'a> {
     let (allowed, refusal) = allowance(context, on_cpus);
+    let refusal = refusal.or_else(|| {
+        let held = context.snapshot.held_back(context.service).filter(|it| it.pods > 0)?;
+        Some(("PowerLimit", held.to_string()))
+    });
+    let powered = placer.cpu_allowance(context);
+    let on_cpus = powered.as_ref().map_or(on_cpus, |it| it.replicas.min(on_cpus));
+    let has_power = |node: &str| powered.as_ref().is_none_or(|it| it.nodes.contains(node));
 
     let mut pools = Pools { context, placer, failures, actions: Actions { shortfall: refusal, ..Actions::default() } };
     pools.fill_gpus(assignment);
-    let is_stuck = pools.fill(Group { allowed, ..pools.group(Role::Surplus, on_cpus.min(allowed)) });
+    let is_stuck =
+        pools.fill(Group { allowed, is_open: Some(&has_power), ..pools.group(Role::Surplus, on_cpus.min(allowed)) });
     let falls_back = context.service.spec.cpu.as_ref().is_some_and(|cpu| cpu.fallback == Fallback::Reserved);
     // A reserved replica of the new revision lets the last old one make way.
     let reserved = if falls_back { pools.fallbacks_needed(on_cpus).max(is_stuck.into()) } else { 0 };
@@ -111,9 +119,9 @@ impl<'a> Pools<'a, '_> {
         let snapshot = self.context.snapshot;
         let mut rest = self.group(Role::Gpu, 0).members;
         let neighbours = |pod: &Pod| {
-            snapshot.node_of(pod).map(|node| {
-                snapshot.pods_for(node).map(|pod| pods::requested(pod, names::NVIDIA_GPU) as u32).sum::<u32>()
-            })
+            snapshot
+                .node_of(pod)
+                .map(|node| snapshot.pods_for(node).map(|pod| snapshot.gpus_held(pod, names::NVIDIA_GPU)).sum::<u32>())
         };
         rest.sort_by_cached_key(|pod| std::cmp::Reverse(neighbours(pod)));
         for (nodes, count) in assignment.iter().flat_map(|it| &it.gpus) {
