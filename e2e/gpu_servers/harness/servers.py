@@ -53,26 +53,29 @@ class Triton(Program):
         return self.replica
 
 
-class Vllm(Program):
-    """`vllm serve`, in which only the executor is not vLLM's own."""
+def vllm(folder: Path, host: str, port: int) -> tuple[list[object], dict[str, str]]:
+    """Returns the command and the variables of `vllm serve`, in which only the executor is not vLLM's own."""
+    command: list[object] = [CACHE / "vllm/bin/vllm", "serve", CHAT_MODEL, "--served-model-name=chat"]
+    command += [f"--host={host}", f"--port={port}", "--block-size=32", "--enforce-eager", "--no-async-scheduling"]
+    command += ["--distributed-executor-backend=harness.vllm_executor.SimulatedGpuExecutor"]
+    return command, {
+        "HOME": str(folder),
+        "OMP_NUM_THREADS": "1",
+        "VLLM_TARGET_DEVICE": "cpu",
+        # These keep vLLM from calling out.
+        "DO_NOT_TRACK": "1",
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+    }
 
+
+class Vllm(Program):
     def __init__(self, node: Node, index: int) -> None:
         port = free_port()
         self.replica = Replica("vllm", index, port, port)
         folder = node.new_folder("vllm")
-        command = [CACHE / "vllm/bin/vllm", "serve", CHAT_MODEL, "--served-model-name=chat"]
-        command += ["--host=127.0.0.1", f"--port={port}", "--block-size=32", "--enforce-eager", "--no-async-scheduling"]
-        command += ["--distributed-executor-backend=harness.vllm_executor.SimulatedGpuExecutor"]
-        variables = {
-            "HOME": str(folder),
-            "OMP_NUM_THREADS": "1",
-            "VLLM_TARGET_DEVICE": "cpu",
-            # These keep vLLM from calling out.
-            "DO_NOT_TRACK": "1",
-            "HF_HUB_OFFLINE": "1",
-            "VLLM_HOST_IP": "127.0.0.1",
-            "VLLM_NO_USAGE_STATS": "1",
-        }
+        command, variables = vllm(folder, "127.0.0.1", port)
         super().__init__(folder / "vllm.log", command, variables | node.gpu_variables(index))
 
     def ready(self) -> Replica:
