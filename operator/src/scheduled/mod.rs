@@ -8,8 +8,8 @@ mod timetable;
 use std::cmp::Reverse;
 
 use gleaner_crds::{
-    ConditionUpdate, OfflineInference, ScheduledInference, ScheduledInferenceStatus, conditions,
-    RUN_ANNOTATION, SCHEDULED_INFERENCE_LABEL, SCHEDULED_TIME_ANNOTATION,
+    ConditionUpdate, OfflineInference, RUN_ANNOTATION, SCHEDULED_INFERENCE_LABEL, SCHEDULED_TIME_ANNOTATION,
+    ScheduledInference, ScheduledInferenceStatus, conditions,
 };
 use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time},
@@ -53,7 +53,7 @@ async fn reconcile_one(writer: &Writer, snapshot: &Snapshot, schedule: &Schedule
     let Decision { mut status, mut ready, last_job, new_job, beyond_history } = decide(snapshot, schedule);
     let mut outcome = Ok(());
     if let Some(job) = &new_job {
-        outcome = writer.create_with_backoff(job).await;
+        outcome = writer.create(job).await;
         match &outcome {
             Ok(()) => record(&mut status, job),
             Err(error) => ready = ConditionUpdate::new("Ready", false, "CannotCreate", error),
