@@ -25,8 +25,15 @@ spec:
     - jsonPath: .status.readyReplicas
       name: Replicas
       type: integer
+    - jsonPath: .status.updatedReplicas
+      name: Updated
+      type: integer
     - jsonPath: .status.gpuProduct
       name: GPU
+      type: string
+    - jsonPath: .status.currentRevision
+      name: Revision
+      priority: 1
       type: string
     - jsonPath: .status.url
       name: URL
@@ -8246,6 +8253,23 @@ spec:
                 minLength: 1
                 nullable: true
                 type: string
+              progressDeadline:
+                description: How long a rollout may make no progress before it has failed. By default 10m, or 1h with gpu.template.
+                maxLength: 32
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: must be a duration with no spaces, such as 200ms, 1.5s or 1h30m
+                  rule: self.matches('^([0-9]{1,7}([.][0-9]{1,6})?(us|ms|s|m)|[0-9]{1,4}([.][0-9]{1,6})?h){1,3}$')
+                - message: must be above zero
+                  rule: self.matches('[1-9]')
+              replicas:
+                description: 'A fixed number of replicas, which kubectl scale sets: GPU replicas if there is gpu.template, or else CPU replicas. 0 stops both. Without it, replicas follow the load.'
+                format: int32
+                maximum: 1000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
               scaling:
                 default:
                   downAfter: 5m
@@ -8313,6 +8337,10 @@ spec:
                 maxItems: 8
                 minItems: 1
                 type: array
+                x-kubernetes-validations:
+                - message: percentile is a percentage, and must be above 1; write 99 for 0.99
+                  optionalOldSelf: true
+                  rule: self.all(it, it.percentile > 1.0) || (oldSelf.hasValue() && oldSelf.value() == self)
             required:
             - slo
             type: object
@@ -8331,6 +8359,13 @@ spec:
             - fieldPath: .model.precision
               message: cannot change, since a rollout would mix two precisions; create a new service
               rule: (has(self.model) && has(self.model.precision) && self.model.precision == 'Int8') == (has(oldSelf.model) && has(oldSelf.model.precision) && oldSelf.model.precision == 'Int8')
+            - fieldPath: .replicas
+              message: cannot be set for the pods that gpu.selector adopts; scale the workload that runs them
+              rule: '!(has(self.replicas) && has(self.gpu) && has(self.gpu.selector))'
+            - fieldPath: .slo
+              message: needs a target whose metric is Latency, since CPU replicas of gleaner-server generate no tokens
+              optionalOldSelf: true
+              rule: (!has(self.cpu) || has(self.cpu.template) || self.slo.exists(it, it.metric == 'Latency')) || (oldSelf.hasValue() && !(!has(oldSelf.value().cpu) || has(oldSelf.value().cpu.template) || oldSelf.value().slo.exists(it, it.metric == 'Latency')))
             - fieldPath: .model
               message: cannot be given to the pods that gpu.selector adopts; remove it
               optionalOldSelf: true
@@ -8352,6 +8387,8 @@ spec:
               optionalOldSelf: true
               rule: '!(has(self.model) && has(self.gpu) && (!has(self.cpu) || has(self.cpu.template))) || !(self.gpu.server in [''SGLang'', ''TextEmbeddingsInference'']) || self.model.uri.matches(''^(hf://[^/]+/[^/@]+(@.+)?$|(pvc|file)://)'') || (oldSelf.hasValue() && has(oldSelf.value().model) && has(oldSelf.value().gpu) && (!has(oldSelf.value().cpu) || has(oldSelf.value().cpu.template)) && oldSelf.value().model == self.model && oldSelf.value().gpu.server == self.gpu.server && has(oldSelf.value().gpu.selector) == has(self.gpu.selector))'
           status:
+            default:
+              observedGeneration: -1
             description: What the operator last saw.
             nullable: true
             properties:
@@ -8362,7 +8399,7 @@ spec:
                 type: integer
               conditions:
                 default: []
-                description: Ready; with gpu, ClocksGoverned; with gpu.template, Planned; and AutoscalerConflict, Held, Late and Unpinned while they apply.
+                description: Ready and Available; Reconciling or Stalled during a rollout; with gpu, ClocksGoverned; with gpu.template, Planned; and AutoscalerConflict, Held, Late and Unpinned while they apply.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -8394,6 +8431,25 @@ spec:
                   - type
                   type: object
                 type: array
+              currentRevision:
+                description: The last revision that rolled out.
+                nullable: true
+                type: string
+              goodRevisions:
+                description: The last two revisions that rolled out, the later first.
+                items:
+                  properties:
+                    revision:
+                      description: The revision's name.
+                      type: string
+                    spec:
+                      description: Its spec, as JSON.
+                      type: string
+                  required:
+                  - revision
+                  - spec
+                  type: object
+                type: array
               gpuProduct:
                 description: The GPU types that the replicas are on.
                 nullable: true
@@ -8415,12 +8471,69 @@ spec:
                 type: array
               observedGeneration:
                 default: 0
-                description: The generation that this status describes.
+                description: The generation that this status describes, or -1 until the operator has seen the service.
                 format: int64
                 type: integer
               readyReplicas:
                 default: 0
                 description: Replicas that can take requests.
+                format: int32
+                type: integer
+              replicas:
+                default: 0
+                description: Replicas of any revision, other than those that are stopping.
+                format: int32
+                type: integer
+              rollout:
+                description: The rollout of updateRevision. Absent once it has finished.
+                nullable: true
+                properties:
+                  failedAttempts:
+                    default: 0
+                    description: The attempts whose replicas ran and failed. Each doubles the pause before the next.
+                    format: int32
+                    type: integer
+                  failure:
+                    description: Why the last attempt failed.
+                    nullable: true
+                    properties:
+                      message:
+                        description: What went wrong.
+                        type: string
+                      reason:
+                        description: ReplicaFailed, ProgressDeadlineExceeded or NoRoom.
+                        type: string
+                    required:
+                    - message
+                    - reason
+                    type: object
+                  progress:
+                    default: 0
+                    description: 'The most that this attempt has reached: one for each new replica on a node, and one more for each that is ready.'
+                    format: int32
+                    type: integer
+                  progressTime:
+                    description: The time from which progressDeadline counts. Absent while the rollout has to wait, as for old replicas to drain.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  retryTime:
+                    description: Until this time, the last good revision runs in place of the spec.
+                    format: date-time
+                    nullable: true
+                    type: string
+                type: object
+              selector:
+                description: The label selector of the replicas.
+                nullable: true
+                type: string
+              updateRevision:
+                description: The revision that the spec asks for. It changes with each edit that replaces replicas.
+                nullable: true
+                type: string
+              updatedReplicas:
+                default: 0
+                description: Replicas of updateRevision.
                 format: int32
                 type: integer
               url:
@@ -8448,4 +8561,8 @@ spec:
     served: true
     storage: true
     subresources:
+      scale:
+        labelSelectorPath: .status.selector
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
       status: {}

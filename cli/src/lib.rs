@@ -11,6 +11,7 @@ mod output;
 mod page;
 mod profile;
 mod report;
+mod rollout;
 pub mod simulate;
 mod subject;
 mod top;
@@ -43,6 +44,9 @@ enum Command {
     Logs(logs::Options),
     /// Copy a batch job's results from its claim or bucket into a folder
     Fetch(fetch::Options),
+    /// Wait for, repeat or undo a service's rollout
+    #[command(subcommand)]
+    Rollout(rollout::Command),
     /// Sum up cores lent, slowdown and energy over a period, and what they were worth
     Report(report::Options),
     /// Measure a GPU service's speed and power at each clock, and leave a ModelProfile
@@ -72,6 +76,7 @@ async fn dispatch(Options { command, connection }: &Options) -> Result<()> {
         Command::Explain(options) => explain::run(options, connection).await,
         Command::Logs(options) => logs::run(options, connection).await,
         Command::Fetch(options) => fetch::run(options, connection).await,
+        Command::Rollout(command) => rollout::run(command, connection).await,
         Command::Report(options) => report::run(options, connection).await,
         Command::Profile(options) => profile::run(options, connection).await,
         Command::Simulate(options) => simulate::run(options),

@@ -6,7 +6,7 @@ use kube::{CustomResource, KubeSchema, core::Rule};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{GpuServing, Mode, Model, PodOptions, Span};
+use crate::{GoodRevision, GpuServing, Mode, Model, PodOptions, Rollout, Span};
 
 /// A service with a latency target, on lent cores, on GPUs, or on both.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -19,10 +19,17 @@ use crate::{GpuServing, Mode, Model, PodOptions, Span};
     shortname = "gon",
     category = "gleaner",
     doc = "A service with a latency target, on lent cores, on GPUs, or on both.",
+    scale(
+        spec_replicas_path = ".spec.replicas",
+        status_replicas_path = ".status.replicas",
+        label_selector_path = ".status.selector"
+    ),
     printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
     printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
     printcolumn(name = "Replicas", type_ = "integer", json_path = ".status.readyReplicas"),
+    printcolumn(name = "Updated", type_ = "integer", json_path = ".status.updatedReplicas"),
     printcolumn(name = "GPU", type_ = "string", json_path = ".status.gpuProduct"),
+    printcolumn(name = "Revision", type_ = "string", json_path = ".status.currentRevision", priority = 1),
     printcolumn(name = "URL", type_ = "string", json_path = ".status.url", priority = 1),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
     validation = Rule::new("self.metadata.name.matches('^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$')")
@@ -40,6 +47,11 @@ use crate::{GpuServing, Mode, Model, PodOptions, Span};
     validation = Rule::new(format!("{} == {}", is_int8("self"), is_int8("oldSelf")))
         .message("cannot change, since a rollout would mix two precisions; create a new service")
         .field_path(".model.precision"),
+    validation = Rule::new("!(has(self.replicas) && has(self.gpu) && has(self.gpu.selector))")
+        .message("cannot be set for the pods that gpu.selector adopts; scale the workload that runs them").field_path(".replicas"),
+    validation = Rule::new(format!("{} || (oldSelf.hasValue() && !{})", has_target_for_cpus("self"), has_target_for_cpus("oldSelf.value()")))
+        .optional_old_self(true)
+        .message("needs a target whose metric is Latency, since CPU replicas of gleaner-server generate no tokens").field_path(".slo"),
     validation = model_rule("!has(self.gpu.selector)", "cannot be given to the pods that gpu.selector adopts; remove it"),
     validation = model_rule(
         "!(has(self.model.file) || has(self.model.pooling) || has(self.model.promptName) || has(self.model.prompts) || has(self.model.matryoshka))",
@@ -61,6 +73,9 @@ pub struct OnlineInferenceSpec {
     pub model: Option<Model>,
     /// The targets to meet, all at once.
     #[schemars(length(min = 1, max = 8))]
+    #[x_kube(validation = Rule::new("self.all(it, it.percentile > 1.0) || (oldSelf.hasValue() && oldSelf.value() == self)")
+        .optional_old_self(true)
+        .message("percentile is a percentage, and must be above 1; write 99 for 0.99"))]
     pub slo: Vec<Objective>,
     /// Replicas on cores lent by training.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -72,6 +87,14 @@ pub struct OnlineInferenceSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 253))]
     pub profile: Option<String>,
+    /// A fixed number of replicas, which kubectl scale sets: GPU replicas if there is gpu.template, or else CPU replicas. 0 stops both. Without it, replicas follow the load.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = 1000))]
+    pub replicas: Option<i32>,
+    /// How long a rollout may make no progress before it has failed. By default 10m, or 1h with gpu.template.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = Rule::new("self.matches('[1-9]')").message("must be above zero"))]
+    pub progress_deadline: Option<Span>,
     /// How replicas follow the load, and how they leave.
     #[serde(default)]
     pub scaling: Scaling,
@@ -88,6 +111,10 @@ pub struct OnlineInferenceSpec {
 
 fn is_int8(spec: &str) -> String {
     format!("(has({spec}.model) && has({spec}.model.precision) && {spec}.model.precision == 'Int8')")
+}
+
+fn has_target_for_cpus(spec: &str) -> String {
+    format!("(!has({spec}.cpu) || has({spec}.cpu.template) || {spec}.slo.exists(it, it.metric == 'Latency'))")
 }
 
 /// Returns a rule for a model that goes to a GPU server. An object that was stored before the rule existed can still be
@@ -231,14 +258,35 @@ pub enum Fallback {
 /// What the operator last saw.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
+// With no status at all, kstatus would take a new service for one that has rolled out.
+#[schemars(extend("default" = {"observedGeneration": -1}))]
 pub struct OnlineInferenceStatus {
-    /// The generation that this status describes.
+    /// The generation that this status describes, or -1 until the operator has seen the service.
     pub observed_generation: i64,
     /// Where to send requests.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
+    /// Replicas of any revision, other than those that are stopping.
+    pub replicas: i32,
     /// Replicas that can take requests.
     pub ready_replicas: i32,
+    /// Replicas of updateRevision.
+    pub updated_replicas: i32,
+    /// The label selector of the replicas.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub selector: Option<String>,
+    /// The last revision that rolled out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub current_revision: Option<String>,
+    /// The revision that the spec asks for. It changes with each edit that replaces replicas.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub update_revision: Option<String>,
+    /// The rollout of updateRevision. Absent once it has finished.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rollout: Option<Rollout>,
+    /// The last two revisions that rolled out, the later first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub good_revisions: Vec<GoodRevision>,
     /// The CPU replicas that the load calls for.
     pub wanted_replicas: i32,
     /// The cores that it calls for, over all of them.
@@ -252,7 +300,7 @@ pub struct OnlineInferenceStatus {
     /// The commits that model.uri and the last few before it were resolved to, if they name a branch or tag of the hub.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub models: Vec<PinnedModel>,
-    /// Ready; with gpu, ClocksGoverned; with gpu.template, Planned; and AutoscalerConflict, Held, Late and Unpinned while they apply.
+    /// Ready and Available; Reconciling or Stalled during a rollout; with gpu, ClocksGoverned; with gpu.template, Planned; and AutoscalerConflict, Held, Late and Unpinned while they apply.
     pub conditions: Vec<Condition>,
 }
 
@@ -263,4 +311,11 @@ pub struct PinnedModel {
     /// The commit that every replica is given for it. It is absent while the hub cannot be asked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub commit: Option<String>,
+}
+
+impl OnlineInferenceStatus {
+    /// Returns false for the API server's default, which the operator has yet to replace.
+    pub fn is_observed(&self) -> bool {
+        self.observed_generation >= 0
+    }
 }

@@ -22,4 +22,8 @@ rules:
   - apiGroups: [gleaner.dev]
     resources: [trainingjobs, onlineinferences, offlineinferences, scheduledinferences, modelprofiles]
     verbs: [create, update, patch, delete, deletecollection]
+  # kubectl scale.
+  - apiGroups: [gleaner.dev]
+    resources: [onlineinferences/scale]
+    verbs: [get, update, patch]
 {{- end }}

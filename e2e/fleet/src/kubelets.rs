@@ -1,5 +1,5 @@
 //! Every pod that is bound runs at once, and stops at once when it is deleted. Every node stays ready. A resolver
-//! answers at once.
+//! answers at once, and a pod that names `no-such-model` crash-loops.
 
 use std::{
     collections::HashMap,
@@ -76,6 +76,7 @@ pub async fn run(shared: Arc<Shared>) {
                 Stage::Running if text(&pod.data, "/spec/containers/0/args/0") == "resolve" => {
                     resolve(&shared, &pod).await
                 }
+                Stage::Running if pod.data["spec"].to_string().contains("no-such-model") => crash(&shared, &pod).await,
                 Stage::Running => start(&shared, &pod).await,
                 Stage::Stopped => stop(&shared, &pod).await,
             }
@@ -115,6 +116,16 @@ async fn resolve(shared: &Shared, pod: &DynamicObject) {
     let state = json!({"terminated": {"exitCode": 0, "message": format!("{:040x}", hasher.finish())}});
     let status = json!({"name": container["name"], "image": "", "imageID": "", "ready": false, "restartCount": 0, "state": state});
     set_status(shared, pod, json!({"phase": "Succeeded", "containerStatuses": [status]})).await;
+}
+
+async fn crash(shared: &Shared, pod: &DynamicObject) {
+    let ready = json!({"type": "Ready", "status": "False", "lastTransitionTime": Timestamp::now().to_string()});
+    let container = json!({
+        "name": pod.data["spec"]["containers"][0]["name"], "image": "", "imageID": "", "ready": false, "restartCount": 3,
+        "state": {"waiting": {"reason": "CrashLoopBackOff"}},
+        "lastState": {"terminated": {"exitCode": 1, "message": "there is no such model; check --model"}},
+    });
+    set_status(shared, pod, json!({"phase": "Running", "conditions": [ready], "containerStatuses": [container]})).await;
 }
 
 async fn start(shared: &Shared, pod: &DynamicObject) {

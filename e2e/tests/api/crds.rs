@@ -22,6 +22,10 @@ fn on_gpus(server: &str, model: &str) -> String {
     format!("model: {{{model}}}, slo: [{{target: 1s}}], gpu: {{server: {server}, template: {{}}}}")
 }
 
+fn on_cpus(objective: &str) -> String {
+    format!("model: {{uri: 'hf://a/b'}}, slo: [{{target: 1s, {objective}}}], cpu: {{}}")
+}
+
 #[test]
 fn the_crds_apply_default_explain_and_refuse() -> Result<()> {
     crate::with_crds(|| {
@@ -29,7 +33,7 @@ fn the_crds_apply_default_explain_and_refuse() -> Result<()> {
         kubectl_knows_them()?;
         models_that_gpu_servers_can_load_are_accepted()?;
         bad_manifests_are_refused();
-        a_model_stored_before_its_rule_does_not_block_edits()
+        what_was_stored_before_its_rule_does_not_block_edits()
     })
 }
 
@@ -46,24 +50,35 @@ fn models_that_gpu_servers_can_load_are_accepted() -> Result<()> {
     specs.iter().try_for_each(|spec| apply("OnlineInference", "gpus", spec).map(drop))
 }
 
-fn a_model_stored_before_its_rule_does_not_block_edits() -> Result<()> {
-    let crd = "crd onlineinferences.gleaner.dev";
-    let path = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/x-kubernetes-validations";
-    let rules = cluster::get(crd)?.pointer(path).cloned();
-    let set_rules = |rules| {
-        let patch = json!([{"op": "add", "path": path, "value": rules}]).to_string();
+fn what_was_stored_before_its_rule_does_not_block_edits() -> Result<()> {
+    let spec = "/spec/versions/0/schema/openAPIV3Schema/properties/spec";
+    let paths = ["", "/properties/slo"].map(|field| format!("{spec}{field}/x-kubernetes-validations"));
+    let crd = cluster::get("crd onlineinferences.gleaner.dev")?;
+    let set_rules = |are_on: bool| {
+        let set = |path| json!({"op": "add", "path": path, "value": crd.pointer(path).filter(|_| are_on).unwrap_or(&json!([]))});
+        let patch = json!(paths.each_ref().map(String::as_str).map(set)).to_string();
         run("kubectl", &["patch", "crd", "onlineinferences.gleaner.dev", "--type=json", "--patch", &patch], "")
     };
-    let spec = on_gpus("Triton", "uri: 'hf://a/b'");
-    set_rules(json!([]))?;
-    eventually("the rules are gone", || apply("OnlineInference", "stored", &spec))?;
-    set_rules(json!(rules))?;
-    eventually("the rules are back", || {
-        DEFAULT.kubectl("delete gon new --ignore-not-found")?;
-        ensure!(apply("OnlineInference", "new", &spec).is_err());
-        Ok(())
+    let stored = [
+        ("model", on_gpus("Triton", "uri: 'hf://a/b'")),
+        ("percentile", on_cpus("percentile: 0.99")),
+        ("metric", on_cpus("metric: TimeToFirstToken")),
+    ];
+    set_rules(false)?;
+    eventually("the rules are gone", || {
+        stored.iter().try_for_each(|it| apply("OnlineInference", it.0, &it.1).map(drop))
     })?;
-    apply("OnlineInference", "stored", &format!("{spec}, priority: 1")).map(drop)
+    set_rules(true)?;
+    for (name, spec) in stored {
+        eventually("the rules are back", || {
+            DEFAULT.kubectl("delete gon new --ignore-not-found")?;
+            ensure!(apply("OnlineInference", "new", &spec).is_err());
+            Ok(())
+        })?;
+        apply("OnlineInference", name, &format!("{spec}, priority: 1"))?;
+        DEFAULT.kubectl(&format!("scale gon/{name} --replicas 2"))?;
+    }
+    Ok(())
 }
 
 fn defaults_are_filled_in() -> Result<()> {
@@ -104,6 +119,17 @@ fn bad_manifests_are_refused() {
         ("TrainingJob", "bad", format!("{SELECTOR}, workers: 2"), "spec.workers"),
         ("TrainingJob", "bad", format!("{SELECTOR}, mode: Off"), "spec.mode"),
         ("TrainingJob", "bad", format!("{SELECTOR}, minCores: 2"), "spec.minCores"),
+        ("OnlineInference", "bad", on_cpus("percentile: 0.99"), "write 99 for 0.99"),
+        ("OnlineInference", "x", on_cpus("percentile: 0.99"), "write 99 for 0.99"),
+        ("OnlineInference", "bad", on_cpus("metric: TimeToFirstToken"), "whose metric is Latency"),
+        ("OnlineInference", "x", on_cpus("metric: TimeToFirstToken"), "whose metric is Latency"),
+        ("OnlineInference", "bad", "slo: [{target: 200 ms}], cpu: {template: {}}".into(), "such as 200ms"),
+        (
+            "OnlineInference",
+            "bad",
+            format!("slo: [{{target: 1s}}], replicas: 2, gpu: {{server: VLLM, {SELECTOR}}}"),
+            "spec.replicas",
+        ),
         ("OnlineInference", "bad", SERVES.into(), "set cpu, gpu or both"),
         ("OnlineInference", "a.b", format!("{SERVES}, cpu: {{}}"), "metadata.name"),
         ("OnlineInference", "bad", "slo: [{target: 1s}], cpu: {}".into(), "spec.model"),

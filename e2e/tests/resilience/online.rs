@@ -85,8 +85,9 @@ fn no_request_fails_while_a_replica_is_killed_reclaimed_and_rolled() -> Result<(
             replicas_are(namespace, &["surplus"])?;
 
             namespace.apply(&own_server("broken", 1, 1))?;
-            let service = namespace.wait_for("onlineinference own", "Ready=True/ReplicaFailed")?;
+            let service = namespace.wait_for("onlineinference own", "Ready=False/RolloutFailed")?;
             assert!(text(&service, "/status/conditions/0/message").contains("this version is broken"), "{service}");
+            replicas_are(namespace, &["surplus"])?;
             assert_eq!(client::get(&url)?, "one");
             namespace.apply(&own_server("two", 1, 1))?;
             eventually("the new version answers", || {
@@ -130,7 +131,7 @@ fn a_real_model_rolls_and_a_missing_one_leaves_it_serving() -> Result<()> {
             || client::embed(&url, "Still here.").map(drop),
             || {
                 namespace.patch("onlineinference minilm", "{model: {uri: 'hf://Xenova/no-such-model'}}")?;
-                let service = namespace.wait_for("onlineinference minilm", "Ready=True/ReplicaFailed")?;
+                let service = namespace.wait_for("onlineinference minilm", "Ready=False/RolloutFailed")?;
                 assert!(text(&service, "/status/conditions/0/message").contains("no-such-model"), "{service}");
                 let next = format!("hf://Xenova/all-MiniLM-L6-v2@{}", "f".repeat(40));
                 namespace.patch("onlineinference minilm", &format!("{{model: {{uri: '{next}'}}}}"))?;

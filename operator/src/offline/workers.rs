@@ -18,7 +18,10 @@ use serde::de::DeserializeOwned;
 use super::{Context, job::Stage};
 use crate::{
     cluster::pods,
-    workload::jobs::{INDEX_ANNOTATION, JobState},
+    workload::{
+        fields,
+        jobs::{INDEX_ANNOTATION, JobState},
+    },
 };
 
 pub(super) struct Workers<'a> {
@@ -26,6 +29,7 @@ pub(super) struct Workers<'a> {
     pub regular: Vec<&'a Pod>,
     pub backups: Vec<&'a Pod>,
     pub finished: BTreeSet<i32>,
+    run_our_server: bool,
 }
 
 impl<'a> Workers<'a> {
@@ -39,7 +43,13 @@ impl<'a> Workers<'a> {
             Some(first.parse().ok()?..=last.parse().ok()?)
         });
         let succeeded = regular.iter().chain(&backups).filter(|pod| pods::has_succeeded(pod)).map(|pod| shard(pod));
-        Self { finished: ranges.flatten().chain(succeeded).collect(), regular, backups }
+        let run_our_server = context.batch.spec.model.is_some();
+        Self { finished: ranges.flatten().chain(succeeded).collect(), regular, backups, run_our_server }
+    }
+
+    /// Returns why a worker does not run, in terms of the spec.
+    fn trouble(&self, pod: &Pod) -> Option<String> {
+        pods::trouble(pod).map(|why| if self.run_our_server { fields::in_place_of_flags(&why) } else { why })
     }
 
     fn all(&self) -> impl Iterator<Item = &'a Pod> {
@@ -120,12 +130,12 @@ impl<'a> Workers<'a> {
                 || (stage == Stage::Plan && crashes.iter().any(|it| it.0 == 1))
         };
         let (_, last) = crashes.into_values().find(is_fatal)?.into_iter().max_by_key(|it| it.1.creation_timestamp())?;
-        pods::trouble(last)
+        self.trouble(last)
     }
 
     pub fn why_idle(&self) -> JobState {
         let newest = self.regular.iter().max_by_key(|pod| pod.creation_timestamp());
-        if let Some(why) = newest.and_then(|pod| pods::trouble(pod)) {
+        if let Some(why) = newest.and_then(|pod| self.trouble(pod)) {
             return JobState::Blocked("Retrying", why);
         }
         let refusal = newest.and_then(|pod| pods::unschedulable(pod)).map(|(_, why)| format!(": {why}"));

@@ -16,6 +16,8 @@ pub(super) struct Assignment {
     pub emptying: HashSet<String>,
     /// A replica could not start on these nodes, or on others of their type, so they get no new one for now.
     pub avoided: BTreeSet<String>,
+    /// A replica could not start on any type of GPU that has room for one.
+    pub has_failed_everywhere: bool,
     /// The service is short of GPUs, so one pod should stay pending for any node, which makes an autoscaler add one.
     pub needs_scale_up: bool,
     /// The number of lent cores is `None` until it is known whether they are of any use.

@@ -7,6 +7,7 @@ mod clocks;
 mod commit;
 mod drain;
 mod energy;
+mod events;
 mod gpu_template;
 mod learned;
 mod placement;
@@ -14,7 +15,9 @@ mod placement;
 mod platform_tests;
 mod pools;
 mod replica;
+mod rollout;
 mod router;
+mod shortage;
 mod sizing;
 mod standbys;
 mod status;
@@ -27,22 +30,23 @@ use gleaner_crds::{Mode, OnlineInference, names};
 use gleaner_policy::fleet::{scaling::ActiveReplicas, sizing::Sizer};
 use gleaner_telemetry::reports::RouterLoad;
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::LabelSelector};
-use kube::{Resource, ResourceExt};
+use kube::ResourceExt;
 use tokio::sync::Mutex;
 
 use self::{
-    assignment::Assignment, drain::Drains, energy::Planner, placement::Placer, pools::Actions, replica::Revisions,
+    assignment::Assignment, drain::Drains, energy::Planner, events::Events, placement::Placer, pools::Actions,
+    replica::Revisions, rollout::Course, shortage::Shortage,
 };
 pub use self::{clocks::is_late, gpu_template::metrics_port};
 use crate::{
     cluster::{ROUTER_ROLE, Role, Snapshot, live_shared, pods},
     pass::Pass,
     polls::Answers,
-    workload::Defaults,
+    workload::{Defaults, fields},
     writer::{self, Writer},
 };
 
-/// A GPU replica whose image or Secret cannot be had is given up after this long.
+/// A replica whose image or Secret cannot be had is given up after this long.
 const STUCK_FOR: Duration = Duration::from_mins(5);
 
 #[derive(Default)]
@@ -50,9 +54,40 @@ pub struct Memory {
     /// Services are keyed by UID. Losing this state in a restart only shortens a backoff, or lengthens a wait to
     /// shrink.
     services: HashMap<Option<String>, Rc<Mutex<Recent>>>,
-    /// Revisions are keyed by the service's UID, its generation and its model's commit.
-    revisions: HashMap<(Option<String>, Option<i64>, Option<String>), Rc<Revisions>>,
+    revisions: HashMap<Version, Rc<Revisions>>,
     pub planner: Planner,
+}
+
+/// A version stands for all that a service's replicas are built from.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Version {
+    uid: Option<String>,
+    generation: Option<i64>,
+    commit: Option<String>,
+    is_rolled_back: bool,
+}
+
+/// A target holds a service as it is stored, and as it is in force. They differ after a failed rollout, for one.
+struct Target {
+    stored: Versioned,
+    in_force: Versioned,
+    course: Course,
+}
+
+struct Versioned {
+    service: Arc<OnlineInference>,
+    revisions: Rc<Revisions>,
+}
+
+impl Versioned {
+    fn context<'a>(
+        &'a self,
+        snapshot: &'a Snapshot,
+        defaults: &'a Defaults,
+        loads: Option<&'a Answers<RouterLoad>>,
+    ) -> Context<'a> {
+        Context { snapshot, defaults, service: &self.service, revisions: &self.revisions, loads }
+    }
 }
 
 #[derive(Default)]
@@ -62,6 +97,9 @@ struct Recent {
     drains: Drains,
     active: ActiveReplicas,
     front_door: Option<router::FrontDoor>,
+    was_rolled_back: bool,
+    shortage: Shortage,
+    events: Events,
 }
 
 #[derive(Clone, Debug)]
@@ -93,59 +131,88 @@ pub async fn reconcile(
     memory: &mut Memory,
 ) {
     let snapshot = pass.snapshot.clone();
-    let version = |service: &OnlineInference| {
-        (service.uid(), service.metadata.generation, commit::pinned(service).map(Into::into))
-    };
-    let mut before = std::mem::take(&mut memory.revisions);
-    let versions = live_shared(&snapshot.all.services).map(|service| version(service));
-    memory.revisions.extend(versions.map(|key| before.remove_entry(&key).unwrap_or_else(|| (key, Rc::default()))));
-    let context = |service| {
-        let revisions = &memory.revisions[&version(service)];
-        Context { snapshot: &snapshot, defaults, service, revisions, loads: loads.as_deref() }
-    };
-    let mut services: Vec<_> = live_shared(&snapshot.all.services).map(|it| (it, context(it.as_ref()))).collect();
-    services.sort_by_cached_key(|(_, context)| Reverse(context.priority()));
-    let contexts: Vec<_> = services.iter().map(|(_, context)| *context).collect();
+    let mut targets = memory.targets(&snapshot, defaults);
+    let mut contexts: Vec<_> =
+        targets.iter().map(|it| it.in_force.context(&snapshot, defaults, loads.as_deref())).collect();
+    contexts.sort_by_cached_key(|context| Reverse(context.priority()));
     let mut assignments = memory.planner.assign(&snapshot, &contexts).await;
     // A pass over a large cluster takes a while, and a service that has lost its cores cannot wait.
-    services.sort_by_cached_key(|(_, it)| Reverse((it.priority(), it.replicas().any(|pod| it.is_displaced(pod)))));
+    targets.sort_by_cached_key(|target| {
+        let it = target.in_force.context(&snapshot, defaults, None);
+        Reverse((it.priority(), it.replicas().any(|pod| it.is_displaced(pod))))
+    });
 
     let mut remembered = std::mem::take(&mut memory.services);
     let placer = Rc::<RefCell<Placer>>::default();
-    for (service, _) in services {
-        let recent = remembered.remove(&service.uid()).unwrap_or_default();
-        memory.services.insert(service.uid(), recent.clone());
-        let assignment = assignments.remove(&service.uid());
+    for Target { stored, in_force, course } in targets {
+        let uid = stored.service.uid();
+        let recent = remembered.remove(&uid).unwrap_or_default();
+        let assignment = assignments.remove(&uid);
+        memory.services.insert(uid, recent.clone());
         let placer = placer.clone();
-        let revisions = memory.revisions[&version(service)].clone();
         let loads = loads.clone();
-        pass.start("reconcile", service.clone(), async move |writer, snapshot, service| {
-            let context = Context { snapshot, defaults, service, revisions: &revisions, loads: loads.as_deref() };
-            reconcile_one(writer, &context, assignment.as_ref(), &placer, &mut *recent.lock().await).await
+        pass.start("reconcile", stored.service.clone(), async move |writer, snapshot, _| {
+            let own = stored.context(snapshot, defaults, None);
+            let context = in_force.context(snapshot, defaults, loads.as_deref());
+            reconcile_one(writer, &context, &own, course, assignment, &placer, &mut *recent.lock().await).await
         })
         .await;
     }
 }
 
+impl Memory {
+    /// Returns a target for each service. Revisions are kept from the last pass, while their version is the same.
+    fn targets(&mut self, snapshot: &Snapshot, defaults: &Defaults) -> Vec<Target> {
+        let before = std::mem::take(&mut self.revisions);
+        let mut versioned = |service: Arc<OnlineInference>, is_rolled_back| {
+            let commit = commit::pinned(&service).map(Into::into);
+            let version =
+                Version { uid: service.uid(), generation: service.metadata.generation, commit, is_rolled_back };
+            let kept =
+                self.revisions.entry(version).or_insert_with_key(|it| before.get(it).cloned().unwrap_or_default());
+            Versioned { service, revisions: kept.clone() }
+        };
+        let target = |service: &Arc<OnlineInference>| {
+            let stored = versioned(service.clone(), false);
+            let course = Course::of(&stored.context(snapshot, defaults, None));
+            Target { in_force: versioned(course.in_force(service), course.is_rolled_back()), stored, course }
+        };
+        live_shared(&snapshot.all.services).map(target).collect()
+    }
+}
+
+/// `context` has the service as it is in force, and `own` has it as it is stored.
 async fn reconcile_one(
     writer: &Writer,
     context: &Context<'_>,
-    assignment: Option<&Assignment>,
+    own: &Context<'_>,
+    mut course: Course,
+    mut assignment: Option<Assignment>,
     placer: &RefCell<Placer>,
-    Recent { failures, sizer, drains, active, front_door }: &mut Recent,
+    Recent { failures, sizer, drains, active, front_door, was_rolled_back, shortage, events }: &mut Recent,
 ) -> writer::Result {
     let service = context.service;
+    if std::mem::replace(was_rolled_back, course.is_rolled_back()) != course.is_rolled_back() {
+        // These are of the other spec, although the generation is the same.
+        failures.clear();
+        *front_door = None;
+    }
     failures.retain(|it| it.generation == service.metadata.generation && context.now() - it.at < backoff::MEMORY);
+    assignment.iter_mut().for_each(|it| shortage.prolong(context.now(), service.metadata.generation, it));
+    let assignment = assignment.as_ref();
     let size = sizing::size(sizer, context, assignment);
     let mut resolution = commit::resolve(context);
     resolution.apply(writer, service).await?;
-    let Actions { create, delete, mut shortfall } = if commit::is_awaited(service) {
+    let actions = if commit::is_awaited(service) {
         Actions { shortfall: Some(("Resolving", "asking the hub for the model's commit".into())), ..Actions::default() }
     } else {
         pools::actions(context, size.replicas as usize, assignment, &mut placer.borrow_mut(), failures)
     };
+    course.advance(own, &actions, assignment);
+    let Actions { create, delete, mut shortfall } = actions;
     let standbys = standbys::choose(context, &delete, assignment.map_or(0, |it| it.fewest_active), active);
-    let status = |shortfall| status::status(context, size, &standbys, assignment, &resolution, shortfall);
+    let status =
+        |shortfall| course.report(own, status::status(context, size, &standbys, assignment, &resolution, shortfall));
     // The size is written first, since the next leader starts from it and would remove any replica beyond it.
     let resized = (sizing::stored(service) != Some(size)).then(|| status(shortfall.clone()));
     if let Some(resized) = &resized {
@@ -169,29 +236,13 @@ async fn reconcile_one(
         let gpu = service.spec.gpu.as_ref().filter(|_| Role::of(pod) == Some(Role::Gpu));
         writer.delete_within(pod, gpu.map(gpu_template::grace_once_drained)).await?;
     }
-    writer.write_status(service, resized.as_ref().or(service.status.as_ref()), &status(shortfall)).await?;
-    if let Some(assignment) = assignment {
-        announce_if_new(writer, service, assignment).await;
-    }
+    let status = status(shortfall);
+    writer.write_status(service, resized.as_ref().or(service.status.as_ref()), &status).await?;
+    events.announce(writer, context, &status, assignment).await;
     if let Some(profile) = learned::update(context) {
         writer.apply(&profile).await?;
     }
     routed
-}
-
-async fn announce_if_new(writer: &Writer, service: &OnlineInference, Assignment { condition, rate, .. }: &Assignment) {
-    let mut stored = service.status.iter().flat_map(|status| &status.conditions);
-    if stored.all(|stored| stored.message != condition.message) {
-        let load = rate.map(|rate| format!("For {rate:.1} requests a second: ")).unwrap_or_default();
-        writer
-            .announce(
-                &service.object_ref(&()),
-                condition.holds == Some(false),
-                &condition.reason,
-                load + &condition.message,
-            )
-            .await;
-    }
 }
 
 /// Returns the unfinished pods whose GPUs this service wants governed.
@@ -270,10 +321,21 @@ impl<'a> Context<'a> {
         pods::is_ready(pod) && self.snapshot.grant(pod).is_none_or(|grant| !grant.cpus.is_empty())
     }
 
-    /// Returns true for a GPU replica that crash-loops or is stuck. It is replaced, since another GPU may suit it.
+    /// Returns true for a replica that crash-loops or is stuck, and is to be replaced. Another GPU may suit a GPU replica,
+    /// and a revision that has never worked must not sit on its cores.
     fn cannot_start(&self, pod: &Pod) -> bool {
         let is_stuck = || pods::unable_to_run_since(pod).is_some_and(|since| self.snapshot.age(since) >= STUCK_FOR);
-        Role::of(pod) == Some(Role::Gpu) && !pods::is_terminating(pod) && (pods::is_crash_looping(pod) || is_stuck())
+        let is_rolling_out = self.service.status.as_ref().is_some_and(|status| status.rollout.is_some());
+        (Role::of(pod) == Some(Role::Gpu) || is_rolling_out)
+            && !pods::is_terminating(pod)
+            && (pods::is_crash_looping(pod) || is_stuck())
+    }
+
+    /// Returns why a replica does not run, in terms of the spec.
+    fn trouble(&self, pod: &Pod) -> Option<String> {
+        let runs_our_server = self.service.spec.cpu.as_ref().is_some_and(|cpu| cpu.template.is_none())
+            && Role::of(pod) != Some(Role::Gpu);
+        pods::trouble(pod).map(|why| if runs_our_server { fields::in_place_of_flags(&why) } else { why })
     }
 
     fn failure(&self, role: Role, pod: Option<&Pod>, message: String) -> Failure {

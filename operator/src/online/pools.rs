@@ -257,7 +257,7 @@ fn why_lost(context: &Context, pod: &Pod) -> Option<String> {
         );
     }
     if context.cannot_start(pod) {
-        let trouble = pods::trouble(pod).and_then(|it| Some(it.split_once(": ")?.1.to_owned()));
+        let trouble = context.trouble(pod).and_then(|it| Some(it.split_once(": ")?.1.to_owned()));
         return Some(trouble.unwrap_or_else(|| "it cannot start".into()));
     }
     if context.snapshot.node_down_for(pod).is_some_and(|time| time >= NODE_DOWN_FOR) {

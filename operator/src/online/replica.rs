@@ -11,7 +11,7 @@ use kube::ResourceExt;
 
 use super::{Context, commit, gpu_template};
 use crate::{
-    cluster::{PowerRecord, Role, Snapshot, gpus::GpuRequest},
+    cluster::{PowerRecord, Role, Snapshot, gpus::GpuRequest, pods},
     workload::{
         Template, kueue, port, quota,
         resources::{ResourceRequest, fit},
@@ -23,10 +23,14 @@ use crate::{
 /// This many threads are assumed where no agent has reported a node's topology.
 const THREADS_PER_CORE: u64 = 2;
 
+/// A revision has this name until its model's commit is known.
+pub(super) const UNRESOLVED: &str = "unresolved";
+
 /// A revision holds what all the replicas of one role have in common.
 pub(super) struct Revision {
     pub role: Role,
     pub template: Template,
+    name: String,
     /// A replica's name is this prefix and then its slot. The prefix changes whenever the replicas must be replaced.
     prefix: String,
 }
@@ -39,6 +43,21 @@ impl<'a> Context<'a> {
     /// Returns `None` if the service has no replicas of this role.
     pub(super) fn revision(&self, role: Role) -> Option<&'a Revision> {
         self.revisions.0[role as usize].get_or_init(|| Revision::new(self, role)).as_ref()
+    }
+
+    /// Returns the name of the service's revision, which is made of its replicas' revision labels.
+    pub(super) fn revision_name(&self) -> String {
+        if commit::is_awaited(self.service) {
+            return UNRESOLVED.into();
+        }
+        let revisions = [Role::Surplus, Role::Gpu].into_iter().filter_map(|role| self.revision(role));
+        let names: Vec<_> = revisions.map(|revision| revision.name.as_str()).collect();
+        if names.is_empty() { "adopted".into() } else { names.join("-") }
+    }
+
+    pub(super) fn is_updated(&self, pod: &Pod) -> bool {
+        let revision = Role::of(pod).and_then(|role| self.revision(role));
+        revision.is_some_and(|revision| pods::has_label(pod, (names::REVISION_LABEL, &revision.name)))
     }
 }
 
@@ -65,7 +84,8 @@ impl Revision {
         let revision = digest(&(&template, sizes, context.service.uid()));
         template.metadata.labels.get_or_insert_default().extend(context.labels(role.name()));
         template.label(names::REVISION_LABEL, &revision);
-        Some(Self { role, template, prefix: format!("{}-{}-{revision}-", context.service.name_any(), role.name()) })
+        let prefix = format!("{}-{}-{revision}-", context.service.name_any(), role.name());
+        Some(Self { role, template, name: revision, prefix })
     }
 
     /// The request is not kept with the revision, since it depends on claim templates and classes that can change.

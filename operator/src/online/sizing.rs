@@ -12,7 +12,11 @@ use super::{Context, Role, assignment::Assignment};
 use crate::cluster::{is_controlled_by, nodes, pods};
 
 pub(super) fn stored(service: &OnlineInference) -> Option<Size> {
-    service.status.as_ref().map(|it| Size { cores: it.wanted_cores as u32, replicas: it.wanted_replicas as u32 })
+    service
+        .status
+        .as_ref()
+        .filter(|status| status.is_observed())
+        .map(|it| Size { cores: it.wanted_cores as u32, replicas: it.wanted_replicas as u32 })
 }
 
 pub(super) fn size(sizer: &mut Sizer, context: &Context, assignment: Option<&Assignment>) -> Size {

@@ -24,9 +24,9 @@ pub(super) fn status(
     let ready = replicas.iter().filter(|pod| context.can_serve(pod)).count();
     let products: BTreeSet<_> = on_gpus.iter().filter_map(|pod| snapshot.gpu_product(snapshot.node_of(pod)?)).collect();
 
-    let is_asleep =
-        service.spec.cpu.is_some() && size.replicas == 0 && context.fewest_gpu_replicas() == 0 && on_gpus.is_empty();
-    let mut updates = vec![readiness(context, &replicas, ready, is_asleep, shortfall)];
+    let may_wake = service.spec.cpu.is_some() && service.spec.replicas != Some(0);
+    let is_asleep = may_wake && size.replicas == 0 && context.fewest_gpu_replicas() == 0 && on_gpus.is_empty();
+    let mut updates = vec![availability(context, &replicas, ready, is_asleep, shortfall)];
     updates.extend(service.spec.gpu.as_ref().map(|_| clocks::governed(context, &on_gpus)));
     updates.extend(assignment.map(|it| it.condition.clone()));
     updates.extend(assignment.filter(|it| it.is_late).map(|_| clocks::late()));
@@ -47,11 +47,12 @@ pub(super) fn status(
         active_gpu_replicas: service.spec.gpu.as_ref().map(|_| ready_on_gpus.saturating_sub(standbys.len()) as i32),
         models: resolution.models(service),
         conditions: conditions(updates, previous, generation, snapshot.now),
+        ..OnlineInferenceStatus::default()
     }
 }
 
-/// Returns the `Ready` condition, which is true if requests are answered. Its reason still reports any missing replica.
-fn readiness(
+/// Returns the `Available` condition, which is true if requests are answered. Its reason still reports any missing replica.
+fn availability(
     context: &Context,
     replicas: &[&Pod],
     ready: usize,
@@ -65,13 +66,14 @@ fn readiness(
         (0, _) if replicas.is_empty() && context.only_governs_clocks() => {
             ("NoPods", "gpu.selector matches no pod".into())
         }
+        (0, _) if context.service.spec.replicas == Some(0) => ("ScaledToZero", "spec.replicas is 0".into()),
         (_, true) if is_asleep => ("Asleep", "there is no load; the next request wakes a replica".into()),
         (_, false) if let Some(why) = context.routers().find_map(kueue::held_pod) => ("Queued", why),
         (0, _) => ("Starting", "no replica is ready yet".into()),
         (_, false) => ("NoRouter", "no router is ready yet".into()),
         _ => ("Serving", "requests are being answered".into()),
     });
-    ConditionUpdate::new("Ready", (ready > 0 || is_asleep) && has_router, reason, message)
+    ConditionUpdate::new("Available", (ready > 0 || is_asleep) && has_router, reason, message)
 }
 
 /// Returns the `Held` condition while a router's load is not known, since the service then neither grows nor shrinks.
@@ -94,5 +96,5 @@ fn trouble(context: &Context, pod: &Pod) -> Option<Shortfall> {
     if context.is_displaced(pod) {
         return Some(("Reclaimed", format!("training has taken the cores of {}", pod.name_any())));
     }
-    pods::trouble(pod).map(|why| ("ReplicaFailed", why)).or_else(|| Some(("Queued", kueue::held_pod(pod)?)))
+    context.trouble(pod).map(|why| ("ReplicaFailed", why)).or_else(|| Some(("Queued", kueue::held_pod(pod)?)))
 }

@@ -1,6 +1,7 @@
 //! The pieces from which the operator builds pods.
 
 mod command;
+pub mod fields;
 mod istio;
 pub mod jobs;
 pub mod kueue;

@@ -58,6 +58,8 @@ const EDITS: [(&str, &str, &[Edit]); 7] = [
             ("cpu.memory", "2Gi", Shows),
             ("cpu.fallback", "Reserved", Waits),
             ("cpu.template", TEMPLATE, Shows),
+            ("replicas", "3", Shows),
+            ("progressDeadline", "1h", Waits),
             ("scaling.downAfter", "2s", Waits),
             ("scaling.holdFor", "9s", Shows),
             ("scaling.drainFor", "9s", Shows),

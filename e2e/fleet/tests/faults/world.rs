@@ -11,7 +11,7 @@ use crate::FLEET;
 
 const KINDS: &str = "pods,jobs,deployments,services,configmaps,roles,trainingjobs,onlineinferences,offlineinferences";
 /// These fields hold names, places, times and measurements, which differ between runs.
-const INCIDENTAL: [&str; 27] = [
+const INCIDENTAL: [&str; 30] = [
     "address",
     "addresses",
     "affinity",
@@ -20,8 +20,10 @@ const INCIDENTAL: [&str; 27] = [
     "clusterIP",
     "clusterIPs",
     "controller-uid",
+    "currentRevision",
     "gleaner.dev/planned-node",
     "gleaner.dev/revision",
+    "goodRevisions",
     "gpuProduct",
     "guard",
     "hostname",
@@ -37,6 +39,7 @@ const INCIDENTAL: [&str; 27] = [
     "spansNodes",
     "startTime",
     "uid",
+    "updateRevision",
     "gpuPod",
     "product",
 ];

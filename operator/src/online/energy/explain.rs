@@ -36,22 +36,20 @@ pub(super) fn condition(
     let missing = service.shortfall(plan);
     let replicas = service.replicas(plan);
     let limit = match replicas >= service.most {
-        true => "gpu.maxReplicas allows no more",
+        true => "replicas or gpu.maxReplicas allows no more",
         false if fleet.services.iter().any(|other| other.priority > service.priority) => {
             "no suitable GPU is left after other pods and services of higher priority"
         }
         false => "no suitable GPU is left",
     };
-    let short = |by: String| {
-        ConditionUpdate::new("Planned", false, "Short", format!("{what}, which is short by {by}: {limit}"))
-    };
+    let short = |of: String| ConditionUpdate::new("Planned", false, "Short", format!("{what}, which is {of}: {limit}"));
     let costs: Vec<_> =
         types.iter().map(|(product, (_, joules))| format!("{} J on {product}", rounded(*joules, 2))).collect();
     match () {
         () if replicas < service.fewest => {
-            short(format!("{} of {} replicas", service.fewest - replicas, service.fewest))
+            short(format!("short by {} of {} replicas", service.fewest - replicas, service.fewest))
         }
-        () if missing > 0.0 => short(format!("about {} requests a second", rounded(missing, 1))),
+        () if missing > 0.0 => short("too few for the load".into()),
         () if is_held => ConditionUpdate::new(
             "Planned",
             None,

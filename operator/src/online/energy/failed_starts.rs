@@ -113,6 +113,11 @@ impl FailedStarts {
         BTreeSet::new()
     }
 
+    /// Returns true if a replica has lately failed on this node, or on its type of GPU.
+    pub fn blames(&self, snapshot: &Snapshot, node: &Node) -> bool {
+        self.culprits.iter().any(|(culprit, backoff)| backoff.holds(snapshot.uptime) && culprit.covers(snapshot, node))
+    }
+
     /// Returns true while a whole GPU type is suspect, since the template may then fail on a new node too.
     pub fn suspects_template(&self, now: Duration) -> bool {
         self.culprits.iter().any(|(culprit, backoff)| matches!(culprit, Culprit::Product(_)) && backoff.holds(now))

@@ -161,12 +161,15 @@ impl Planner {
                     condition = ConditionUpdate::new("Planned", false, "PowerLimit", held);
                 }
                 let is_unplanned = is_held || planned.core_seconds.is_none();
+                let offered = service.offers.iter().filter_map(|offer| sites.get(offer.pool));
+                let mut members = offered.flat_map(|site| &site.members);
                 let assignment = Assignment {
                     gpus: groups()
                         .filter_map(|(offer, count)| Some((sites.get(offer.pool)?.node_names.clone(), *count)))
                         .collect(),
                     emptying: emptying.clone(),
                     avoided,
+                    has_failed_everywhere: members.all(|member| past.failed_starts.blames(snapshot, member.node)),
                     needs_scale_up: condition.holds == Some(false)
                         && verdict.short_of_gpus.is_empty()
                         && service.replicas(plan) < service.most

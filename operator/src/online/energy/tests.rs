@@ -115,7 +115,7 @@ async fn with_no_word_from_the_routers_nothing_moves() {
 #[tokio::test]
 async fn a_shortage_is_told_and_summons_a_node() {
     let short = outcome(&[&service(""), &node("l", "lean", 1, "")], &["l"], Some(460.0)).await;
-    assert_eq!(short.message, "1 on lean, which is short by about 300 requests a second: no suitable GPU is left");
+    assert_eq!(short.message, "1 on lean, which is too few for the load: no suitable GPU is left");
     assert_eq!(short.created_on, ["anywhere"]);
     let bounded = outcome(&[&service("maxReplicas: 1"), &node("l", "lean", 4, "")], &["l"], Some(460.0)).await;
     assert!(bounded.created_on.is_empty() && bounded.message.ends_with("allows no more"), "{bounded:?}");

@@ -1,0 +1,194 @@
+//! Follows each edit that replaces a service's replicas, until it has finished or failed.
+//!
+//! The rest of `online` knows nothing of this. It is given the spec that is *in force*, which after a failure is that of
+//! the last good revision, and replaces replicas as it would after any edit.
+
+mod progress;
+mod report;
+
+use std::sync::Arc;
+
+use gleaner_crds::{GoodRevision, OnlineInference, OnlineInferenceSpec, OnlineInferenceStatus, Rollout, Span};
+use k8s_openapi::api::core::v1::Pod;
+
+use self::progress::Observation;
+use super::{Context, Role, assignment::Assignment, pools::Actions, replica::UNRESOLVED};
+use crate::cluster::pods;
+
+/// One revision is kept to fall back on, and the one before it so that a finished rollout can be undone.
+const GOOD_REVISIONS: usize = 2;
+
+/// A course says which revision a service's spec asks for, and how far it has come.
+pub(super) struct Course {
+    revision: String,
+    /// This is `None` once the revision has rolled out, and while the service is scaled to zero.
+    rollout: Option<Rollout>,
+    /// The rollout can go on only by deleting the last replica that serves, and the text says which that is.
+    blocked: Option<String>,
+}
+
+impl Course {
+    /// Reads the course from the stored status. `own` has the service as it is stored, here and below.
+    pub fn of(own: &Context) -> Self {
+        let revision = own.revision_name().to_owned();
+        let stored = own.service.status.as_ref().filter(|it| it.update_revision.as_ref() == Some(&revision));
+        let rollout = match stored {
+            _ if own.service.spec.replicas == Some(0) => None,
+            Some(OnlineInferenceStatus { rollout: Some(rollout), .. }) => {
+                Some(progress::resume(rollout.clone(), own.snapshot.now))
+            }
+            Some(status) if status.current_revision == status.update_revision => None,
+            _ => Some(Rollout::default()),
+        };
+        Self { revision, rollout, blocked: None }
+    }
+
+    pub fn is_rolled_back(&self) -> bool {
+        self.rollout.as_ref().is_some_and(|rollout| rollout.retry_time.is_some())
+    }
+
+    /// Returns the service with the spec that its replicas are to follow now.
+    pub fn in_force(&self, service: &Arc<OnlineInference>) -> Arc<OnlineInference> {
+        let mut in_force = service.clone();
+        if let Some(spec) = self.is_rolled_back().then(|| self.last_good_spec(service)).flatten() {
+            Arc::make_mut(&mut in_force).spec = spec;
+        }
+        if let Some(replicas) = in_force.spec.replicas {
+            fix_size(&mut Arc::make_mut(&mut in_force).spec, replicas);
+        }
+        // Only a replica that runs can show that the edit works, so a sleeping service is woken.
+        let OnlineInferenceSpec { cpu, gpu, .. } = &in_force.spec;
+        let may_sleep = cpu.as_ref().is_some_and(|cpu| cpu.min_replicas == 0)
+            && gpu.as_ref().is_none_or(|gpu| gpu.min_replicas == 0);
+        if may_sleep && self.rollout.is_some() && !self.is_rolled_back() {
+            Arc::make_mut(&mut in_force).spec.cpu.iter_mut().for_each(|cpu| cpu.min_replicas = 1);
+        }
+        in_force
+    }
+
+    /// Moves the course on by what this pass sees, and is about to do.
+    pub fn advance(&mut self, own: &Context, actions: &Actions, assignment: Option<&Assignment>) {
+        if self.is_rolled_back() || self.revision == UNRESOLVED {
+            return;
+        }
+        let Some(rollout) = self.rollout.take() else { return };
+        let replicas = Replicas::of(own, actions);
+        if own.only_governs_clocks() || replicas.have_rolled_out(own, actions) {
+            return;
+        }
+        let shortfall = actions.shortfall.as_ref();
+        let has_none = replicas.updated.is_empty() && actions.create.is_empty();
+        let is_blocked = has_none && shortfall.is_some_and(|(reason, _)| *reason == "RolloutBlocked");
+        self.blocked = shortfall.filter(|_| is_blocked && replicas.leaving == 0).map(|(_, message)| message.clone());
+        let is_switched_off =
+            has_none && shortfall.is_some_and(|(reason, _)| ["NotEnforcing", "PowerLimit"].contains(reason));
+        let seen = Observation {
+            placed: replicas.updated.iter().filter(|pod| pods::is_placed(pod)).count(),
+            ready: replicas.updated.iter().filter(|pod| pods::is_ready(pod)).count(),
+            is_waiting: is_blocked || is_switched_off || replicas.leaving > 0,
+            needs_successor: replicas.outdated.iter().any(|pod| own.is_displaced(pod)),
+            crash: replicas.crash(own, assignment),
+            obstacle: replicas.obstacle(own, actions),
+            can_roll_back: self.last_good_spec(own.service).is_some(),
+        };
+        let deadline = own.service.spec.progress_deadline();
+        self.rollout = Some(progress::advance(rollout, &seen, deadline, own.snapshot.now));
+    }
+
+    /// Returns `None` if going back would change nothing, as when a new release of Gleaner began the rollout.
+    fn last_good_spec(&self, service: &OnlineInference) -> Option<OnlineInferenceSpec> {
+        let good = service.status.as_ref()?.good_revisions.first().filter(|good| good.revision != self.revision)?;
+        service.spec.rolled_back_to(good).filter(|spec| *spec != service.spec)
+    }
+
+    /// Returns the good revisions, with this one first if it has rolled out.
+    fn good_revisions(&self, service: &OnlineInference) -> Vec<GoodRevision> {
+        let stored = service.status.as_ref();
+        let mut good = stored.map(|status| status.good_revisions.clone()).unwrap_or_default();
+        // An edit that replaces no replica, such as a GPU service's new target, is worth going back to as well.
+        let is_recorded = stored.is_some_and(|it| {
+            it.rollout.is_none()
+                && Some(it.observed_generation) == service.metadata.generation
+                && it.current_revision.as_ref() == Some(&self.revision)
+        });
+        if self.rollout.is_none() && service.spec.replicas != Some(0) && !is_recorded {
+            let spec = serde_json::json!(service.spec).to_string();
+            good.retain(|older| older.revision != self.revision && older.spec != spec);
+            good.insert(0, GoodRevision { revision: self.revision.clone(), spec });
+            good.truncate(GOOD_REVISIONS);
+        }
+        good
+    }
+}
+
+/// Applies `spec.replicas`, which counts GPU replicas where there are any. With none, the whole service stops.
+fn fix_size(spec: &mut OnlineInferenceSpec, replicas: i32) {
+    if let Some(gpu) = &mut spec.gpu {
+        gpu.min_replicas = replicas;
+        gpu.max_replicas = replicas;
+    }
+    if let Some(cpu) = spec.cpu.as_mut().filter(|_| spec.gpu.is_none() || replicas == 0) {
+        cpu.min_replicas = replicas;
+        cpu.max_replicas = replicas;
+    }
+    if replicas == 0 {
+        // No replica will come, so a request is refused at once.
+        spec.scaling.hold_for = Span(std::time::Duration::ZERO);
+    }
+}
+
+/// A service's replicas, by their part in a rollout.
+#[derive(Default)]
+struct Replicas<'a> {
+    updated: Vec<&'a Pod>,
+    /// These are of another revision, and stay for now.
+    outdated: Vec<&'a Pod>,
+    /// This many more of another revision are draining or stopping.
+    leaving: usize,
+}
+
+impl<'a> Replicas<'a> {
+    fn of(own: &Context<'a>, actions: &Actions) -> Self {
+        let mut replicas = Self::default();
+        for pod in own.replicas().filter(|pod| !pods::has_finished(pod) && !own.snapshot.is_stranded(pod)) {
+            let is_to_go = actions.delete.iter().any(|gone| gone.metadata.uid == pod.metadata.uid);
+            match own.is_updated(pod) {
+                true if pods::is_terminating(pod) => {}
+                true => replicas.updated.push(pod),
+                false if is_to_go || pods::is_terminating(pod) => replicas.leaving += 1,
+                false => replicas.outdated.push(pod),
+            }
+        }
+        replicas
+    }
+
+    /// Returns true once only new replicas get traffic, and all that there is room for are ready. Lent cores come and go,
+    /// so a rollout does not wait for room that no old replica holds.
+    fn have_rolled_out(&self, own: &Context, actions: &Actions) -> bool {
+        let is_settled = |pod: &&Pod| pods::is_ready(pod) || pods::unschedulable(pod).is_some();
+        let awaits_more = actions.shortfall.as_ref().is_some_and(|(it, _)| self.leaving > 0 || *it == "ReplicaFailed");
+        self.outdated.is_empty()
+            && actions.create.is_empty()
+            && !awaits_more
+            && self.updated.iter().all(is_settled)
+            && self.updated.iter().any(|pod| own.can_serve(pod))
+    }
+
+    /// Returns the last words of a new replica that cannot start, unless the fault may lie with its node or its GPU type.
+    fn crash(&self, own: &Context, assignment: Option<&Assignment>) -> Option<String> {
+        let is_conclusive = |pod: &Pod| {
+            let role = Role::of(pod);
+            let has_ready_sibling = self.updated.iter().any(|it| Role::of(it) == role && pods::is_ready(it));
+            !has_ready_sibling && (role != Some(Role::Gpu) || assignment.is_none_or(|it| it.has_failed_everywhere))
+        };
+        let pod = self.updated.iter().find(|pod| own.cannot_start(pod) && is_conclusive(pod))?;
+        Some(own.trouble(pod).unwrap_or_else(|| "a new replica cannot start".into()))
+    }
+
+    fn obstacle(&self, own: &Context, actions: &Actions) -> String {
+        let unready = self.updated.iter().find(|pod| !pods::is_ready(pod));
+        let of_pod = unready.and_then(|pod| own.trouble(pod).or_else(|| Some(pods::unschedulable(pod)?.1.to_owned())));
+        let of_pools = || actions.shortfall.as_ref().map(|(_, message)| message.clone());
+        of_pod.or_else(of_pools).unwrap_or_else(|| "a new replica is not ready".into())
+    }
+}
