@@ -42,6 +42,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.node }} did not power on or off in time."
+      - alert: GleanerPowerLimitExceeded
+        expr: max by (limit) (gleaner_power_drawn_watts - gleaner_power_limit_watts) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The power limit {{ $labels.limit }} is exceeded by {{ $value }} W.
       - alert: GleanerLoopStalled
         expr: max by (loop) (avg_over_time(gleaner_operator_loop_stalled[5m])) > 0.5
         for: 1m

@@ -81,6 +81,21 @@ tests:
           - exp_labels: {severity: critical, loop: plans}
             exp_annotations: {summary: "The operator's plans loop has stopped making progress."}
 
+  - name: a draw that stays over its limit, and not one that yields
+    interval: 1m
+    input_series:
+      - {series: 'gleaner_power_limit_watts{limit="cluster"}', values: 900x10}
+      - {series: 'gleaner_power_drawn_watts{limit="cluster"}', values: 950x2 890x7}
+      - {series: 'gleaner_power_limit_watts{limit="rack"}', values: 400x10}
+      - {series: 'gleaner_power_drawn_watts{limit="rack"}', values: 450x10}
+      - {series: 'gleaner_power_drawn_watts{limit="unlimited"}', values: 450x10}
+    alert_rule_test:
+      - alertname: GleanerPowerLimitExceeded
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, limit: rack}
+            exp_annotations: {summary: The power limit rack is exceeded by 50 W.}
+
   - name: standbys alone are no leader
     interval: 1m
     input_series:

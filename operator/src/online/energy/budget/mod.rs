@@ -7,6 +7,8 @@ mod claims;
 mod meter;
 mod offline;
 mod status;
+#[cfg(test)]
+mod tests;
 mod zones;
 
 use std::{
