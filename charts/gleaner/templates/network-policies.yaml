@@ -3,9 +3,24 @@
 {{- $settings := . }}
 {{- $ownNamespace := dict "matchLabels" (dict "kubernetes.io/metadata.name" $.Release.Namespace) }}
 {{- $ours := dict "namespaceSelector" $ownNamespace "podSelector" (dict "matchLabels" (dict "app.kubernetes.io/name" "gleaner")) }}
-{{- $ports := list (dict "protocol" "UDP" "port" 53) (dict "protocol" "TCP" "port" 53) }}
+{{- /* A policy sees the port of the DNS pod, which on OpenShift is 5353. */}}
+{{- $ports := list }}
+{{- range list 53 5353 }}
+{{- $ports = concat $ports (list (dict "protocol" "UDP" "port" .) (dict "protocol" "TCP" "port" .)) }}
+{{- end }}
 {{- range .egressPorts }}
 {{- $ports = append $ports (dict "protocol" "TCP" "port" (int .)) }}
+{{- end }}
+{{- /* Where pods get their cloud identity. Only on GKE is 169.254.169.254 the pod's own; elsewhere it has the node's credentials. */}}
+{{- $identities := dict "169.254.170.23/32" (list 80) "fd00:ec2::23/128" (list 80) }}
+{{- if contains "-gke" $.Capabilities.KubeVersion.Version }}
+{{- $identities = dict "169.254.169.252/32" (list 987 988) "169.254.169.254/32" (list 80 8080) }}
+{{- end }}
+{{- $toStores := list (dict "ports" $ports) }}
+{{- range $cidr, $numbers := $identities }}
+{{- range $numbers }}
+{{- $toStores = append $toStores (dict "to" (list (dict "ipBlock" (dict "cidr" $cidr))) "ports" (list (dict "protocol" "TCP" "port" .))) }}
+{{- end }}
 {{- end }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -61,12 +76,11 @@ metadata:
   namespace: {{ $namespace | quote }}
   labels: {{- include "gleaner.labels" (list $ "network") | nindent 4 }}
 spec:
-  podSelector: {matchExpressions: [{key: gleaner.dev/role, operator: In, values: [surplus, reserved, gpu]}]}
+  podSelector: {matchExpressions: [{key: gleaner.dev/role, operator: In, values: [surplus, reserved, gpu, resolver]}]}
   policyTypes: [Ingress, Egress]
   ingress:
     - from: [{podSelector: {matchLabels: {gleaner.dev/role: router}}}]
-  egress:
-    - ports: {{ toJson $ports }}
+  egress: {{ toJson $toStores }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -77,8 +91,7 @@ metadata:
 spec:
   podSelector: {matchExpressions: [{key: gleaner.dev/offline-inference, operator: Exists}]}
   policyTypes: [Egress]
-  egress:
-    - ports: {{ toJson $ports }}
+  egress: {{ toJson $toStores }}
 {{- end }}
 {{- end }}
 {{- end }}
