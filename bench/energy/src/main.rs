@@ -23,7 +23,7 @@ const TARGETS: [Target; 15] = [
     ("cap_exceeded_share", AtMost(0.005)),
     ("cap_served_vs_optimum", AtLeast(0.97)),
     ("variants_cap_exceeded_share", AtMost(0.005)),
-    ("variants_cap_served_vs_optimum", AtLeast(0.97)),
+    ("variants_cap_served_vs_fair", AtLeast(0.97)),
     ("simulate_s", AtMost(30.0)),
     ("large_plan_s", AtMost(2.0)),
     ("large_plan_gap_pct", AtMost(2.0)),

@@ -2,6 +2,7 @@
 
 mod bmcs;
 mod commits;
+mod budget;
 mod edits;
 mod evictions;
 mod kueue;
