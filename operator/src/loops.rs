@@ -77,7 +77,9 @@ pub async fn run(client: &Client, cluster: &Cluster, defaults: &'static Defaults
     let plans = loops.repeat("plans", Pace::PLANS, async |pass| plans::reconcile(pass).await);
     let services = loops.repeat("services", Pace::SERVICES, async |pass| {
         let loads = polled.borrow().routers.clone();
+        memory.planner.budget.readings = polled.borrow().gpus.clone();
         online::reconcile(pass, defaults, loads, &mut memory).await;
+        memory.planner.budget.report(pass).await;
         nodes_to_wake.replace(memory.planner.nodes_to_wake.clone());
     });
     let mut batches = offline::Memory::default();
@@ -90,9 +92,11 @@ pub async fn run(client: &Client, cluster: &Cluster, defaults: &'static Defaults
         rejected::clear_away(pass).await;
         complaints.make(pass).await;
     });
-    // Without the load, a new leader's first pass would wake every standby.
+    // Without the load, a new leader's first pass would wake every standby. Without the GPUs' draw, it would start
+    // what the power budget has stopped.
     let services = async {
-        _ = timeout(FIRST_POLL_WITHIN, polled.clone().wait_for(|polled| polled.routers.is_some())).await;
+        let is_known = |it: &Polled| it.routers.is_some() && (it.gpus.is_some() || !cluster.has_power_budget());
+        _ = timeout(FIRST_POLL_WITHIN, polled.clone().wait_for(is_known)).await;
         services.await;
     };
     let power = loops.repeat("power", Pace::SLOW, async |pass| {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use futures::TryFutureExt;
-use gleaner_crds::{NodePlan, names};
+use gleaner_crds::{GleanerConfig, GleanerConfigStatus, NodePlan, names};
 use k8s_openapi::{
     NamespaceResourceScope,
     api::core::v1::{Node, ObjectReference, Pod},
@@ -249,6 +249,18 @@ impl Writer {
         let params = PatchParams::apply(MANAGER).force();
         let patch = Patch::Apply(patch);
         unless_gone(self.api(object).patch_status(&object.name_any(), &params, &patch).await.map(|it| self.note(it)))
+    }
+
+    pub async fn write_config_status(&self, config: &GleanerConfig, status: &GleanerConfigStatus) -> Result {
+        let api = Api::<GleanerConfig>::all(self.client.clone());
+        let object = GleanerConfig {
+            metadata: config.metadata.clone(),
+            spec: config.spec.clone(),
+            status: Some(status.clone()),
+        };
+        unless_gone(
+            api.replace_status(&config.name_any(), &PostParams::default(), &object).await.map(|it| self.note(it)),
+        )
     }
 
     /// Sets one condition on an object whose status cannot be decoded, and leaves the rest of the status as it is.

@@ -42,14 +42,20 @@ fn under_a_limit(name: &str, scenario: &Scenario) -> Result<Scores> {
     let limited = Scenario { power_budget: Some(PowerBudget::of_watts(limit)), ..scenario.clone() };
     let ours = run_policy(&limited, Policy::Gleaner);
     let offered = |time| scenario.services.iter().map(|service| service.rate(time)).sum::<f64>();
-    let (short, whole): (Vec<_>, Vec<_>) = ours.steps.iter().partition(|it| it.served < offered(it.time) * (1.0 - 1e-6));
+    let (short, whole): (Vec<_>, Vec<_>) =
+        ours.steps.iter().partition(|it| it.served < offered(it.time) * (1.0 - 1e-6));
     // Where the planner serves every request within the limit, so do both rivals.
     let served_whole: f64 = whole.iter().map(|step| step.served).sum();
     let served_short: f64 = short.iter().map(|step| step.served).sum();
-    let of = |rival| short.iter().map(|step| most_served(scenario, step.time, limit.into(), rival)).sum::<Result<f64>>();
+    let of =
+        |rival| short.iter().map(|step| most_served(scenario, step.time, limit.into(), rival)).sum::<Result<f64>>();
     let optimum = of(Rival::Optimum)?;
     let against = |rival: f64| (served_whole + served_short) / (served_whole + rival);
-    let scores = Scores { exceeded_share: ours.exceeded_share, vs_optimum: against(optimum), vs_fair: against(of(Rival::Fair)?) };
+    let scores = Scores {
+        exceeded_share: ours.exceeded_share,
+        vs_optimum: against(optimum),
+        vs_fair: against(of(Rival::Fair)?),
+    };
     println!(
         "{name:<18} {:>6.1} kW {:>8.2}% {:>11.4} {:>12.4} {:>8.4} {:>13.2}% {:>7}",
         f64::from(limit) / 1e3,

@@ -131,7 +131,9 @@ fn decide<'a>(context: &Context<'a>) -> Decision<'a> {
         }
         (_, Some(why)) => JobState::Blocked("Suspended", why.into()),
         (JobState::Running, _) if let Some(held) = job.and_then(kueue::held_job) => held,
-        (JobState::Running, _) if let Some(held) = snapshot.held_back(batch) => JobState::Blocked("PowerLimit", held.to_string()),
+        (JobState::Running, _) if let Some(held) = snapshot.held_back(batch) => {
+            JobState::Blocked("PowerLimit", held.to_string())
+        }
         (JobState::Running, _) if workers.running() == 0 => workers.why_idle(),
         (JobState::Running, _) if stage == Stage::Plan => planning(),
         (progress, _) => progress,

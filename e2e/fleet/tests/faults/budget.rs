@@ -44,7 +44,10 @@ fn offline_work_yields_first_then_standbys_and_clocks_and_then_services_by_prior
 
         set_budget(json!({"watts": FIXED + 200}))?;
         let status = wait_for(namespace, [1, 0], &all)?;
-        assert_eq!([&status["heldBack"][2]["pods"], &status["heldBack"][2]["requestsPerSecond"]], [&json!(2), &json!(100.0)]);
+        assert_eq!(
+            [&status["heldBack"][2]["pods"], &status["heldBack"][2]["requestsPerSecond"]],
+            [&json!(2), &json!(100.0)]
+        );
         namespace.wait_for("onlineinference gpu-low", "Planned=False/PowerLimit")?;
         namespace.wait_for("gleanerconfig default", "WithinPowerBudget=True/HoldingBack")?;
         eventually("the limit is a metric", || {
@@ -55,7 +58,9 @@ fn offline_work_yields_first_then_standbys_and_clocks_and_then_services_by_prior
         let made_before = made();
         drop(leader);
         leader = operator(Faults::default())?;
-        eventually("the next leader has written a status", || leader.writes_by_resource().keys().any(|it| it.contains("gleanerconfigs")))?;
+        eventually("the next leader has written a status", || {
+            leader.writes_by_resource().keys().any(|it| it.contains("gleanerconfigs"))
+        })?;
         wait_for(namespace, [1, 0], &all)?;
         assert_eq!((made(), is_offline_paused()), (made_before, true));
 
@@ -86,14 +91,19 @@ fn replicas_leave_a_rack_during_its_window_and_nobody_is_held_back() -> Result<(
         eventually("the rack is in use", || spread().is_ok_and(|it| it[0].0 > 0 && it[1].0 > 0))?;
 
         // Tokyo is always nine hours ahead of UTC.
-        let in_tokyo = |hours: i64| (Timestamp::now() + SignedDuration::from_hours(9 + hours)).strftime("%H:%M").to_string();
+        let in_tokyo =
+            |hours: i64| (Timestamp::now() + SignedDuration::from_hours(9 + hours)).strftime("%H:%M").to_string();
         let schedule = [json!({"from": in_tokyo(-1), "until": in_tokyo(1), "watts": FIXED / 3 + 1})];
-        let groups = [json!({"name": "a", "nodeSelector": {"matchLabels": {"kubernetes.io/hostname": rack}}, "schedule": schedule})];
+        let groups = [
+            json!({"name": "a", "nodeSelector": {"matchLabels": {"kubernetes.io/hostname": rack}}, "schedule": schedule}),
+        ];
         let refusal = set_budget(json!({"timeZone": "Asia/Tokio", "groups": groups})).unwrap_err();
         assert!(refusal.to_string().contains("Europe/Paris"), "{refusal}");
         set_budget(json!({"timeZone": "Asia/Tokyo", "groups": groups}))?;
         eventually("all replicas are elsewhere", || spread().is_ok_and(|it| it == [(0, 4), (0, NODES)]))?;
-        until("the limit is kept", PAUSE, || has_condition(&cluster::get("gleanerconfig default")?, "WithinPowerBudget=True/WithinLimits"))?;
+        until("the limit is kept", PAUSE, || {
+            has_condition(&cluster::get("gleanerconfig default")?, "WithinPowerBudget=True/WithinLimits")
+        })?;
         wait_for(namespace, [2, 2], &[]).map(drop)
     })
 }
@@ -129,7 +139,9 @@ fn wait_for(namespace: Namespace, replicas: [usize; 2], held_back: &[&str]) -> R
     until(&format!("the services have {replicas:?} replicas, and {held_back:?} are held back"), PAUSE, || {
         let mut config = cluster::get("gleanerconfig default")?;
         let status = config["status"].take();
-        let is_current = |it: &Value| it["observedGeneration"] == config["metadata"]["generation"] && it["reason"] != "GpusUnmeasured";
+        let is_current = |it: &Value| {
+            it["observedGeneration"] == config["metadata"]["generation"] && it["reason"] != "GpusUnmeasured"
+        };
         ensure!(status["conditions"].as_array().into_iter().flatten().all(is_current), "{status}");
         let names: Vec<_> = status["heldBack"].as_array().into_iter().flatten().map(|it| text(it, "/name")).collect();
         ensure!(names == held_back, "{status}");
@@ -155,7 +167,8 @@ fn is_offline_paused() -> bool {
     let state = FLEET.state();
     let plans = state.agents.values().map(|agent| &agent.plan.cores);
     let with_workers: Vec<_> = plans.filter(|plan| plan.borrowers.iter().any(|it| it.offline_slots > 0)).collect();
-    !with_workers.is_empty() && with_workers.iter().flat_map(|plan| &plan.jobs).all(|job| job.regime.duty_percent == Some(0.0))
+    !with_workers.is_empty()
+        && with_workers.iter().flat_map(|plan| &plan.jobs).all(|job| job.regime.duty_percent == Some(0.0))
 }
 
 /// Counts the servers whose agents have been told to cap their clocks.

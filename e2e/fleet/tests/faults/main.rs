@@ -1,8 +1,8 @@
 //! The operator under faults, on three stand-in nodes. `make test-faults` runs these one at a time.
 
 mod bmcs;
-mod commits;
 mod budget;
+mod commits;
 mod edits;
 mod evictions;
 mod kueue;

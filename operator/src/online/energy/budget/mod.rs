@@ -6,6 +6,7 @@
 mod claims;
 mod meter;
 mod offline;
+mod report;
 mod status;
 #[cfg(test)]
 mod tests;

@@ -32,7 +32,8 @@ impl PowerBudgeter {
         self.written_at = snapshot.uptime;
         pass.start("report on", config.clone(), async move |writer, _, config| {
             writer.write_config_status(config, &status).await?;
-            for new in status.conditions.iter().filter(|new| stored.conditions.iter().all(|it| it.reason != new.reason)) {
+            for new in status.conditions.iter().filter(|new| stored.conditions.iter().all(|it| it.reason != new.reason))
+            {
                 writer.announce(&config.object_ref(&()), new.status != "True", &new.reason, new.message.clone()).await;
             }
             Ok(())
