@@ -26,6 +26,10 @@ pub struct Model {
     /// Int8 quantises a transformer's fp32 graph as it loads, for speed. By default FP32, which runs the graph as it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub precision: Option<Precision>,
+    /// Texts are cut to this many tokens. By default, the model's own limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 8))]
+    pub max_length: Option<i32>,
     /// How to pool an embedding, where the model's files do not say. By default Mean.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pooling: Option<Pooling>,

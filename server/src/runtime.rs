@@ -4,6 +4,7 @@ use std::{
     ffi::CString,
     path::{Path, PathBuf},
     ptr::{self, NonNull},
+    sync::{Arc, LazyLock},
 };
 
 use anyhow::{Context, anyhow};
@@ -22,10 +23,17 @@ use crate::{
 const HOW_TO_GET_IT: &str = "Install it with `pip install onnxruntime`, `conda install -c conda-forge onnxruntime-cpp` or \
     `apt install libonnxruntime-dev`, and set ORT_DYLIB_PATH to its libonnxruntime.so if it is still not found";
 
-pub struct Runtime(Environment);
+#[derive(Clone)]
+pub struct Runtime(Arc<Environment>);
 
 impl Runtime {
+    /// Returns the process's runtime. It may only ever have one, though it may load a model twice.
     pub fn load() -> anyhow::Result<Self> {
+        static RUNTIME: LazyLock<anyhow::Result<Runtime>> = LazyLock::new(Runtime::start);
+        RUNTIME.as_ref().cloned().map_err(|error| anyhow!("{error:#}"))
+    }
+
+    fn start() -> anyhow::Result<Self> {
         let builder = match std::env::var_os("ORT_DYLIB_PATH").filter(|path| !path.is_empty()) {
             Some(path) => ort::init_from(&path).map_err(|error| {
                 anyhow!("cannot load ONNX Runtime from ORT_DYLIB_PATH={}: {error}. {HOW_TO_GET_IT}", path.display())
@@ -38,7 +46,7 @@ impl Runtime {
         let environment = builder.with_telemetry(false).build()?;
         // ONNX Runtime's errors are returned to the caller, and logging them too would report them twice.
         environment.set_log_level(LogLevel::Fatal);
-        Ok(Self(environment))
+        Ok(Self(environment.into()))
     }
 
     /// Opens a session. An explicit thread count also keeps ONNX Runtime from pinning its threads.

@@ -48,6 +48,7 @@ pub fn template(defaults: &Defaults, command: &str, model: &Model) -> Template {
     if model.precision == Some(Precision::Int8) {
         template.flag("precision", "int8");
     }
+    model.max_length.iter().for_each(|tokens| template.flag("max-length", tokens));
     model.pooling.iter().for_each(|pooling| template.flag("pooling", pooling_name(*pooling)));
     model.prompts.iter().for_each(|prompt| template.flag("prompt", format!("{}={}", prompt.name, prompt.text)));
     model.prompt_name.iter().for_each(|name| template.flag("prompt-name", name));
@@ -202,13 +203,13 @@ mod tests {
     #[test]
     fn a_models_settings_and_its_cap_reach_the_server() {
         let model = json!({
-            "uri": "pvc://data/e5", "precision": "Int8", "pooling": "CLS", "matryoshka": true, "cacheClaim": "data",
+            "uri": "pvc://data/e5", "precision": "Int8", "maxLength": 64, "pooling": "CLS", "matryoshka": true, "cacheClaim": "data",
             "promptName": "query", "prompts": [{"name": "query", "text": "$(HOME): "}],
         });
         let mut template = template(&Defaults::example(), "serve", &serde_json::from_value(model).unwrap());
         let main = json!(template.main());
         let flags =
-            ["--precision=int8", "--pooling=cls", "--prompt=query=$$(HOME): ", "--prompt-name=query", "--matryoshka"];
+            ["--precision=int8", "--max-length=64", "--pooling=cls", "--prompt=query=$$(HOME): ", "--prompt-name=query", "--matryoshka"];
         assert_eq!(main["args"].as_array().unwrap()[3..], flags);
         assert_eq!(main["env"][0]["value"], "/mnt/gleaner/data/.gleaner-cache");
         assert_eq!(main["env"][1]["valueFrom"]["fieldRef"]["fieldPath"], "metadata.annotations['gleaner.dev/memory']");

@@ -42,7 +42,12 @@ fn resume() -> Result<()> {
     KINDS.into_iter().try_for_each(restore)?;
     let finished =
         || ["ja", "jc"].map(|name| SEARCH.get(&format!("goff {name}")).map(|mut it| it["status"].take()).ok());
-    let before = finished();
+    let mut expected = finished();
+    // A complete job gains the fields that its release lacked.
+    if let Some(status) = &mut expected[0] {
+        status["completionTime"] = status["conditions"][0]["lastTransitionTime"].clone();
+        status["rowsTotal"] = 8.into();
+    }
     let _operator = operator(Faults::default())?;
 
     let job = until("the unfinished batch job goes on", Duration::from_millis(200), || SEARCH.get("job long-batch"))?;
@@ -52,7 +57,10 @@ fn resume() -> Result<()> {
         Namespace("serving").get("deployment ranker-router")?;
         has_condition(&Namespace("ml").get("gtj t2")?, "Lending=False/NoPods")
     })?;
-    assert_eq!(finished(), before);
+    until("finished jobs stay so", Duration::from_millis(200), || {
+        ensure!(finished() == expected, "{:?}", finished());
+        Ok(())
+    })?;
     ensure!(SEARCH.get("job ja-batch").is_err(), "a finished job was run again");
     ensure!(!kubectl("get gleaner --all-namespaces --output json")?.contains("Undecodable"));
     Ok(())
