@@ -24,7 +24,7 @@ enum Command {
     /// Answer requests over HTTP and gRPC
     Serve(serve::Options),
     /// Run a model over files of rows or a folder of images
-    Batch(batch::Options),
+    Batch(Box<batch::Options>),
     /// Print the commit that a model on the hub is at
     Resolve(resolve::Options),
     /// Send a finished job's results to gleaner fetch
@@ -49,7 +49,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         let component = Component::start()?;
         match command {
             Command::Serve(options) => serve::run(options, component).await,
-            Command::Batch(options) => batch::run(options, component).await,
+            Command::Batch(options) => batch::run(*options, component).await,
             Command::Resolve(options) => resolve::run(options).await,
             Command::Export(options) => export::run(options, component).await,
         }

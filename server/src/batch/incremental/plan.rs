@@ -19,6 +19,7 @@ use crate::{
         manifest::{Format, Listing, Manifest},
         plan::{count_chunks, hub_commit},
     },
+    memory,
     model::Model,
     storage::Store,
 };
@@ -94,7 +95,8 @@ pub fn plan(options: &Options, input: &Input, output: &Store) -> Result<BatchPla
 }
 
 pub fn model_sha256(options: &Options, commit: Option<&str>) -> Result<String> {
-    Model::load(&options.model.at(commit), 1)?.0.fingerprint()
+    let model = options.model.at(commit);
+    memory::within_cap(model.memory(), || Model::load(&model, 1))?.0.fingerprint()
 }
 
 struct Planner<'a> {
