@@ -3,6 +3,7 @@
 mod bmcs;
 mod budget;
 mod commits;
+mod dra;
 mod edits;
 mod evictions;
 mod kueue;
