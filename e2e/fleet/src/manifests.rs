@@ -15,6 +15,7 @@ pub fn node_name(number: usize) -> String {
 pub fn node(number: usize) -> Value {
     let resources = json!({"cpu": CORES * 2, "memory": "1Ti", "pods": 110, "nvidia.com/gpu": 8});
     let labels = json!({
+        "kubernetes.io/arch": "amd64",
         "kubernetes.io/hostname": node_name(number),
         "kubernetes.io/os": "linux",
         "nvidia.com/gpu.present": "true",
