@@ -32,6 +32,7 @@ pub(super) fn status(
     updates.extend(assignment.filter(|it| it.is_late).map(|_| clocks::late()));
     updates.extend(clocks::autoscaler_conflict(context, &on_gpus));
     updates.extend(held(context));
+    updates.extend(snapshot.held_back(service).map(|it| ConditionUpdate::new("HeldBack", true, "PowerLimit", it)));
     updates.extend(resolution.condition());
     let ready_on_gpus = on_gpus.iter().filter(|pod| pods::is_ready(pod)).count();
     let generation = service.metadata.generation.unwrap_or(0);
