@@ -64,7 +64,8 @@ test-models: stage ## gleaner-server against Transformers and sentence-transform
 test-azure: stage ## Batch jobs on Azurite, which npm installs
 	scripts/test-azure
 
-test-api: stage ## The CRDs and the docs' manifests, on a control plane with no guest
+test-api: stage ## The CRDs and the docs' manifests, on a control plane with no guest; and Argo CD's health checks
+	scripts/python-env lua pytest --quiet e2e/argocd
 	$(call in_lab,api,--no-node)
 
 test-faults: stage ## The operator under faults, on a control plane with stand-in nodes

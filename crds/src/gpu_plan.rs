@@ -133,7 +133,7 @@ pub struct GpuStatus {
     /// MIG is on.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub mig: bool,
-    /// The planned server that holds it.
+    /// The planned server or the trainer that holds it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pod: Option<PodRef>,
     /// Governed, or why not.

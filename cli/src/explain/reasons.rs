@@ -57,10 +57,14 @@ pub(super) fn of_service(service: &OnlineInference, related: &Related) -> Explan
         targets.join(" and "),
         count(status.ready_replicas, "replica")
     ));
+    reasons.extend(spec.replicas.map(|replicas| {
+        format!("spec.replicas fixes it at {}, whatever its load and its bounds.", count(replicas, "replica"))
+    }));
     if let Some(cpu) = &spec.cpu {
         let cores = count(status.wanted_cores, "core");
         let replicas = count(status.wanted_replicas, "CPU replica");
         let bound = match status.wanted_replicas {
+            _ if spec.replicas.is_some() => "",
             wanted if wanted >= cpu.max_replicas => ", which is cpu.maxReplicas",
             wanted if wanted <= cpu.min_replicas => ", which is cpu.minReplicas",
             _ => "",

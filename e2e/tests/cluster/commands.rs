@@ -61,6 +61,8 @@ pub fn top_and_explain_show_what_is_in_force(namespace: Namespace) -> Result<()>
         plugin("explain gon/absent")?,
         (false, "error: onlineinferences.gleaner.dev \"absent\" not found\n".into())
     );
+    let (has_worked, log) = plugin(&format!("logs gon/minilm --tail 1 -n {}", namespace.0))?;
+    assert!(has_worked && log.starts_with("[minilm-surplus-"), "{log}");
     assert!(plugin("top --as nobody")?.1.contains("forbidden"));
     Ok(())
 }
