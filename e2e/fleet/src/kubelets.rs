@@ -74,7 +74,7 @@ pub async fn run(shared: Arc<Shared>) {
             match stage {
                 Stage::Unbound => {}
                 Stage::Running if text(&pod.data, "/spec/containers/0/args/0") == "resolve" => {
-                    resolve(&shared, &pod).await
+                    resolve(&shared, &pod).await;
                 }
                 Stage::Running if pod.data["spec"].to_string().contains("no-such-model") => crash(&shared, &pod).await,
                 Stage::Running => start(&shared, &pod).await,
