@@ -21,7 +21,7 @@ unoptimised = $(foreach it,operator agent router server,--config profile.release
 on_data = $(CARGO_TARGET_DIR)/release/bench-$(1) \
 	--data $(or $(DATA),$(error set DATA to the folder of measurements)) --output target/bench/$(1).json $(BENCH_FLAGS)
 
-.PHONY: help demo check test test-all lint test-unit test-arm test-server test-models test-azure test-triton test-api test-faults test-lab test-ranks test-old-kernel test-torchrun test-llm test-platform test-resilience test-gpus test-power chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-llm bench-energy lab-up lab-down image dist crds tools stage benchmarks
+.PHONY: help demo check test test-all lint test-unit test-arm test-server test-models test-azure test-triton test-api test-faults test-lab test-ranks test-old-kernel test-torchrun test-llm test-platform test-guides test-resilience test-gpus test-power chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-llm bench-energy lab-up lab-down image dist crds tools stage benchmarks
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand --tabs 18
@@ -36,7 +36,7 @@ check: tools ## The quick loop: rustfmt, clippy and the unit tests, unoptimised
 
 test: lint test-unit test-server test-triton test-api test-faults test-lab test-platform ## Everything that CI runs
 
-test-all: test test-arm test-models test-azure test-old-kernel test-torchrun test-llm test-resilience test-gpus test-power chaos ## Every test there is
+test-all: test test-arm test-models test-azure test-old-kernel test-torchrun test-llm test-guides test-resilience test-gpus test-power chaos ## Every test there is
 
 lint: tools ## rustfmt, clippy, shellcheck, ruff, mypy, the chart and its alerts
 	cargo fmt --all --check
@@ -89,6 +89,11 @@ test-llm: stage ## Real vLLM on simulated GPUs, under the real agent and behind 
 
 test-platform: stage ## The packaged chart, failover and tenants
 	$(call in_lab,platform)
+
+test-guides: stage ## Two of the guides, followed as they are written
+	@scripts/install-server vllm
+	scripts/python-env tests true
+	$(call in_lab,guides)
 
 test-resilience: stage ## Longer ones: kills, reclaims, rollouts, scaling and S3
 	$(call in_lab,resilience)
