@@ -148,6 +148,14 @@ def test_a_run_that_was_given_up_passes_on_its_parts_and_cannot_publish(tiny, tm
     assert [row["text"] for row in results(output) if not row["embedding"]] == words(c=2)
 
 
+def test_parts_of_another_size_are_not_passed_on(tiny, tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    write_rows(source / "a.jsonl", [*short_rows(5), {"id": 5}])
+    assert "1 of 6 rows were rejected" in run(*command(tiny, source, output, *FLAGS)).stderr
+    succeed(tiny, source, output, "--incremental", "--max-rejected", "20%")
+    assert texts(output) == words(one=5)
+
+
 def test_in_a_bucket_a_reader_sees_old_or_new_results_whichever_write_is_the_last(tiny, s3, tmp_path):
     client, variables = s3
     source, output = tmp_path / "in", "s3://data/nightly"
@@ -201,6 +209,29 @@ def test_in_a_bucket_a_reader_sees_old_or_new_results_whichever_write_is_the_las
     assert has_ended and outcomes == sorted(outcomes) and outcomes.count(0) >= 5 and outcomes.count(1) >= 3
     assert kept in latest(download(client, "nightly", tmp_path / "last"))["parts"]
     assert [json.loads(line)["text"] for line in b"".join(exported(output, **variables).values()).splitlines()] == old
+
+
+def test_a_worker_takes_every_shard_and_a_late_one_only_reports(tiny, tmp_path):
+    source, output, report = tmp_path / "in", tmp_path / "out", tmp_path / "report"
+    for night, counts in enumerate([{"a": 5, "b": 5}, {"c": 3}, {}]):
+        put(source, **counts)
+        succeed(tiny, source, output, *FLAGS, "--plan")
+        for shard in (1, 0):
+            succeed(tiny, source, output, *FLAGS, "--shards", 3, "--shard", shard, "--run", night, "--report", report)
+            expected = {"rows": sum(counts.values()), "reused": [0, 10, 13][night], "isWhole": True}
+            assert json.loads(report.read_text()).items() >= expected.items()
+    assert texts(output) == words(a=5, b=5, c=3)
+
+
+def test_int8_results_never_stand_beside_fp32_ones(tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    put(source, a=1)
+    succeed(models.MINILM, source, output, *FLAGS)
+    put(source, b=1)
+    flags = (*FLAGS, "--cache", tmp_path / "cache", "--precision", "int8", "--plan")
+    assert "2 of 2 files" in succeed(models.MINILM, source, output, *flags).stdout
+    assert "planned with another model" in run(*command(models.MINILM, source, output, *FLAGS, "--shards", 2)).stderr
+    assert texts(output) == words(a=1)
 
 
 def test_parquet_parts_keep_one_schema(tiny, tmp_path):

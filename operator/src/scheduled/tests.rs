@@ -73,7 +73,7 @@ fn a_request_gets_one_job_in_its_turn() {
     assert_eq!(outcome(&[asked("lastRequest: now")]), "Suspended");
     assert_eq!(outcome(&[asked(""), child(0, "Neither")]), "Delayed");
     let done = child(0, "Complete").replace("annotations: {", "annotations: {gleaner.dev/run: now, ");
-    check(&[asked(""), done], |it| assert_eq!((it.new_job, it.status.last_request), (None, Some("now".into()))));
+    check(&[asked(""), done], |it| assert!(it.new_job.is_none() && it.status.last_request.unwrap() == "now"));
 }
 
 #[test]

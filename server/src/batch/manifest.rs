@@ -42,7 +42,7 @@ pub struct Manifest {
     keep: Vec<String>,
     encoding: Option<String>,
     format: Format,
-    rows_per_part: u32,
+    pub rows_per_part: u32,
 }
 
 impl Manifest {

@@ -32,8 +32,7 @@ pub struct Plan {
     version: u32,
     pub run: u64,
     pub origin: Origin,
-    /// Each worker's manifest must have this digest.
-    job: String,
+    pub manifest: Manifest,
     pub listing: Listing,
     /// These two follow from the whole input, of which workers see only a part.
     format: Format,
@@ -51,6 +50,11 @@ impl Plan {
         output.folder(&runs::path(self.run))
     }
 
+    /// Returns true if a file's parts come out the same under both plans.
+    pub fn makes_same_parts(&self, other: &Self) -> bool {
+        self.origin.settings == other.origin.settings && self.manifest.rows_per_part == other.manifest.rows_per_part
+    }
+
     /// Gives the pending files what they would have as a part of the whole input.
     pub fn widen(&self, input: &mut Input) -> Result<()> {
         input.format = self.format;
@@ -61,7 +65,7 @@ impl Plan {
 
     pub fn check(&self, manifest: &Manifest) -> Result<()> {
         let why = "another job has taken the output, or the model has changed since; run the same command";
-        ensure!(manifest.digest() == self.job, "the run was planned with another model or other settings: {why}");
+        ensure!(manifest.digest() == self.manifest.digest(), "the run was planned with another model or other settings: {why}");
         Ok(())
     }
 }
@@ -130,7 +134,7 @@ impl<'a> Planner<'a> {
             version: VERSION,
             run,
             origin: Origin { settings, model: job.model(), commit: self.commit.clone(), schema },
-            job: job.digest(),
+            manifest: job,
             listing: Listing::new(options, &changed.files, input_sha256, self.commit.clone()),
             format: input.format,
             partitions: input.partitions.clone(),

@@ -34,7 +34,9 @@ pub fn salvage(output: &Store, plan: &Plan, last_published: u64) -> Result<()> {
     for run in last_published + 1..plan.run {
         let old_folder = output.folder(&path(run))?;
         let files = old_folder.list()?;
-        if let Some(old) = Plan::read(output, run)?.filter(|old| old.origin.settings == plan.origin.settings) {
+        if let Some(old) = Plan::read(output, run)?.filter(|old| old.makes_same_parts(plan)) {
+            // Workers refuse a folder that has parts and no manifest.
+            folder.create(MANIFEST, serde_json::to_vec_pretty(&plan.manifest)?.into())?;
             let new_name = |name: &str| {
                 let old_key = sources::key_of(&old.pending, chunk_of(name)?);
                 let old_source = old.pending.get(old_key)?;
