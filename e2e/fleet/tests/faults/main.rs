@@ -1,7 +1,9 @@
 //! The operator under faults, on three stand-in nodes. `make test-faults` runs these one at a time.
 
 mod bmcs;
+mod budget;
 mod commits;
+mod dra;
 mod edits;
 mod evictions;
 mod kueue;

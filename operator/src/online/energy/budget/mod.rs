@@ -6,7 +6,10 @@
 mod claims;
 mod meter;
 mod offline;
+mod report;
 mod status;
+#[cfg(test)]
+mod tests;
 mod zones;
 
 use std::{
