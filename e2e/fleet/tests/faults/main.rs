@@ -11,6 +11,7 @@ mod objects;
 mod power;
 mod released;
 mod restarts;
+mod schedules;
 mod tenants;
 mod world;
 
