@@ -7139,6 +7139,12 @@ spec:
                     description: Lets requests shorten embeddings with dimensions, where the model's files do not say that it was trained so.
                     nullable: true
                     type: boolean
+                  maxLength:
+                    description: Texts are cut to this many tokens. By default, the model's own limit.
+                    format: int32
+                    minimum: 8.0
+                    nullable: true
+                    type: integer
                   pooling:
                     description: How to pool an embedding, where the model's files do not say. By default Mean.
                     enum:
@@ -8371,9 +8377,9 @@ spec:
               optionalOldSelf: true
               rule: '!(has(self.model) && has(self.gpu) && (!has(self.cpu) || has(self.cpu.template))) || !has(self.gpu.selector) || (oldSelf.hasValue() && has(oldSelf.value().model) && has(oldSelf.value().gpu) && (!has(oldSelf.value().cpu) || has(oldSelf.value().cpu.template)) && oldSelf.value().model == self.model && oldSelf.value().gpu.server == self.gpu.server && has(oldSelf.value().gpu.selector) == has(self.gpu.selector))'
             - fieldPath: .model
-              message: has file, pooling, promptName, prompts or matryoshka, which only gleaner-server reads; use the server's own flags
+              message: has file, maxLength, pooling, promptName, prompts or matryoshka, which only gleaner-server reads; use the server's own flags
               optionalOldSelf: true
-              rule: '!(has(self.model) && has(self.gpu) && (!has(self.cpu) || has(self.cpu.template))) || !(has(self.model.file) || has(self.model.pooling) || has(self.model.promptName) || has(self.model.prompts) || has(self.model.matryoshka)) || (oldSelf.hasValue() && has(oldSelf.value().model) && has(oldSelf.value().gpu) && (!has(oldSelf.value().cpu) || has(oldSelf.value().cpu.template)) && oldSelf.value().model == self.model && oldSelf.value().gpu.server == self.gpu.server && has(oldSelf.value().gpu.selector) == has(self.gpu.selector))'
+              rule: '!(has(self.model) && has(self.gpu) && (!has(self.cpu) || has(self.cpu.template))) || !(has(self.model.file) || has(self.model.maxLength) || has(self.model.pooling) || has(self.model.promptName) || has(self.model.prompts) || has(self.model.matryoshka)) || (oldSelf.hasValue() && has(oldSelf.value().model) && has(oldSelf.value().gpu) && (!has(oldSelf.value().cpu) || has(oldSelf.value().cpu.template)) && oldSelf.value().model == self.model && oldSelf.value().gpu.server == self.gpu.server && has(oldSelf.value().gpu.selector) == has(self.gpu.selector))'
             - fieldPath: .model
               message: must be a model repository at s3://, pvc:// or file:/// for Triton
               optionalOldSelf: true

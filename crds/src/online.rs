@@ -54,8 +54,8 @@ use crate::{GoodRevision, GpuServing, Mode, Model, PodOptions, Rollout, Span};
         .message("needs a target whose metric is Latency, since CPU replicas of gleaner-server generate no tokens").field_path(".slo"),
     validation = model_rule("!has(self.gpu.selector)", "cannot be given to the pods that gpu.selector adopts; remove it"),
     validation = model_rule(
-        "!(has(self.model.file) || has(self.model.pooling) || has(self.model.promptName) || has(self.model.prompts) || has(self.model.matryoshka))",
-        "has file, pooling, promptName, prompts or matryoshka, which only gleaner-server reads; use the server's own flags"),
+        "!(has(self.model.file) || has(self.model.maxLength) || has(self.model.pooling) || has(self.model.promptName) || has(self.model.prompts) || has(self.model.matryoshka))",
+        "has file, maxLength, pooling, promptName, prompts or matryoshka, which only gleaner-server reads; use the server's own flags"),
     validation = model_rule(
         "!(self.gpu.server in ['Triton', 'TritonVLLM']) || self.model.uri.matches('^(s3|pvc|file)://')",
         "must be a model repository at s3://, pvc:// or file:/// for Triton"),

@@ -94,6 +94,14 @@ def test_a_planned_job_keeps_its_commit_through_a_push_and_through_a_second_plan
     assert hub.main == SECOND and read(tmp_path / "out") == read(tmp_path / "expected")
 
 
+def test_incremental_runs_keep_their_commit_until_the_uri_names_another(hub, tmp_path):
+    job = (write_rows(tmp_path / "in.jsonl", short_rows(1)), tmp_path / "out", "--incremental", "--cache")
+    succeed(URI, *job, tmp_path / "first", **hub.reach)
+    hub.main = SECOND
+    assert "0 of 1 files" in succeed(URI, *job, tmp_path / "second", **hub.reach).stdout
+    assert "1 of 1 files" in succeed(f"{URI}@{SECOND}", *job, tmp_path / "third", **hub.reach).stdout
+
+
 def test_a_worker_downloads_once_for_all_the_shards_that_it_takes(hub, tmp_path):
     job = (URI, write_rows(tmp_path / "in.jsonl", short_rows(16)), tmp_path / "out", "--rows-per-part", 1)
 

@@ -136,7 +136,11 @@ def test_a_run_that_was_given_up_passes_on_its_parts_and_cannot_publish(tiny, tm
             frozen.send_signal(signal.SIGSTOP)
             # A mark in a result shows whether its part is made again.
             part = output / "_runs/0000000001/part-000001-00000000.jsonl"
-            part.write_text("".join(json.dumps(row | {"embedding": []}, separators=",:") + "\n" for row in read(part.parent, part.name)))
+            part.write_text(
+                "".join(
+                    json.dumps(row | {"embedding": []}, separators=",:") + "\n" for row in read(part.parent, part.name)
+                )
+            )
             put(source, a=1)
             write_rows(source / "b.jsonl", short_rows(2, "x"))
             succeed(tiny, source, output, *FLAGS)
@@ -270,7 +274,9 @@ def test_images_are_replaced_a_part_at_a_time(tmp_path):
         (source / f"{name}.jpg").write_bytes(picture)
 
     def classify(folder, *flags):
-        done = run("batch", "--model", model, "--task", "image-classification", "--input", source, "--output", folder, *flags)
+        done = run(
+            "batch", "--model", model, "--task", "image-classification", "--input", source, "--output", folder, *flags
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout
 

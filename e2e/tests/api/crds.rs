@@ -18,6 +18,10 @@ fn apply(kind: &str, name: &str, spec: &str) -> Result<String> {
         .apply(&format!("apiVersion: gleaner.dev/v1alpha1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec: {{{spec}}}"))
 }
 
+fn scheduled(schedule: &str, job: &str) -> String {
+    format!("schedule: '{schedule}', jobTemplate: {{spec: {{{job}}}}}")
+}
+
 fn on_gpus(server: &str, model: &str) -> String {
     format!("model: {{{model}}}, slo: [{{target: 1s}}], gpu: {{server: {server}, template: {{}}}}")
 }
@@ -165,6 +169,21 @@ fn bad_manifests_are_refused() {
         ("OnlineInference", "bad", on_gpus("SGLang", "uri: 's3://a/b'"), "for this server"),
         ("OnlineInference", "gpus", on_gpus("Triton", "uri: 'hf://a/b'"), "must be a model repository"),
         ("OfflineInference", "bad", BATCH.replace("s3://out", "s3://in"), "spec.output.uri"),
+        ("OfflineInference", "bad", BATCH.replace("in'", "in', queryColumn: q"), "spec.input.queryColumn"),
+        (
+            "OfflineInference",
+            "bad",
+            "template: {}, input: {uri: 's3://a'}, output: {uri: 's3://b', format: Parquet}".into(),
+            "need model",
+        ),
+        ("ScheduledInference", "bad", scheduled("TZ=UTC 0 2 * * *", BATCH), "spec.schedule"),
+        ("ScheduledInference", "bad", scheduled("@daily", &BATCH.replace("s3://out", "s3://in")), "output.uri"),
+        (
+            "ScheduledInference",
+            "bad",
+            scheduled("@daily", &BATCH.replace("out'", "out', incremental: false")),
+            "cannot be false",
+        ),
         ("OfflineInference", "x", BATCH.replace("s3://in", "s3://other"), "spec.input"),
         (
             "ModelProfile",

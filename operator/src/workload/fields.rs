@@ -1,14 +1,16 @@
 //! `gleaner-server` names its flags in its errors. Whoever wrote a manifest knows them as fields.
 
 /// Each of the server's flags is set from this field.
-const FIELDS: [(&str, &str); 17] = [
+const FIELDS: [(&str, &str); 20] = [
     ("column", "spec.input.column"),
     ("encoding", "spec.input.encoding"),
     ("file", "spec.model.file"),
     ("format", "spec.output.format"),
+    ("incremental", "spec.output.incremental"),
     ("input", "spec.input.uri"),
     ("keep", "spec.output.keepColumns"),
     ("matryoshka", "spec.model.matryoshka"),
+    ("max-length", "spec.model.maxLength"),
     ("max-rejected", "spec.output.maxRejected"),
     ("model", "spec.model.uri"),
     ("output", "spec.output.uri"),
@@ -17,12 +19,15 @@ const FIELDS: [(&str, &str); 17] = [
     ("prompt", "spec.model.prompts"),
     ("prompt-name", "spec.model.promptName"),
     ("query-column", "spec.input.queryColumn"),
+    ("rows-per-part", "spec.output.rowsPerPart"),
     ("shards", "spec.shards"),
     ("task", "spec.model.task"),
 ];
 
-/// These flags are followed by a value that the spec spells in another way.
-const VALUES: [(&str, &str); 7] = [
+/// Someone who wrote a manifest knows these values, places and remedies by other words.
+const PHRASES: [(&str, &str); 9] = [
+    ("/mnt/gleaner/", "pvc://"),
+    ("run the same command", "run the job again"),
     ("--task embedding", "--task Embedding"),
     ("--task text-classification", "--task TextClassification"),
     ("--task reranking", "--task Reranking"),
@@ -34,7 +39,7 @@ const VALUES: [(&str, &str); 7] = [
 
 /// Returns one of the server's messages with fields in place of flags.
 pub fn in_place_of_flags(message: &str) -> String {
-    let message = VALUES.iter().fold(message.to_owned(), |message, (flag, field)| message.replace(flag, field));
+    let message = PHRASES.iter().fold(message.to_owned(), |message, (flag, field)| message.replace(flag, field));
     let word = |word: &str| {
         let flag = word.strip_prefix("--")?;
         let (name, rest) =
@@ -51,6 +56,7 @@ mod tests {
     #[test]
     fn flags_become_fields_and_other_text_stays() {
         let cases = [
+            ("/mnt/gleaner/data/out is full; run the same command", "pvc://data/out is full; run the job again"),
             ("check --model, or use --file", "check spec.model.uri, or use spec.model.file"),
             (
                 "--prompt-name does not apply to --task tensors",

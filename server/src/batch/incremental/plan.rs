@@ -66,7 +66,10 @@ impl Plan {
 
     pub fn check(&self, manifest: &Manifest) -> Result<()> {
         let why = "another job has taken the output, or the model has changed since; run the same command";
-        ensure!(manifest.digest() == self.manifest.digest(), "the run was planned with another model or other settings: {why}");
+        ensure!(
+            manifest.digest() == self.manifest.digest(),
+            "the run was planned with another model or other settings: {why}"
+        );
         Ok(())
     }
 }
