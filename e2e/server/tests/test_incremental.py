@@ -136,7 +136,11 @@ def test_a_run_that_was_given_up_passes_on_its_parts_and_cannot_publish(tiny, tm
             frozen.send_signal(signal.SIGSTOP)
             # A mark in a result shows whether its part is made again.
             part = output / "_runs/0000000001/part-000001-00000000.jsonl"
-            part.write_text("".join(json.dumps(row | {"embedding": []}, separators=",:") + "\n" for row in read(part.parent, part.name)))
+            part.write_text(
+                "".join(
+                    json.dumps(row | {"embedding": []}, separators=",:") + "\n" for row in read(part.parent, part.name)
+                )
+            )
             put(source, a=1)
             write_rows(source / "b.jsonl", short_rows(2, "x"))
             succeed(tiny, source, output, *FLAGS)
@@ -146,6 +150,14 @@ def test_a_run_that_was_given_up_passes_on_its_parts_and_cannot_publish(tiny, tm
     assert frozen.returncode == 1 and latest(output)["run"] == 2
     assert texts(output) == words(a=1, x=2, c=1500)
     assert [row["text"] for row in results(output) if not row["embedding"]] == words(c=2)
+
+
+def test_parts_of_another_size_are_not_passed_on(tiny, tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    write_rows(source / "a.jsonl", [*short_rows(5), {"id": 5}])
+    assert "1 of 6 rows were rejected" in run(*command(tiny, source, output, *FLAGS)).stderr
+    succeed(tiny, source, output, "--incremental", "--max-rejected", "20%")
+    assert texts(output) == words(one=5)
 
 
 def test_in_a_bucket_a_reader_sees_old_or_new_results_whichever_write_is_the_last(tiny, s3, tmp_path):
@@ -203,6 +215,29 @@ def test_in_a_bucket_a_reader_sees_old_or_new_results_whichever_write_is_the_las
     assert [json.loads(line)["text"] for line in b"".join(exported(output, **variables).values()).splitlines()] == old
 
 
+def test_a_worker_takes_every_shard_and_a_late_one_only_reports(tiny, tmp_path):
+    source, output, report = tmp_path / "in", tmp_path / "out", tmp_path / "report"
+    for night, counts in enumerate([{"a": 5, "b": 5}, {"c": 3}, {}]):
+        put(source, **counts)
+        succeed(tiny, source, output, *FLAGS, "--plan")
+        for shard in (1, 0):
+            succeed(tiny, source, output, *FLAGS, "--shards", 3, "--shard", shard, "--run", night, "--report", report)
+            expected = {"rows": sum(counts.values()), "reused": [0, 10, 13][night], "isWhole": True}
+            assert json.loads(report.read_text()).items() >= expected.items()
+    assert texts(output) == words(a=5, b=5, c=3)
+
+
+def test_int8_results_never_stand_beside_fp32_ones(tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    put(source, a=1)
+    succeed(models.MINILM, source, output, *FLAGS)
+    put(source, b=1)
+    flags = (*FLAGS, "--cache", tmp_path / "cache", "--precision", "int8", "--plan")
+    assert "2 of 2 files" in succeed(models.MINILM, source, output, *flags).stdout
+    assert "planned with another model" in run(*command(models.MINILM, source, output, *FLAGS, "--shards", 2)).stderr
+    assert texts(output) == words(a=1)
+
+
 def test_parquet_parts_keep_one_schema(tiny, tmp_path):
     source, output = tmp_path / "in", tmp_path / "out"
     source.mkdir()
@@ -239,7 +274,9 @@ def test_images_are_replaced_a_part_at_a_time(tmp_path):
         (source / f"{name}.jpg").write_bytes(picture)
 
     def classify(folder, *flags):
-        done = run("batch", "--model", model, "--task", "image-classification", "--input", source, "--output", folder, *flags)
+        done = run(
+            "batch", "--model", model, "--task", "image-classification", "--input", source, "--output", folder, *flags
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout
 
