@@ -116,7 +116,8 @@ impl Loops<'_> {
             let snapshot = reconciler.snapshot().await;
             let start = Instant::now();
             let pods = snapshot.all.pods.len();
-            reconciler.run(snapshot, &mut pass).await;
+            // Held inline, the passes' futures would overflow the stack of an unoptimised build.
+            Box::pin(reconciler.run(snapshot, &mut pass)).await;
             self.errors.with_label_values(&[name]).inc_by(reconciler.take_failures() as f64);
             self.durations.with_label_values(&[name]).observe(start.elapsed().as_secs_f64());
             self.last_passes.borrow_mut().insert(name, Instant::now());
