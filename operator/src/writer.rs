@@ -169,6 +169,18 @@ impl Writer {
         Ok(())
     }
 
+    /// Creates the child, for a caller that has no backoff of its own. Only a refusal starts one, so `BackingOff` always
+    /// stands for a refusal.
+    pub async fn create_with_backoff<K: Namespaced>(&self, child: &K) -> Result {
+        let create = async {
+            match self.create(child).await {
+                Err(error @ Error::Unreachable(_)) => Ok(Err(error)),
+                outcome => outcome.map(Ok),
+            }
+        };
+        Box::pin(self.with_backoff(version_key(child), create)).await?
+    }
+
     pub async fn patch_spec<K: Namespaced>(&self, object: &K, spec: Value) -> Result {
         let patch = Patch::Merge(json!({"metadata": {"uid": object.uid()}, "spec": spec}));
         self.note(self.api(object).patch(&object.name_any(), &PatchParams::default(), &patch).await?);

@@ -4,10 +4,11 @@ use std::{
     collections::{BTreeMap, HashMap},
     fmt::Debug,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use futures::StreamExt;
+use gleaner_crds::ScheduledInference;
 use kube::{
     Api, Resource, ResourceExt,
     runtime::{WatchStreamExt, watcher},
@@ -16,6 +17,9 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
 use super::dra;
+
+/// A kind that is not served is asked for this often. The watcher's own backoff starts anew with each attempt to list.
+const UNSERVED_PAUSE: Duration = Duration::from_secs(30);
 
 /// An object is keyed by its namespace and its name.
 pub type Key = (String, String);
@@ -72,11 +76,9 @@ impl<T: Clone + Send + 'static> Cache<T> {
         let own = cache.clone();
         let mut listed = BTreeMap::new();
         let mut position = Position { version: 0, at: Instant::now() };
-        let is_optional = api.resource_url().starts_with(&format!("/apis/{}/", dra::GROUP));
+        let is_optional = is_optional(api.resource_url());
         let mut apply = move |event: watcher::Result<_>| {
             use watcher::Event::*;
-            // Before Kubernetes 1.34 DRA's kinds do not exist, and so have no objects. The watch goes on trying.
-            let event = if is_optional && event.as_ref().is_err_and(is_not_served) { Ok(InitDone) } else { event };
             if let Ok(Apply(object) | Delete(object) | InitApply(object)) = &event {
                 position.version = position.version.max(version(object));
             }
@@ -103,7 +105,13 @@ impl<T: Clone + Send + 'static> Cache<T> {
         let mut events = watcher(api, config).default_backoff().boxed();
         tokio::spawn(async move {
             while let Some(event) = events.next().await {
-                apply(event);
+                // A kind that does not exist has no objects.
+                if is_optional && event.as_ref().is_err_and(is_not_served) {
+                    apply(Ok(watcher::Event::InitDone));
+                    tokio::time::sleep(UNSERVED_PAUSE).await;
+                } else {
+                    apply(event);
+                }
             }
         });
         cache
@@ -112,6 +120,12 @@ impl<T: Clone + Send + 'static> Cache<T> {
     pub fn objects(&self) -> MutexGuard<'_, BTreeMap<Key, T>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Returns true for the kinds that the rest must not wait for: DRA's, which came with Kubernetes 1.34, and that of
+/// schedules, which is missing after an upgrade until someone who installs the CRDs by hand has done so.
+fn is_optional(url: &str) -> bool {
+    url.starts_with(&format!("/apis/{}/", dra::GROUP)) || url == ScheduledInference::url_path(&(), None)
 }
 
 fn is_not_served(error: &watcher::Error) -> bool {

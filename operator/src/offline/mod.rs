@@ -190,7 +190,7 @@ fn suspension(snapshot: &Snapshot, batch: &OfflineInference) -> Option<&'static 
 
 async fn act(writer: &Writer, context: &Context<'_>, decision: &Decision<'_>, replacements: &[Pod]) -> writer::Result {
     match decision.job {
-        None if decision.runs => writer.create(&job::job(context, decision.stage)).await?,
+        None if decision.runs => writer.create_with_backoff(&job::job(context, decision.stage)).await?,
         Some(job) if let Some(patch) = patch(context, decision, job) => writer.patch_spec(job, patch).await?,
         _ => {}
     }
@@ -198,7 +198,7 @@ async fn act(writer: &Writer, context: &Context<'_>, decision: &Decision<'_>, re
         writer.delete(*pod).await?;
     }
     for pod in replacements.iter().chain(&decision.backup) {
-        writer.create(pod).await?;
+        writer.create_with_backoff(pod).await?;
     }
     Ok(())
 }
@@ -209,8 +209,9 @@ fn patch(context: &Context, decision: &Decision, job: &Job) -> Option<Value> {
     let spec = job.spec.as_ref()?;
     let has_work = job.status.as_ref().and_then(|status| status.succeeded).unwrap_or(0) < decision.status.shards.max(1);
     let parallelism = if decision.runs { decision.stage.parallelism(context) } else { 0 };
-    // Earlier releases set `suspend`, so it is lifted once, as the job resumes.
-    let resumes = decision.runs && decision.status.conditions.iter().any(|it| it.reason == "Suspended");
+    // Earlier releases set `suspend`, so it is lifted once, as the job resumes, and again if that write has failed.
+    let was_stopped = |reason: &str| ["Suspended", "CannotCreate"].contains(&reason);
+    let resumes = decision.runs && decision.status.conditions.iter().any(|it| was_stopped(&it.reason));
     if resumes && spec.suspend == Some(true) && kueue::queue(job).is_none() {
         return Some(json!({"parallelism": parallelism, "suspend": false}));
     }

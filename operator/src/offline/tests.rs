@@ -249,6 +249,8 @@ fn a_job_that_an_earlier_release_suspended_resumes() {
         lastTransitionTime: '2030-01-01T00:00:00Z'}]";
     let resumed = |labels| against_job("", status, labels, "parallelism: 0, suspend: true").1.unwrap();
     assert_eq!(resumed(""), json!({"parallelism": 2, "suspend": false}));
+    let after_failed_write = status.replace("Suspended", "CannotCreate");
+    assert_eq!(against_job("", &after_failed_write, "", "parallelism: 0, suspend: true").1, Some(resumed("")));
     assert_eq!(resumed("kueue.x-k8s.io/queue-name: default"), json!({"parallelism": 2}));
 }
 

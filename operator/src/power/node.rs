@@ -46,8 +46,11 @@ impl<'a> NodeTask<'a> {
             let why = "it is not listed, and its BMC is not known; if it is off, power it on by hand";
             return self.enter(Phase::On, why).await;
         };
-        if phase != Phase::On {
-            self.keep(&address).await?;
+        // The address was kept before the drain. That it cannot be kept again must not leave the node off.
+        if phase != Phase::On
+            && let Err(error) = self.keep(&address).await
+        {
+            tracing::warn!(%error, node = self.node.name_any(), "cannot keep the BMC's address");
         }
         if !self.record.is_shown_on(self.node) && (phase == Phase::On || !facts.has_returned) {
             return self.write(self.record.clone().migrated()).await.map(drop);

@@ -53,7 +53,7 @@ async fn reconcile_one(writer: &Writer, snapshot: &Snapshot, schedule: &Schedule
     let Decision { mut status, mut ready, last_job, new_job, beyond_history } = decide(snapshot, schedule);
     let mut outcome = Ok(());
     if let Some(job) = &new_job {
-        outcome = writer.create(job).await;
+        outcome = writer.create_with_backoff(job).await;
         match &outcome {
             Ok(()) => record(&mut status, job),
             Err(error) => ready = ConditionUpdate::new("Ready", false, "CannotCreate", error),
@@ -88,7 +88,8 @@ fn decide<'a>(snapshot: &'a Snapshot, schedule: &ScheduledInference) -> Decision
         status.last_request = request.take();
     }
 
-    let times = timetable::around(snapshot.now, &spec.schedule, &spec.time_zone);
+    let times =
+        known_mistake(schedule).map_or_else(|| timetable::around(snapshot.now, &spec.schedule, &spec.time_zone), Err);
     let active_times = times.as_ref().ok().filter(|_| !spec.suspend);
     status.next_schedule_time = active_times.map(|times| Time(times.next));
     // Of several times that were missed, only the last is made up for.
@@ -124,6 +125,14 @@ fn decide<'a>(snapshot: &'a Snapshot, schedule: &ScheduledInference) -> Decision
         .filter(|job| job.metadata.deletion_timestamp.is_none())
         .collect();
     Decision { status, ready, last_job, new_job: wanted.filter(|_| obstacle.is_none()), beyond_history }
+}
+
+/// Returns what is already known to be wrong with this `spec.schedule`. Finding that a date never comes means searching
+/// three thousand years, which at every pass would hold up every loop.
+fn known_mistake(schedule: &ScheduledInference) -> Option<String> {
+    let start = format!("spec.schedule {:?} names", schedule.spec.schedule);
+    let status = schedule.status.as_ref().filter(|it| Some(it.observed_generation) == schedule.metadata.generation)?;
+    status.conditions.iter().find(|it| it.message.starts_with(&start)).map(|it| it.message.clone())
 }
 
 fn end(job: &OfflineInference) -> Option<&Condition> {

@@ -67,6 +67,17 @@ fn a_deadline_a_suspension_and_a_mistake_each_start_nothing() {
 }
 
 #[test]
+fn a_date_that_never_comes_is_searched_for_once_in_each_generation() {
+    let never = |metadata, status: &str| schedule(metadata, "", status).replace("0,8 * * * *", "0 0 30 2 *");
+    let message = check(&[never("", "")], |it| it.ready.message);
+    let status = format!(
+        "observedGeneration: 1, conditions: [{{type: Ready, status: 'False', reason: InvalidSchedule, message: '{message}'}}]"
+    );
+    let known = |metadata| known_mistake(&Snapshot::from_yaml(&never(metadata, &status)).all.schedules[0]);
+    assert_eq!(["generation: 1", "generation: 2"].map(known), [Some(message), None]);
+}
+
+#[test]
 fn a_request_gets_one_job_in_its_turn() {
     let asked = |status| schedule("annotations: {gleaner.dev/run: now}", "suspend: true", status);
     assert_eq!(outcome(&[asked("lastRequest: earlier")]), "Suspended s-now");

@@ -42,9 +42,9 @@ pub(super) struct Resolution<'a> {
 impl Resolution<'_> {
     pub async fn apply(&mut self, writer: &Writer, service: &OnlineInference) -> writer::Result {
         if let Some(pod) = &self.create {
-            match writer.create(pod).await {
-                Err(writer::Error::Refused(why)) => self.give_up(&service.spec, why),
-                outcome => outcome?,
+            match writer.create_with_backoff(pod).await {
+                outcome @ (Ok(()) | Err(writer::Error::Unreachable(_))) => outcome?,
+                Err(refusal) => self.give_up(&service.spec, refusal.to_string()),
             }
         }
         for pod in &self.delete {
@@ -78,17 +78,19 @@ pub(super) fn resolve<'a>(context: &Context<'a>) -> Resolution<'a> {
     let mut resolution = Resolution { model: stored(service).cloned(), ..Resolution::default() };
     let wanted = movable(&service.spec).filter(|_| pinned(service).is_none()).map(|it| (it, resolver(context, it)));
     let is_wanted = |pod: &&Pod| wanted.as_ref().is_some_and(|(_, wanted)| wanted.metadata.name == pod.metadata.name);
-    let is_spent = |pod: &&Pod| !is_wanted(pod) || (pods::has_finished(pod) && answer(pod).is_none());
+    let is_late =
+        |pod: &Pod| pod.metadata.creation_timestamp.as_ref().is_some_and(|at| snapshot.age(at) >= LONGEST_WAIT);
+    // One that ended with no answer stays for a while, since a kubelet may turn each successor away at once.
+    let is_spent = |pod: &&Pod| !is_wanted(pod) || (pods::has_finished(pod) && answer(pod).is_none() && is_late(pod));
     resolution.delete = resolvers.clone().filter(|pod| is_spent(pod) && !pods::is_terminating(pod)).collect();
     let present = resolvers.clone().find(is_wanted);
     let Some((model, wanted)) = wanted else { return resolution };
     let Some(pod) = present else { return Resolution { create: Some(wanted), ..resolution } };
 
-    let is_late = pod.metadata.creation_timestamp.as_ref().is_some_and(|at| snapshot.age(at) >= LONGEST_WAIT);
     let trouble = pods::trouble(pod);
     if let Some(commit) = answer(pod) {
         resolution.model = Some(PinnedModel { uri: model.uri.clone(), commit: Some(commit.into()) });
-    } else if trouble.is_some() || is_late || pods::has_finished(pod) || resolution.model.is_some() {
+    } else if trouble.is_some() || is_late(pod) || pods::has_finished(pod) || resolution.model.is_some() {
         resolution.give_up(&service.spec, trouble.unwrap_or_else(|| format!("{} has not answered", pod.name_any())));
     }
     resolution

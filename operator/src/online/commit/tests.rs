@@ -26,15 +26,18 @@ fn with_service<T>(fields: &str, status: &str, pod: &str, work: impl FnOnce(&Con
     })
 }
 
-/// Returns the commit that is to be stored and whether there is a warning, or `None` if replicas go on waiting.
-fn outcome(created_minute: u32, status: &str) -> Option<(Option<String>, bool)> {
+fn resolver_pod(created_minute: u32, status: &str) -> String {
     let name = with_service(ON_CPUS, "", "", |context| resolve(context).create.unwrap().name_any());
-    let pod = format!(
+    format!(
         "\n---\n{{kind: Pod, status: {{{status}}}, metadata: {{name: {name}, namespace: a,
            creationTimestamp: '2030-01-01T00:0{created_minute}:00Z', labels: {{gleaner.dev/role: resolver}},
            ownerReferences: [{{uid: s, controller: true}}]}}}}"
-    );
-    with_service(ON_CPUS, "", &pod, |context| {
+    )
+}
+
+/// Returns the commit that is to be stored and whether there is a warning, or `None` if replicas go on waiting.
+fn outcome(created_minute: u32, status: &str) -> Option<(Option<String>, bool)> {
+    with_service(ON_CPUS, "", &resolver_pod(created_minute, status), |context| {
         let resolution = resolve(context);
         assert!(resolution.create.is_none() && context.replicas().count() == 0);
         Some((resolution.model.clone()?.commit, resolution.condition().is_some()))
@@ -54,6 +57,13 @@ fn replicas_wait_for_the_commit_unless_it_cannot_be_had() {
     for unpinned in [outcome(8, "phase: Pending"), outcome(9, failed), outcome(9, &said("main --trust-remote-code"))] {
         assert_eq!(unpinned, Some((None, true)));
     }
+}
+
+#[test]
+fn a_resolver_that_was_turned_away_is_not_replaced_at_once() {
+    let deleted =
+        |minute| with_service(ON_CPUS, "", &resolver_pod(minute, "phase: Failed"), |it| resolve(it).delete.len());
+    assert_eq!([9, 8].map(deleted), [0, 1]);
 }
 
 #[test]
