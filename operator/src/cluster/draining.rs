@@ -6,7 +6,9 @@ use kube::ResourceExt;
 
 use super::{Snapshot, gpus, pods};
 
-const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
+pub const SAFE_TO_EVICT: (&str, &str) = ("cluster-autoscaler.kubernetes.io/safe-to-evict", "true");
+/// Karpenter counts a node as empty if all its pods cost this little to delete.
+pub const FREE_TO_DISRUPT: (&str, &str) = ("controller.kubernetes.io/pod-deletion-cost", "-2147483647");
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DrainClass {
@@ -20,8 +22,10 @@ pub enum DrainClass {
 pub fn drain_class(snapshot: &Snapshot, pod: &Pod) -> DrainClass {
     let is_of_the_node =
         pod.owner_references().iter().any(|owner| ["DaemonSet", "Node"].contains(&owner.kind.as_str()));
-    let is_safe =
-        pod.annotations().get(SAFE_TO_EVICT).is_some_and(|it| it == "true") && !pod.owner_references().is_empty();
+    let has = |(key, value): (&str, &str)| pod.annotations().get(key).is_some_and(|it| it == value);
+    let is_safe = has(SAFE_TO_EVICT) && !pod.owner_references().is_empty();
+    // Routers that have somewhere to go may all leave a node, since their disruption budget keeps one ready.
+    let leaves_in_turn = || has(FREE_TO_DISRUPT) && snapshot.siblings(pod).count() > 1;
     // Of two nodes that could go off, the first by name keeps its router, so that both never go at once.
     let stays = |twin: &Pod| {
         let mut listed = snapshot.config.node_power.iter().flat_map(|power| &power.nodes);
@@ -38,7 +42,7 @@ pub fn drain_class(snapshot: &Snapshot, pod: &Pod) -> DrainClass {
         () if is_of_the_node => DrainClass::PartOfNode,
         // A claim may be for GPUs even if it cannot be read, as before Kubernetes 1.34.
         () if pod.spec.as_ref().is_some_and(gpus::has_claims) => DrainClass::Work,
-        () if is_safe || (snapshot.is_router(pod) && has_twin()) => DrainClass::Evictable,
+        () if is_safe || (snapshot.is_router(pod) && (has_twin() || leaves_in_turn())) => DrainClass::Evictable,
         () => DrainClass::Work,
     }
 }

@@ -214,9 +214,13 @@ impl Snapshot {
         grants.iter().find(|grant| Some(&grant.pod.uid) == pod.metadata.uid.as_ref())
     }
 
+    /// Returns true if the node is inside the config's `nodeSelector`.
+    pub fn is_selected(&self, node: &Node) -> bool {
+        self.config.node_selector.as_ref().is_none_or(|selector| selects(selector, node.labels()))
+    }
+
     pub fn mode_on(&self, node: &Node) -> Mode {
-        let is_included = self.config.node_selector.as_ref().is_none_or(|selector| selects(selector, node.labels()));
-        if is_included { self.config.mode } else { Mode::Disabled }
+        if self.is_selected(node) { self.config.mode } else { Mode::Disabled }
     }
 
     pub fn is_namespace_selected(&self, selector: Option<&LabelSelector>, name: &str) -> bool {

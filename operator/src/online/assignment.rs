@@ -6,6 +6,7 @@ use std::{
 };
 
 use gleaner_crds::ConditionUpdate;
+use k8s_openapi::api::core::v1::NodeSelectorRequirement;
 
 /// An assignment is one service's next step towards the plan.
 #[derive(Clone, Debug)]
@@ -18,8 +19,9 @@ pub(super) struct Assignment {
     pub avoided: BTreeSet<String>,
     /// A replica could not start on any type of GPU that has room for one.
     pub has_failed_everywhere: bool,
-    /// The service is short of GPUs, so one pod should stay pending for any node, which makes an autoscaler add one.
-    pub needs_scale_up: bool,
+    /// The service is short of GPUs, so one pod should stay pending for a node that meets these rules, which makes an
+    /// autoscaler add one.
+    pub scale_up: Option<Vec<NodeSelectorRequirement>>,
     /// The number of lent cores is `None` until it is known whether they are of any use.
     pub cores: Option<u32>,
     pub rate: Option<f64>,

@@ -9,6 +9,7 @@ mod drain;
 mod energy;
 mod events;
 mod gpu_template;
+mod idle_nodes;
 mod learned;
 mod placement;
 #[cfg(test)]
@@ -232,6 +233,7 @@ async fn reconcile_one(
         }
     }
     active::reconcile(writer, context, &backends).await;
+    idle_nodes::reconcile(writer, context).await;
     for pod in drains.drained(context, &delete) {
         let gpu = service.spec.gpu.as_ref().filter(|_| Role::of(pod) == Some(Role::Gpu));
         writer.delete_within(pod, gpu.map(gpu_template::grace_once_drained)).await?;

@@ -55,7 +55,7 @@ impl Placer {
         }
         let all = context.snapshot.all.nodes.iter().zip(self.candidates(context.snapshot, &resource).iter());
         let allowed = all.filter(|(node, it)| {
-            it.free >= amount && is_open(nodes::name(node)) && nodes::admits(node, &revision.template.spec)
+            it.free >= amount && is_open(nodes::name(node)) && may_start(context.snapshot, node, revision)
         });
         let (allowed, candidates): (Vec<_>, Vec<_>) = allowed
             .map(|(node, candidate)| {
@@ -73,7 +73,7 @@ impl Placer {
         let snapshot = context.snapshot;
         let free = pods::node(old).and_then(|node| self.candidate(snapshot, &resource, node)).map(|it| it.free);
         snapshot.node_of(old).zip(free).is_some_and(|(node, free)| {
-            nodes::admits(node, &revision.template.spec) && free + held(snapshot, old, &resource) >= amount
+            may_start(snapshot, node, revision) && free + held(snapshot, old, &resource) >= amount
         })
     }
 
@@ -94,6 +94,10 @@ impl Placer {
         let all = || snapshot.all.nodes.iter().map(|node| candidate(snapshot, node, resource)).collect();
         self.candidates.entry(resource.into()).or_insert_with(all)
     }
+}
+
+fn may_start(snapshot: &Snapshot, node: &Node, revision: &Revision) -> bool {
+    snapshot.is_selected(node) && nodes::admits(node, &revision.template.spec)
 }
 
 fn candidate(snapshot: &Snapshot, node: &Node, resource: &str) -> Candidate {

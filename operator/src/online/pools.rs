@@ -4,19 +4,23 @@ use std::{collections::BTreeSet, time::Duration};
 
 use gleaner_crds::{Fallback, Mode, names, quantity_value};
 use gleaner_policy::fleet::rollout::{self, Health, Replica, Room};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{NodeSelectorRequirement, Pod, PodTemplateSpec};
 use kube::ResourceExt;
 
 use super::{Context, Failure, Role, assignment::Assignment, backoff, placement::Placer, replica::Revision};
 use crate::{
     cluster::{beside, pods},
-    workload::kueue,
+    workload::{Template, kueue},
+    writer::digest,
 };
 
 /// The scheduler may refuse a replica's planned node for this long before another node is tried.
 const UNSCHEDULABLE_FOR: Duration = Duration::from_secs(30);
 /// A replica is lost once its node has not been ready for this long, which is enough for a kubelet to restart.
 const NODE_DOWN_FOR: Duration = Duration::from_secs(60);
+
+/// This annotation holds the digest of the rules that a pending GPU replica was made with.
+const SCALE_UP_ANNOTATION: &str = "gleaner.dev/scale-up";
 
 /// A reason and a message say why the service has fewer replicas than it should.
 pub(super) type Shortfall = (&'static str, String);
@@ -134,10 +138,28 @@ impl<'a> Pools<'a, '_> {
                 ..self.group(Role::Gpu, *count as usize)
             });
         }
-        let needs_scale_up = assignment.is_some_and(|it| it.needs_scale_up);
-        self.fill(Group { members: rest, is_open: None, ..self.group(Role::Gpu, needs_scale_up.into()) });
+        self.fill_scale_up(rest, assignment.and_then(|it| it.scale_up.as_deref()));
         if let Some(short) = assignment.filter(|it| it.condition.holds == Some(false)) {
             self.actions.shortfall.get_or_insert(("NoGpu", short.condition.message.clone()));
+        }
+    }
+
+    /// Keeps one pod pending if there are `rules` for it. Its affinity cannot be edited, so it is replaced when they change.
+    fn fill_scale_up(&mut self, mut members: Vec<&'a Pod>, rules: Option<&[NodeSelectorRequirement]>) {
+        let wanted = digest(&rules);
+        let is_outdated = |pod: &mut &Pod| {
+            let is_waiting = pods::intended_node(pod).is_none() && !pods::is_terminating(pod);
+            is_waiting && pod.annotations().get(SCALE_UP_ANNOTATION) != Some(&wanted)
+        };
+        self.actions.delete.extend(members.extract_if(.., is_outdated));
+        let pinned = self.actions.create.len();
+        self.fill(Group { members, is_open: None, ..self.group(Role::Gpu, rules.is_some().into()) });
+        for (_, pod) in &mut self.actions.create[pinned..] {
+            let mut template =
+                Template::from(&PodTemplateSpec { metadata: Some(pod.metadata.clone()), spec: pod.spec.take() });
+            template.require(rules.unwrap_or_default());
+            template.annotate(SCALE_UP_ANNOTATION, &wanted);
+            *pod = template.into_pod(pod.metadata.clone());
         }
     }
 

@@ -9,9 +9,9 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 
-use super::{Context, commit, gpu_template};
+use super::{Context, commit, gpu_template, idle_nodes};
 use crate::{
-    cluster::{PowerRecord, Role, Snapshot, gpus::GpuRequest, pods},
+    cluster::{Role, Snapshot, gpus::GpuRequest, pods},
     workload::{
         Template, kueue, port, quota,
         resources::{ResourceRequest, fit},
@@ -114,20 +114,10 @@ impl Revision {
             };
             template.default_resources(fit(request, &quota::rules(context.snapshot, context.service)));
         }
-        match node {
-            Some(node) => template.pin_to(node),
-            // This pod is meant to make an autoscaler add a node, since the plan has refused it every existing GPU.
-            None if self.role == Role::Gpu => {
-                let with_gpus = context
-                    .snapshot
-                    .all
-                    .nodes
-                    .iter()
-                    .filter(|node| PowerRecord::of(node).gpus_of(context.snapshot, node) > 0);
-                template.keep_off(with_gpus.map(AsRef::as_ref));
-            }
-            None => {}
+        if self.role == Role::Reserved {
+            idle_nodes::prefer_nodes_without_gpus(&mut template);
         }
+        node.iter().for_each(|node| template.pin_to(node));
         template.into_pod(child_metadata(context.service, &format!("{}{slot}", self.prefix)))
     }
 }

@@ -18,7 +18,7 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 
-use super::{Context, ROUTER_ROLE as ROLE, replica::http_probe};
+use super::{Context, ROUTER_ROLE as ROLE, idle_nodes, replica::http_probe};
 use crate::{
     cluster::{self, pods},
     workload::{
@@ -155,6 +155,7 @@ pub(super) fn deployment(context: &Context, metadata: &ObjectMeta, rules: &Rules
     let config_map = Some(ConfigMapVolumeSource { name: name(context), ..ConfigMapVolumeSource::default() });
     template.mount(LIST_FOLDER, Volume { name: "backends".into(), config_map, ..Volume::default() });
     template.apply_placement(&context.service.spec.pod);
+    idle_nodes::avoid_gpu_nodes(&mut template);
     template.metadata.labels.get_or_insert_default().extend(context.labels(ROLE));
     template.confine_sidecar_to_clients();
     template.spec.service_account_name = Some(name(context));

@@ -116,10 +116,7 @@ fn lending(snapshot: &Snapshot, job: &TrainingJob) -> ConditionUpdate {
         (Err(error), ..) => not("InvalidSelector", &error.to_string()),
         (_, Mode::Disabled, _) => not("Disabled", "the mode is Disabled, here or in GleanerConfig"),
         _ if lending.is_empty() => not("NoPods", "no pod of this job is on a node"),
-        _ if lending
-            .iter()
-            .all(|pod| snapshot.node_of(pod).is_some_and(|it| snapshot.mode_on(it) == Mode::Disabled)) =>
-        {
+        _ if lending.iter().all(|pod| snapshot.node_of(pod).is_some_and(|it| !snapshot.is_selected(it))) => {
             not("Disabled", "this job's nodes are outside GleanerConfig's nodeSelector")
         }
         _ if warm.is_empty() => not("WarmingUp", &format!("no pod has run for {}", job.spec.warmup)),

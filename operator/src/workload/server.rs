@@ -208,8 +208,14 @@ mod tests {
         });
         let mut template = template(&Defaults::example(), "serve", &serde_json::from_value(model).unwrap());
         let main = json!(template.main());
-        let flags =
-            ["--precision=int8", "--max-length=64", "--pooling=cls", "--prompt=query=$$(HOME): ", "--prompt-name=query", "--matryoshka"];
+        let flags = [
+            "--precision=int8",
+            "--max-length=64",
+            "--pooling=cls",
+            "--prompt=query=$$(HOME): ",
+            "--prompt-name=query",
+            "--matryoshka",
+        ];
         assert_eq!(main["args"].as_array().unwrap()[3..], flags);
         assert_eq!(main["env"][0]["value"], "/mnt/gleaner/data/.gleaner-cache");
         assert_eq!(main["env"][1]["valueFrom"]["fieldRef"]["fieldPath"], "metadata.annotations['gleaner.dev/memory']");

@@ -3,7 +3,7 @@
 use gleaner_crds::{PodOptions, names};
 use k8s_openapi::{
     api::core::v1::{
-        Capabilities, Container, EnvVar, LocalObjectReference, Node, NodeSelectorRequirement, NodeSelectorTerm, Pod,
+        Capabilities, Container, EnvVar, LocalObjectReference, NodeSelectorRequirement, NodeSelectorTerm, Pod,
         PodSecurityContext, PodSpec, PodTemplateSpec, SeccompProfile, SecurityContext, Toleration,
     },
     apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::ObjectMeta},
@@ -198,12 +198,9 @@ impl Template {
         self.required_terms().for_each(|term| term.match_fields.get_or_insert_default().push(name.clone()));
     }
 
-    pub fn keep_off<'a>(&mut self, nodes: impl Iterator<Item = &'a Node>) {
-        const HOSTNAME: &str = "kubernetes.io/hostname";
-        let hosts: Vec<_> = nodes.filter_map(|node| node.metadata.labels.as_ref()?.get(HOSTNAME).cloned()).collect();
-        if !hosts.is_empty() {
-            let rule = NodeSelectorRequirement { key: HOSTNAME.into(), operator: "NotIn".into(), values: Some(hosts) };
-            self.required_terms().for_each(|term| term.match_expressions.get_or_insert_default().push(rule.clone()));
+    pub fn require(&mut self, rules: &[NodeSelectorRequirement]) {
+        if !rules.is_empty() {
+            self.required_terms().for_each(|it| it.match_expressions.get_or_insert_default().extend_from_slice(rules));
         }
     }
 

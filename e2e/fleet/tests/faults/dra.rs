@@ -17,7 +17,8 @@ const PAUSE: Duration = Duration::from_millis(100);
 fn driver(node: &str) -> [Value; 2] {
     let expression = "device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'gpu'";
     let devices = [("gpu-0", "GPU-a"), ("gpu-1", "GPU-b")].map(|(name, uuid)| {
-        let attributes = json!({"type": {"string": "gpu"}, "uuid": {"string": uuid}, "productName": {"string": "NVIDIA L4"}});
+        let attributes =
+            json!({"type": {"string": "gpu"}, "uuid": {"string": uuid}, "productName": {"string": "NVIDIA L4"}});
         json!({"name": name, "attributes": attributes, "capacity": {"memory": {"value": "23034Mi"}}})
     });
     let pool = json!({"name": node, "generation": 1, "resourceSliceCount": 1});

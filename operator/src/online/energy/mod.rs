@@ -5,6 +5,7 @@ mod demand;
 mod explain;
 mod failed_starts;
 mod offers;
+mod scale_up;
 mod sites;
 mod solver;
 #[cfg(test)]
@@ -143,6 +144,7 @@ impl Planner {
         self.cpu_allowances = verdict.cpu_allowances;
         self.follow_sites(snapshot, &fleet, &sites, [&plan, &counts], &emptying, &avoided);
 
+        let plans = [&plan, &counts];
         let assignments = services.iter().zip(&fleet.services).zip(plan.iter().zip(&counts)).zip(avoided).map(
             |(((planned, service), (plan, counts)), avoided)| {
                 let groups = || service.offers.iter().zip(counts);
@@ -153,6 +155,16 @@ impl Planner {
                 let is_outgrown = service.shortfall(counts) < service.shortfall(plan);
                 let plan = if is_outgrown { counts } else { plan };
                 let mut condition = explain::condition(&fleet, service, plan, &sites, is_held);
+                let could_grow = condition.holds == Some(false)
+                    && verdict.short_of_gpus.is_empty()
+                    && service.replicas(plan) < service.most;
+                if could_grow && sites::has_room_outside_the_selector(&sites, planned) {
+                    condition.message += "; GleanerConfig's nodeSelector leaves out nodes that have free GPUs";
+                }
+                let scale_up = (could_grow && !past.failed_starts.suspects_template(now)).then(|| {
+                    let awaited = scale_up::awaited_by_others(service, &fleet, plans, &sites);
+                    scale_up::requirements(planned, &avoided.iter().map(String::as_str).chain(awaited).collect())
+                });
                 condition.message += &past.failed_starts.explain(now);
                 if planned.request.count == 0 && condition.holds == Some(false) {
                     condition = explain::unknown_claims();
@@ -170,10 +182,7 @@ impl Planner {
                     emptying: emptying.clone(),
                     avoided,
                     has_failed_everywhere: members.all(|member| past.failed_starts.blames(snapshot, member.node)),
-                    needs_scale_up: condition.holds == Some(false)
-                        && verdict.short_of_gpus.is_empty()
-                        && service.replicas(plan) < service.most
-                        && !past.failed_starts.suspects_template(now),
+                    scale_up,
                     cores: (!is_unplanned).then_some(past.cores),
                     rate: planned.rate,
                     is_late: planned.is_late,

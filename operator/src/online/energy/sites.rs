@@ -80,7 +80,9 @@ fn sites_of<'a>(snapshot: &'a Snapshot, services: &[Planned], resource: &str) ->
         if usable_gpus == 0 {
             continue;
         }
-        let admitted = one_of_each_fit.values().filter(|service| admits(node, &record, &others, service));
+        let admitted = one_of_each_fit
+            .values()
+            .filter(|service| snapshot.is_selected(node) && admits(node, &record, &others, service));
         let fits: Vec<_> = admitted.map(|service| &service.fit).collect();
         let is_on_anyway =
             usable_gpus != gpus || others.iter().any(|pod| drain_class(snapshot, pod) == DrainClass::Work);
@@ -118,8 +120,7 @@ fn admits(node: &Node, record: &PowerRecord, others: &[&Pod], service: &Planned)
     };
     let needed_bytes = service.gpu.memory.as_ref().and_then(quantity_value);
     let snapshot = service.context.snapshot;
-    snapshot.mode_on(node) >= snapshot.config.mode
-        && record.admits_once_awake(node, spec)
+    record.admits_once_awake(node, spec)
         && has_room("cpu")
         && has_room("memory")
         && snapshot.hands_out(node, &service.request)
@@ -127,8 +128,18 @@ fn admits(node: &Node, record: &PowerRecord, others: &[&Pod], service: &Planned)
 }
 
 /// Returns true if a GPU has the memory that is needed, or is sold as having it, like a 40 GB card that shows 39,538 MiB.
-fn has_memory(shown: f64, needed: f64) -> bool {
+pub(super) fn has_memory(shown: f64, needed: f64) -> bool {
     needed <= shown || (needed % NOMINAL_MEMORY_STEP == 0.0 && needed * (1.0 - RESERVED_MEMORY) <= shown)
+}
+
+/// Returns true if a node outside the config's `nodeSelector` could take one of the service's replicas.
+pub(super) fn has_room_outside_the_selector(sites: &[Site], service: &Planned) -> bool {
+    let snapshot = service.context.snapshot;
+    let members = sites.iter().filter(|it| it.resource == service.request.resource).flat_map(|site| &site.members);
+    members.filter(|it| !snapshot.is_selected(it.node)).any(|it| {
+        it.usable_gpus - it.replicas.iter().sum::<u32>() >= service.request.count
+            && admits(it.node, &it.record, &Vec::from_iter(snapshot.pods_for(it.node)), service)
+    })
 }
 
 impl Site<'_> {

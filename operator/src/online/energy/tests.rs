@@ -122,6 +122,50 @@ async fn a_shortage_is_told_and_summons_a_node() {
 }
 
 #[tokio::test]
+async fn no_replica_starts_outside_the_node_selector_in_any_mode() {
+    for mode in ["Enforce", "Observe", "Disabled"] {
+        let selector = "{matchLabels: {nvidia.com/gpu.product: hungry}}";
+        let config = format!(
+            "{{kind: GleanerConfig, metadata: {{name: default}}, spec: {{mode: {mode}, nodeSelector: {selector}}}}}"
+        );
+        let fleet = [config, service("minReplicas: 2"), node("h", "hungry", 1, ""), node("l", "lean", 4, "")];
+        let short = outcome(&fleet.each_ref().map(String::as_str), &[], None).await;
+        assert_eq!(short.created_on, ["anywhere", "h"], "{mode}");
+        assert!(short.message.ends_with("nodeSelector leaves out nodes that have free GPUs"), "{short:?}");
+    }
+}
+
+/// Returns the rules for the pending pod of the service `s`, in words.
+async fn scale_up_rules(documents: &[String]) -> String {
+    let snapshot = &Snapshot::from_yaml(&documents.join("\n---\n"));
+    let (defaults, revisions) = (&Defaults::example(), [Default::default(), Default::default()]);
+    let services = snapshot.all.services.iter().zip(&revisions);
+    let contexts = services.map(|(service, revisions)| Context { snapshot, defaults, service, revisions, loads: None });
+    let mut assignments = Planner::default().assign(snapshot, &Vec::from_iter(contexts)).await;
+    let rules = assignments.remove(&Some("s".into())).unwrap().scale_up.unwrap().into_iter();
+    Vec::from_iter(rules.map(|it| format!("{} {} {}", it.key, it.operator, it.values.unwrap().join(",")))).join("; ")
+}
+
+#[tokio::test]
+async fn a_pending_pod_keeps_off_slow_types_and_awaited_gpus_and_names_no_host_to_karpenter() {
+    let instance = |name: &str, product: &str, more: &str| {
+        let labels = format!("kubernetes.io/hostname: {name}, node.kubernetes.io/instance-type: {name}-type, {more}");
+        node(name, product, 1, "").replace("labels: {", &format!("labels: {{{labels}"))
+    };
+    let with_slow = [service("minReplicas: 2"), instance("l", "lean", ""), instance("w", "slow", "")];
+    assert_eq!(scale_up_rules(&with_slow).await, "node.kubernetes.io/instance-type NotIn w-type");
+
+    let rival = service("").split_once("---").unwrap().1.replace("name: s,", "name: t,");
+    let rival = rival.replace("profile: p,", "profile: p, priority: 9,");
+    let contested = |labels| [service(""), rival.clone(), instance("l", "lean", labels)];
+    assert_eq!(scale_up_rules(&contested("")).await, "kubernetes.io/hostname NotIn l");
+    assert_eq!(
+        scale_up_rules(&contested("karpenter.sh/nodepool: gpus, ")).await,
+        "node.kubernetes.io/instance-type NotIn l-type"
+    );
+}
+
+#[tokio::test]
 async fn gpu_memory_and_other_pods_gpus_are_respected() {
     let small = node("l", "lean", 1, "");
     let large = node("h", "hungry", 4, "");
@@ -364,7 +408,7 @@ async fn a_load_that_outgrows_the_last_plan_is_no_shortage_while_gpus_are_free()
             loads: Some(&loads),
         };
         let assignment = planner.assign(&snapshot, &[context]).await.remove(&Some("s".into())).unwrap();
-        assert!(!assignment.needs_scale_up && assignment.condition.holds != Some(false), "{assignment:?}");
+        assert!(assignment.scale_up.is_none() && assignment.condition.holds != Some(false), "{assignment:?}");
         replicas.push(assignment.gpus[0].1);
     }
     assert!(replicas[0] == 1 && replicas[5] >= 3, "{replicas:?}");

@@ -1,0 +1,99 @@
+//! The pod that a short service keeps pending, so that an autoscaler adds a node for it. It must not take a GPU that
+//! the plan has refused it, and Karpenter ignores a pod that names a host.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use gleaner_crds::{names, quantity_value};
+use gleaner_policy::fleet::{
+    energy::{Counts, Fleet, Service},
+    margins,
+};
+use k8s_openapi::{
+    api::core::v1::{Node, NodeSelectorRequirement},
+    apimachinery::pkg::apis::meta::v1::LabelSelector,
+};
+use kube::ResourceExt;
+
+use super::{
+    Planned,
+    sites::{self, Site},
+};
+use crate::cluster::nodes;
+
+const HOSTNAME: &str = "kubernetes.io/hostname";
+/// Both autoscalers know the first of these before a node exists, so they add no node of a refused type.
+const TYPE_LABELS: [&str; 3] = ["node.kubernetes.io/instance-type", names::NVIDIA_GPU_PRODUCT, HOSTNAME];
+const KARPENTER_LABEL: &str = "karpenter.sh/nodepool";
+/// A node may be this old before its GPUs are described. Refusing it sooner would have another node added.
+const DESCRIBED_WITHIN: Duration = Duration::from_mins(15);
+
+/// Returns the nodes that some other service is waiting for. A pending pod would take each GPU that is freed for it.
+pub(super) fn awaited_by_others<'a>(
+    own: &Service,
+    fleet: &Fleet,
+    plans: [&Counts; 2],
+    sites: &'a [Site],
+) -> impl Iterator<Item = &'a str> + use<'a> {
+    let services = plans.into_iter().flat_map(|plan| fleet.services.iter().zip(plan));
+    let offers = services.filter(|(it, _)| !std::ptr::eq(*it, own)).flat_map(|(it, plan)| it.offers.iter().zip(plan));
+    let pools: BTreeSet<_> = offers.filter(|(it, planned)| **planned > it.running).map(|(it, _)| it.pool).collect();
+    pools.into_iter().filter_map(|pool| sites.get(pool)).flat_map(|site| site.node_names.iter().map(String::as_str))
+}
+
+/// Returns what the pod requires of a node. `closed` has the nodes that would suit it, but that it must keep off.
+pub(super) fn requirements(planned: &Planned, closed: &BTreeSet<&str>) -> Vec<NodeSelectorRequirement> {
+    let snapshot = planned.context.snapshot;
+    let has_karpenter = snapshot.all.nodes.iter().any(|node| node.labels().contains_key(KARPENTER_LABEL));
+    let too_slow = types_that_miss_the_target(planned);
+    let mut refused = BTreeMap::<&str, BTreeSet<&String>>::new();
+    for node in snapshot.all.nodes.iter().filter(|node| snapshot.is_selected(node)) {
+        let is_wrong_type = lacks_memory(planned, node) || too_slow.contains(&snapshot.gpu_product(node));
+        // The scheduler takes each slice of a time-sliced card for a free GPU.
+        let resource = &planned.request.resource;
+        let is_sliced = nodes::allocatable(node, resource) > f64::from(snapshot.gpus_offered(node, resource));
+        let keys: &[&str] = match (is_wrong_type, is_sliced || closed.contains(nodes::name(node))) {
+            (false, false) => continue,
+            (false, true) if !has_karpenter => &[HOSTNAME],
+            _ => &TYPE_LABELS,
+        };
+        if let Some((key, value)) = keys.iter().find_map(|key| Some((*key, node.labels().get(*key)?))) {
+            refused.entry(key).or_default().insert(value);
+        }
+    }
+    let refusals =
+        refused.into_iter().map(|(key, values)| rule(key, "NotIn", Some(values.into_iter().cloned().collect())));
+    snapshot.config.node_selector.iter().flat_map(rules_of).chain(refusals).collect()
+}
+
+fn lacks_memory(planned: &Planned, node: &Node) -> bool {
+    let snapshot = planned.context.snapshot;
+    let Some(needed) = planned.gpu.memory.as_ref().and_then(quantity_value) else { return false };
+    let is_new = node.metadata.creation_timestamp.as_ref().is_some_and(|at| snapshot.age(at) < DESCRIBED_WITHIN);
+    match snapshot.gpu_memory_bytes(node) {
+        Some(shown) => !sites::has_memory(shown, needed),
+        None => !is_new && snapshot.gpus_offered(node, &planned.request.resource) > 0,
+    }
+}
+
+/// Returns no type if all that have a profile miss the target, since the plan then uses them all.
+fn types_that_miss_the_target<'a>(planned: &Planned<'a>) -> BTreeSet<Option<&'a str>> {
+    let (snapshot, service) = (planned.context.snapshot, planned.context.service);
+    let targets = gleaner_crds::targets(&service.spec.slo);
+    let one_of_each: BTreeMap<_, _> = snapshot.all.nodes.iter().map(|it| (snapshot.gpu_product(it), it)).collect();
+    let profiles = one_of_each.into_iter().filter_map(|(it, node)| Some((it, snapshot.gpu_profile(service, node)?)));
+    let (meeting, missing): (Vec<_>, Vec<_>) =
+        profiles.partition(|(_, profile)| profile.planned_rate(&targets, margins::UTILISATION).is_some());
+    missing.into_iter().map(|(product, _)| product).filter(|_| !meeting.is_empty()).collect()
+}
+
+fn rules_of(selector: &LabelSelector) -> impl Iterator<Item = NodeSelectorRequirement> {
+    let labels = selector.match_labels.iter().flatten().map(|(key, value)| rule(key, "In", Some(vec![value.clone()])));
+    labels.chain(selector.match_expressions.iter().flatten().map(|it| rule(&it.key, &it.operator, it.values.clone())))
+}
+
+fn rule(key: &str, operator: &str, values: Option<Vec<String>>) -> NodeSelectorRequirement {
+    NodeSelectorRequirement { key: key.into(), operator: operator.into(), values }
+}
