@@ -31,7 +31,8 @@ fn karpenter_adds<'a>(pod: &Value, offers: &'a [Value]) -> Result<&'a Value> {
     }
     // `IsRestrictedLabel`, in pkg/apis/v1/labels.go.
     for key in rules.iter().map(|rule| text(rule, "/key")) {
-        let is_reserved = key.contains("karpenter.sh/") && !key.ends_with("/nodepool") && !key.ends_with("/capacity-type");
+        let is_reserved =
+            key.contains("karpenter.sh/") && !key.ends_with("/nodepool") && !key.ends_with("/capacity-type");
         ensure!(key != "kubernetes.io/hostname" && !is_reserved, "ignoring pod: the label {key} is not allowed");
     }
     // `Requirements.Compatible`, in pkg/scheduling/requirements.go: only a negative rule may name an unknown label.
@@ -59,7 +60,8 @@ fn keeps_the_cluster_autoscaler_away(pod: &Value) -> bool {
     let is_safe = pod["metadata"]["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"] == "true";
     let controller = text(pod, "/metadata/ownerReferences/0/kind");
     let is_replicated = ["ReplicationController", "Job", "ReplicaSet", "StatefulSet"].contains(&controller);
-    let is_local = |it: &Value| it["hostPath"].is_object() || (it["emptyDir"].is_object() && it["emptyDir"]["medium"] != "Memory");
+    let is_local =
+        |it: &Value| it["hostPath"].is_object() || (it["emptyDir"].is_object() && it["emptyDir"]["medium"] != "Memory");
     !is_safe && (!is_replicated || items(&pod["spec"]["volumes"]).any(is_local))
 }
 
@@ -137,7 +139,8 @@ fn routers_and_reserved_replicas_let_an_idle_gpu_node_go_once_they_have_another(
         FLEET.apply([plain])?;
         until("both autoscalers would remove the GPU node", PAUSE, || {
             let pods = cluster::get("pods --all-namespaces --field-selector spec.nodeName=idle")?;
-            let mut own = items(&pods["items"]).filter(|it| text(it, "/metadata/ownerReferences/0/kind") != "DaemonSet");
+            let mut own =
+                items(&pods["items"]).filter(|it| text(it, "/metadata/ownerReferences/0/kind") != "DaemonSet");
             ensure!(!own.any(|pod| keeps_karpenter_away(pod) || keeps_the_cluster_autoscaler_away(pod)));
             Ok(())
         })?;

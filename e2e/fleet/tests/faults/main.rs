@@ -1,5 +1,6 @@
 //! The operator under faults, on three stand-in nodes. `make test-faults` runs these one at a time.
 
+mod autoscalers;
 mod bmcs;
 mod budget;
 mod commits;
