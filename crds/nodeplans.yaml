@@ -1257,7 +1257,7 @@ spec:
                           description: MIG is on.
                           type: boolean
                         pod:
-                          description: The planned server that holds it.
+                          description: The planned server or the trainer that holds it.
                           nullable: true
                           properties:
                             name:

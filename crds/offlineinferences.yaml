@@ -167,6 +167,12 @@ spec:
                     description: Lets requests shorten embeddings with dimensions, where the model's files do not say that it was trained so.
                     nullable: true
                     type: boolean
+                  maxLength:
+                    description: Texts are cut to this many tokens. By default, the model's own limit.
+                    format: int32
+                    minimum: 8.0
+                    nullable: true
+                    type: integer
                   pooling:
                     description: How to pool an embedding, where the model's files do not say. By default Mean.
                     enum:
