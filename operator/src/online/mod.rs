@@ -144,7 +144,7 @@ pub async fn reconcile(
     });
 
     let mut remembered = std::mem::take(&mut memory.services);
-    let placer = Rc::<RefCell<Placer>>::default();
+    let placer = Rc::new(RefCell::new(Placer::within(std::mem::take(&mut memory.planner.cpu_allowances))));
     for Target { stored, in_force, course } in targets {
         let uid = stored.service.uid();
         let recent = remembered.remove(&uid).unwrap_or_default();

@@ -12,9 +12,9 @@ use gleaner_crds::{ConditionUpdate, Model, OnlineInference, OnlineInferenceSpec,
 use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::ResourceExt;
 
-use super::Context;
+use super::{Context, idle_nodes};
 use crate::{
-    cluster::pods,
+    cluster::{draining::SAFE_TO_EVICT, pods},
     workload::{
         kueue, quota,
         resources::{ResourceRequest, fit},
@@ -158,6 +158,9 @@ fn resolver(context: &Context, model: &Model) -> Pod {
         template.main().env_from.get_or_insert_default().extend(server.env_from.iter().flatten().cloned());
     }
     template.apply_options(&service.spec.pod);
+    // With no route to the hub it tries for ever, and must not keep a node on meanwhile.
+    idle_nodes::avoid_gpu_nodes(&mut template);
+    template.annotate(SAFE_TO_EVICT.0, SAFE_TO_EVICT.1);
     template.metadata.labels.get_or_insert_default().extend(context.labels(ROLE));
     template.spec.restart_policy = Some("OnFailure".into());
     let name = format!("{}-{ROLE}-{}", service.name_any(), digest(&template));

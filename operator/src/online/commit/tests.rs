@@ -2,7 +2,10 @@ use serde_json::json;
 
 use super::*;
 use crate::{
-    cluster::{Role, Snapshot},
+    cluster::{
+        Role, Snapshot,
+        draining::{DrainClass, drain_class},
+    },
     workload::Defaults,
 };
 
@@ -64,6 +67,12 @@ fn a_resolver_that_was_turned_away_is_not_replaced_at_once() {
     let deleted =
         |minute| with_service(ON_CPUS, "", &resolver_pod(minute, "phase: Failed"), |it| resolve(it).delete.len());
     assert_eq!([9, 8].map(deleted), [0, 1]);
+}
+
+#[test]
+fn a_resolver_keeps_no_node_on() {
+    let class = with_service(ON_GPUS, "", "", |it| drain_class(it.snapshot, &resolve(it).create.unwrap()));
+    assert_eq!(class, DrainClass::Evictable);
 }
 
 #[test]
