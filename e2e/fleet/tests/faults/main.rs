@@ -12,6 +12,7 @@ mod objects;
 mod power;
 mod released;
 mod restarts;
+mod rollouts;
 mod schedules;
 mod tenants;
 mod world;
