@@ -586,6 +586,9 @@ spec:
                   - type
                   type: object
                 type: array
+              enforced:
+                description: True if heldBack and offlinePausedOn are in force. In Observe, they only say what would happen.
+                type: boolean
               heldBack:
                 description: The inference that yields to those limits, or in Observe, that would.
                 items:

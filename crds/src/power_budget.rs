@@ -94,6 +94,9 @@ pub struct PowerLimit<'a> {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct GleanerConfigStatus {
+    /// True if heldBack and offlinePausedOn are in force. In Observe, they only say what would happen.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub enforced: bool,
     /// The draw under each limit of spec.powerBudget.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub power_limits: Vec<PowerLimitStatus>,

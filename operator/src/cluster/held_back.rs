@@ -19,6 +19,11 @@ impl Snapshot {
         self.all.configs.first()?.status.as_ref()
     }
 
+    /// Returns the status if it is to be acted on. What was only observed, perhaps under other limits, never is.
+    fn enforced_status(&self) -> Option<&GleanerConfigStatus> {
+        self.config_status().filter(|status| status.enforced && self.enforces_power_budget())
+    }
+
     /// Returns what is withheld from the object. In `Observe`, nothing is.
     pub fn held_back<K: Resource<DynamicType = ()>>(&self, object: &K) -> Option<&HeldBack> {
         let metadata = object.meta();
@@ -27,7 +32,7 @@ impl Snapshot {
                 && Some(&it.namespace) == metadata.namespace.as_ref()
                 && it.kind == K::kind(&())
         };
-        self.config_status().filter(|_| self.enforces_power_budget())?.held_back.iter().find(is_own)
+        self.enforced_status()?.held_back.iter().find(is_own)
     }
 
     pub fn has_capped_clocks<K: Resource<DynamicType = ()>>(&self, service: &K) -> bool {
@@ -35,7 +40,7 @@ impl Snapshot {
     }
 
     pub fn is_offline_paused_on(&self, node: &str) -> bool {
-        let status = self.config_status().filter(|_| self.enforces_power_budget());
+        let status = self.enforced_status();
         status.is_some_and(|it| it.offline_paused_on.binary_search_by_key(&node, String::as_str).is_ok())
     }
 }

@@ -45,8 +45,8 @@ fn offline_work_yields_first_then_standbys_and_clocks_and_then_services_by_prior
         set_budget(json!({"watts": FIXED + 200}))?;
         let status = wait_for(namespace, [1, 0], &all)?;
         assert_eq!(
-            [&status["heldBack"][2]["pods"], &status["heldBack"][2]["requestsPerSecond"]],
-            [&json!(2), &json!(100.0)]
+            [status["heldBack"][2]["pods"].as_f64(), status["heldBack"][2]["requestsPerSecond"].as_f64()],
+            [Some(2.0), Some(100.0)]
         );
         namespace.wait_for("onlineinference gpu-low", "Planned=False/PowerLimit")?;
         namespace.wait_for("gleanerconfig default", "WithinPowerBudget=True/HoldingBack")?;
@@ -58,8 +58,8 @@ fn offline_work_yields_first_then_standbys_and_clocks_and_then_services_by_prior
         let made_before = made();
         drop(leader);
         leader = operator(Faults::default())?;
-        eventually("the next leader has written a status", || {
-            leader.writes_by_resource().keys().any(|it| it.contains("gleanerconfigs"))
+        eventually("the next leader has made some passes", || {
+            leader.metric("gleaner_operator_pass_duration_seconds_count{loop=\"services\"}").is_ok_and(|it| it >= 4.0)
         })?;
         wait_for(namespace, [1, 0], &all)?;
         assert_eq!((made(), is_offline_paused()), (made_before, true));

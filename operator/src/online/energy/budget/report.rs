@@ -16,7 +16,13 @@ fn decisions(status: &GleanerConfigStatus) -> impl PartialEq {
     let held_back = status.held_back.iter().map(|it| HeldBack { requests_per_second: None, ..it.clone() });
     let conditions = status.conditions.iter().map(|it| (&it.reason, it.observed_generation));
     let limits = status.power_limits.iter().map(|it| it.watts);
-    (Vec::from_iter(held_back), Vec::from_iter(conditions), Vec::from_iter(limits), &status.offline_paused_on)
+    (
+        status.enforced,
+        Vec::from_iter(held_back),
+        Vec::from_iter(conditions),
+        Vec::from_iter(limits),
+        &status.offline_paused_on,
+    )
 }
 
 impl PowerBudgeter {

@@ -38,24 +38,25 @@ pub(super) fn status(
         unmeasured_gpus: drawn.unmeasured_gpus,
     });
     let power_limits: Vec<_> = limits.collect();
-    let mut within = within(&power_limits, held_back.len(), snapshot.enforces_power_budget());
+    let enforced = snapshot.enforces_power_budget();
+    let mut within = within(&power_limits, !held_back.is_empty(), enforced);
     if budget.zone().is_none() {
         within.message += &format!("; the time zone {} is unknown, so the day's lowest limits hold", budget.time_zone);
     }
     let generation = snapshot.all.configs.first().and_then(|config| config.metadata.generation).unwrap_or(0);
     let previous = snapshot.config_status().map_or(&[][..], |status| &status.conditions);
     let conditions = conditions(vec![within, measured(&power_limits)], previous, generation, snapshot.now);
-    GleanerConfigStatus { power_limits, held_back, offline_paused_on, conditions }
+    GleanerConfigStatus { enforced, power_limits, held_back, offline_paused_on, conditions }
 }
 
-fn within(limits: &[PowerLimitStatus], held_back: usize, is_enforced: bool) -> ConditionUpdate {
+fn within(limits: &[PowerLimitStatus], is_any_held: bool, is_enforced: bool) -> ConditionUpdate {
     let first_over = |drawn: fn(&PowerLimitStatus) -> u32| {
         limits.iter().find_map(|it| Some((&it.name, drawn(it), it.watts.filter(|watts| drawn(it) > *watts)?)))
     };
-    let yielding = match (held_back, is_enforced) {
-        (0, _) => "no inference is held back".into(),
-        (_, true) => format!("inference is held back, as the {held_back} in status.heldBack show"),
-        (_, false) => format!("in mode Enforce, the {held_back} in status.heldBack would be held back"),
+    let yielding = match (is_any_held, is_enforced) {
+        (false, _) => "no inference is held back",
+        (_, true) => "status.heldBack lists the inference that is held back",
+        (_, false) => "status.heldBack lists the inference that mode Enforce would hold back",
     };
     if let Some((name, fixed, limit)) = first_over(|it| it.fixed_watts) {
         let message = format!(
@@ -68,7 +69,7 @@ fn within(limits: &[PowerLimitStatus], held_back: usize, is_enforced: bool) -> C
         let message = format!("{drawn} W is drawn of the {limit} W that the limit {name} allows; {yielding}");
         return ConditionUpdate::new(WITHIN, false, "OverLimit", message);
     }
-    let reason = if held_back > 0 && is_enforced { "HoldingBack" } else { "WithinLimits" };
+    let reason = if is_any_held && is_enforced { "HoldingBack" } else { "WithinLimits" };
     ConditionUpdate::new(WITHIN, true, reason, format!("every limit is kept; {yielding}"))
 }
 
