@@ -1,5 +1,6 @@
 //! The operator under faults, on three stand-in nodes. `make test-faults` runs these one at a time.
 
+mod autoscalers;
 mod bmcs;
 mod budget;
 mod commits;
@@ -11,6 +12,7 @@ mod objects;
 mod power;
 mod released;
 mod restarts;
+mod rollouts;
 mod schedules;
 mod tenants;
 mod world;
