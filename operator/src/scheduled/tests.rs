@@ -71,7 +71,8 @@ fn a_date_that_never_comes_is_searched_for_once_in_each_generation() {
     let never = |metadata, status: &str| schedule(metadata, "", status).replace("0,8 * * * *", "0 0 30 2 *");
     let message = check(&[never("", "")], |it| it.ready.message);
     let status = format!(
-        "observedGeneration: 1, conditions: [{{type: Ready, status: 'False', reason: InvalidSchedule, message: '{message}'}}]"
+        "observedGeneration: 1, conditions: [{{type: Ready, status: 'False', reason: InvalidSchedule,
+            message: '{message}', lastTransitionTime: '2030-01-01T00:05:00Z'}}]"
     );
     let known = |metadata| known_mistake(&Snapshot::from_yaml(&never(metadata, &status)).all.schedules[0]);
     assert_eq!(["generation: 1", "generation: 2"].map(known), [Some(message), None]);

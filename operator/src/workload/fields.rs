@@ -11,7 +11,6 @@ const FIELDS: [(&str, &str); 20] = [
     ("keep", "spec.output.keepColumns"),
     ("matryoshka", "spec.model.matryoshka"),
     ("max-length", "spec.model.maxLength"),
-    ("max-length", "spec.model.maxLength"),
     ("max-rejected", "spec.output.maxRejected"),
     ("model", "spec.model.uri"),
     ("output", "spec.output.uri"),
