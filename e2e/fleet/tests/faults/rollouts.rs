@@ -45,7 +45,8 @@ fn replicas_are(namespace: Namespace, name: &str, count: usize, part: &str) -> R
 /// Waits until the service's Events, other than its plan's, have these reasons.
 fn events_are(namespace: Namespace, name: &str, reasons: &str) -> Result<()> {
     until("the Events are recorded", PAUSE, || {
-        let events = namespace.get(&format!("events --field-selector involvedObject.name={name} --sort-by .eventTime"))?;
+        let events =
+            namespace.get(&format!("events --field-selector involvedObject.name={name} --sort-by .eventTime"))?;
         let found = events["items"].as_array().into_iter().flatten().map(|event| text(event, "/reason"));
         let found = found.collect::<Vec<_>>().join(" ");
         ensure!(found == reasons, found);
@@ -77,7 +78,8 @@ fn a_failed_rollout_is_told_gives_its_cores_back_and_can_be_undone() -> Result<(
         assert!(namespace.kubectl("wait gon/cpu --for condition=Ready --timeout 1s").is_err());
         let old = replicas_are(namespace, "cpu", 1, "first")?.remove(0);
         let service = namespace.wait_for("gon cpu", "Available=True/Serving")?;
-        has_condition(&service, "Ready=False/RolloutFailed").and(has_condition(&service, "Stalled=True/ReplicaFailed"))?;
+        has_condition(&service, "Ready=False/RolloutFailed")
+            .and(has_condition(&service, "Stalled=True/ReplicaFailed"))?;
         assert!(has_condition(&service, "Reconciling").is_err());
         let status = &service["status"];
         assert_eq!([&status["replicas"], &status["readyReplicas"], &status["updatedReplicas"]], [1, 1, 0]);
@@ -86,7 +88,8 @@ fn a_failed_rollout_is_told_gives_its_cores_back_and_can_be_undone() -> Result<(
 
         drop(first_operator);
         let _operator = operator(Faults::default())?;
-        let set_surplus = |cores| FLEET.state().agents.get_mut(text(&old, "/spec/nodeName")).unwrap().set_surplus(cores);
+        let set_surplus =
+            |cores| FLEET.state().agents.get_mut(text(&old, "/spec/nodeName")).unwrap().set_surplus(cores);
         set_surplus(0);
         let moved = until("the last good revision is made again elsewhere", PAUSE, || {
             ensure!(replicas_are(namespace, "cpu", 1, "first")?[0]["spec"]["nodeName"] != old["spec"]["nodeName"]);
@@ -102,7 +105,10 @@ fn a_failed_rollout_is_told_gives_its_cores_back_and_can_be_undone() -> Result<(
 
         set_model(namespace, "second")?;
         namespace.kubectl("wait gon/cpu --for condition=Ready --timeout 2m")?;
-        namespace.ready_pod(&format!("gleaner.dev/revision={}", text(&namespace.get("gon cpu")?, "/status/currentRevision")))?;
+        namespace.ready_pod(&format!(
+            "gleaner.dev/revision={}",
+            text(&namespace.get("gon cpu")?, "/status/currentRevision")
+        ))?;
         replicas_are(namespace, "cpu", 1, "second")?;
         plugin(namespace, "rollout undo gon/cpu")?;
         replicas_are(namespace, "cpu", 1, "first")?;
@@ -118,14 +124,16 @@ fn an_edit_that_fits_nowhere_fails_at_its_deadline_and_is_tried_again() -> Resul
         let _operator = operator(Faults::default())?;
         FLEET.apply([cpu_service(namespace, json!({"maxReplicas": 1}))])?;
         rolled_out(namespace, "cpu")?;
-        namespace.patch("gon cpu", "{progressDeadline: 3s, pod: {nodeSelector: {disk: fast}}}")?;
+        namespace.patch("gon cpu", "{pod: {nodeSelector: {disk: fast}}}")?;
         has_condition(&namespace.wait_for("gon cpu", "Reconciling=True/RollingOut")?, "Ready=Unknown")?;
+        namespace.patch("gon cpu", "{progressDeadline: 1s}")?;
         namespace.wait_for("gon cpu", "Stalled=True/ProgressDeadlineExceeded")?;
 
         namespace.patch("gon cpu", "{progressDeadline: 2m}")?;
         namespace.kubectl("label nodes --all disk=fast")?;
         let pause_is_over = json!({"status": {"rollout": {"retryTime": "2020-01-01T00:00:00Z"}}}).to_string();
-        let patch = ["patch", "gon/cpu", "-n", namespace.0, "--subresource=status", "--type=merge", "-p", &pause_is_over];
+        let patch =
+            ["patch", "gon/cpu", "-n", namespace.0, "--subresource=status", "--type=merge", "-p", &pause_is_over];
         let outcome = until("the next attempt succeeds", PAUSE * 10, || {
             let service = namespace.get("gon cpu")?;
             if !service["status"]["rollout"]["retryTime"].is_null() {
@@ -147,7 +155,10 @@ fn kubectl_scale_fixes_the_size_of_either_kind_of_service() -> Result<()> {
             for count in [3, 0, 2] {
                 namespace.kubectl(&format!("scale gon/{name} --replicas {count}"))?;
                 replicas_are(namespace, name, count, "")?;
-                has_condition(&rolled_out(namespace, name)?, if count == 0 { "Ready=True/ScaledToZero" } else { "Ready" })?;
+                has_condition(
+                    &rolled_out(namespace, name)?,
+                    if count == 0 { "Ready=True/ScaledToZero" } else { "Ready" },
+                )?;
             }
             let scale = namespace.get(&format!("gon/{name} --subresource scale"))?;
             assert_eq!([&scale["spec"]["replicas"], &scale["status"]["replicas"]], [2, 2]);
@@ -157,7 +168,8 @@ fn kubectl_scale_fixes_the_size_of_either_kind_of_service() -> Result<()> {
         replicas_are(namespace, "cpu", 1, "")?;
         events_are(namespace, "cpu", "RolloutStarted RolloutComplete ScaledUp ScaledDown ScaledUp ScaledDown")?;
 
-        namespace.patch("gon gpu", "{gpu: {template: {spec: {containers: [{name: triton, image: no-such-model}]}}}}")?;
+        namespace
+            .patch("gon gpu", "{gpu: {template: {spec: {containers: [{name: triton, image: no-such-model}]}}}}")?;
         assert!(rolled_out(namespace, "gpu").unwrap_err().to_string().contains("check --model"));
         replicas_are(namespace, "gpu", 2, "\"image\":\"triton\"").map(drop)
     })
