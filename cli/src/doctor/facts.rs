@@ -4,11 +4,14 @@ use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use futures::StreamExt;
-use gleaner_crds::{NodePlan, OfflineInference, OnlineInference, TrainingJob, manifests, names};
+use gleaner_crds::{
+    GleanerConfig, NodePlan, NodePower, OfflineInference, OfflineInferenceSpec, OnlineInference, ScheduledInference,
+    TrainingJob, manifests, names,
+};
 use k8s_openapi::{
     api::{
         coordination::v1::Lease,
-        core::v1::{ConfigMap, LimitRange, Namespace, Node, Pod, PodSpec, ResourceQuota},
+        core::v1::{ConfigMap, LimitRange, Namespace, Node, Pod, PodSpec, ResourceQuota, Secret, ServiceAccount},
         discovery::v1::EndpointSlice,
         networking::v1::NetworkPolicy,
     },
@@ -34,6 +37,8 @@ pub(super) struct Facts {
     /// The chart is installed in this namespace, or would be if the docs were followed.
     pub release_namespace: String,
     pub kubernetes: (u32, u32),
+    /// The API server gives this as its version. A cloud puts its own name in it, as in `v1.34.1-gke.100`.
+    pub git_version: String,
     /// Each CRD is listed as this program knows it, and as the cluster has it.
     pub definitions: Vec<(Value, Option<Value>)>,
     pub nodes: Vec<Node>,
@@ -44,10 +49,18 @@ pub(super) struct Facts {
     pub namespaces: Vec<Namespace>,
     /// The operator's pod with this name holds the Lease.
     pub leader: Option<String>,
+    pub config: Option<GleanerConfig>,
     pub plans: Vec<NodePlan>,
     pub training_jobs: Vec<TrainingJob>,
     pub services: Vec<OnlineInference>,
     pub batches: Vec<OfflineInference>,
+    pub schedules: Vec<ScheduledInference>,
+    /// `nodePower` names these Secrets, which do not exist.
+    pub missing_secrets: BTreeSet<String>,
+    pub service_accounts: Option<Vec<ServiceAccount>>,
+    pub lacks_dra_api: bool,
+    pub device_classes: Vec<DynamicObject>,
+    pub karpenter_pools: Vec<DynamicObject>,
     pub quotas: Vec<ResourceQuota>,
     pub limit_ranges: Vec<LimitRange>,
     pub network_policies: Option<Vec<NetworkPolicy>>,
@@ -68,6 +81,7 @@ impl Facts {
             only_namespace,
             release_namespace: objects::release_namespace(client).await,
             kubernetes: (number(&version.major), number(&version.minor)),
+            git_version: version.git_version,
             nodes: objects::all(client).await?,
             pods: objects::list(Api::all(client.clone()), unfinished).await?,
             ..Self::default()
@@ -79,12 +93,19 @@ impl Facts {
                 Err(error) => facts.unreadable.push(in_words(error).to_string()),
             }
         }
-        if facts.definitions.iter().all(|(_, installed)| installed.is_some()) {
-            facts.plans = facts.read(client, "").await.unwrap_or_default();
-            facts.training_jobs = facts.read(client, "").await.unwrap_or_default();
-            facts.services = facts.read(client, "").await.unwrap_or_default();
-            facts.batches = facts.read(client, "").await.unwrap_or_default();
-        }
+        facts.config = facts.read_own(client).await.pop();
+        facts.plans = facts.read_own(client).await;
+        facts.training_jobs = facts.read_own(client).await;
+        facts.services = facts.read_own(client).await;
+        facts.batches = facts.read_own(client).await;
+        facts.schedules = facts.read_own(client).await;
+        facts.find_missing_secrets(client).await;
+        facts.service_accounts = facts.read(client, "").await;
+        let groups = client.list_api_groups().await.map_err(in_words)?.groups;
+        facts.lacks_dra_api =
+            !groups.iter().flat_map(|it| &it.versions).any(|it| it.group_version == "resource.k8s.io/v1");
+        facts.device_classes = facts.read_custom(client, "resource.k8s.io", "DeviceClass").await;
+        facts.karpenter_pools = facts.read_custom(client, "karpenter.sh", "NodePool").await;
         facts.namespaces = facts.read(client, "").await.unwrap_or_default();
         let lease = format!("metadata.namespace={},metadata.name={}", facts.release_namespace, names::OPERATOR);
         let leases: Vec<Lease> = facts.read(client, &lease).await.unwrap_or_default();
@@ -108,6 +129,30 @@ impl Facts {
         listed.inspect_err(|error| self.unreadable.push(format!("{error:#}"))).ok()
     }
 
+    /// Lists one of Gleaner's kinds. There are none if its own CRD is missing.
+    async fn read_own<K: Kind>(&mut self, client: &Client) -> Vec<K> {
+        if self.lacks_definition::<K>() { Vec::new() } else { self.read(client, "").await.unwrap_or_default() }
+    }
+
+    pub fn lacks_definition<K: Kind>(&self) -> bool {
+        let mut missing = self.definitions.iter().filter(|(_, installed)| installed.is_none());
+        missing.any(|(known, _)| known["spec"]["names"]["kind"] == *K::kind(&()))
+    }
+
+    /// Asks only for the Secrets' metadata.
+    async fn find_missing_secrets(&mut self, client: &Client) {
+        let Some(power) = self.node_power() else { return };
+        let names = power.nodes.iter().map(|node| node.secret_name.as_ref().unwrap_or(&power.secret_name));
+        let secrets = Api::<Secret>::namespaced(client.clone(), &self.release_namespace);
+        for name in names.cloned().collect::<BTreeSet<_>>() {
+            match secrets.get_metadata_opt(&name).await {
+                Ok(Some(_)) => {}
+                Ok(None) => _ = self.missing_secrets.insert(name),
+                Err(error) => return self.unreadable.push(format!("cannot get Secrets: {}", in_words(error))),
+            }
+        }
+    }
+
     /// Lists another system's objects, in the version that the cluster prefers. There are none if it is not installed.
     async fn read_custom(&mut self, client: &Client, group: &str, kind: &str) -> Vec<DynamicObject> {
         let listed = async {
@@ -128,10 +173,37 @@ impl Facts {
         self.namespaces.iter().find(|namespace| namespace.name_any() == name)
     }
 
-    /// Returns the judged namespaces that have a service or a batch job, or the one that was asked about.
+    pub fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes.iter().find(|node| node.metadata.name.as_deref() == Some(name))
+    }
+
+    pub fn plan(&self, node: &Node) -> Option<&NodePlan> {
+        self.plans.iter().find(|plan| plan.metadata.name == node.metadata.name)
+    }
+
+    pub fn node_power(&self) -> Option<&NodePower> {
+        self.config.as_ref()?.spec.node_power.as_ref()
+    }
+
+    pub fn is_gke(&self) -> bool {
+        self.git_version.contains("-gke")
+    }
+
+    pub fn judged_services(&self) -> impl Iterator<Item = &OnlineInference> {
+        self.services.iter().filter(|it| self.is_judged(it.metadata.namespace.as_deref().unwrap_or_default()))
+    }
+
+    /// Returns the batch jobs and the schedules' templates in the judged namespaces, each with its object's metadata.
+    pub fn batch_specs(&self) -> impl Iterator<Item = (&ObjectMeta, &OfflineInferenceSpec)> {
+        let scheduled = self.schedules.iter().map(|it| (&it.metadata, &it.spec.job_template.spec));
+        let all = self.batches.iter().map(|it| (&it.metadata, &it.spec)).chain(scheduled);
+        all.filter(|(owner, _)| self.is_judged(owner.namespace.as_deref().unwrap_or_default()))
+    }
+
+    /// Returns the judged namespaces that have a service, a batch job or a schedule, or the one that was asked about.
     pub fn inference_namespaces(&self) -> impl Iterator<Item = String> {
         let services = self.services.iter().filter_map(ResourceExt::namespace);
-        let batches = self.batches.iter().filter_map(ResourceExt::namespace);
+        let batches = self.batch_specs().filter_map(|(owner, _)| owner.namespace.clone());
         let namespaces: BTreeSet<_> = services.chain(batches).chain(self.only_namespace.clone()).collect();
         namespaces.into_iter().filter(|namespace| self.is_judged(namespace))
     }
@@ -139,7 +211,7 @@ impl Facts {
     /// Returns the pod templates that users wrote in the judged namespaces, each with its object's metadata.
     pub fn templates(&self) -> impl Iterator<Item = (&ObjectMeta, &PodSpec)> {
         let training = self.training_jobs.iter().map(|it| (&it.metadata, &it.spec.template));
-        let batches = self.batches.iter().map(|it| (&it.metadata, &it.spec.template));
+        let batches = self.batch_specs().map(|(owner, spec)| (owner, &spec.template));
         let on_cpus = self.services.iter().filter_map(|it| Some((&it.metadata, &it.spec.cpu.as_ref()?.template)));
         let on_gpus = self.services.iter().filter_map(|it| Some((&it.metadata, &it.spec.gpu.as_ref()?.template)));
         let all = training.chain(batches).chain(on_cpus).chain(on_gpus);

@@ -41,10 +41,14 @@ pub(super) fn flows(facts: &Facts) -> Vec<Flow<'_>> {
     let mut flows = Vec::new();
     let operator = facts.component(names::OPERATOR_COMPONENT).next();
     let is_router = |pod: &Pod| label(pod, names::ROLE_LABEL) == Some("router");
+    let has_budget = facts.config.as_ref().is_some_and(|config| config.spec.power_budget.is_some());
     for pod in &facts.pods {
         let polled = match () {
             () if is_router(pod) => Some("the operator cannot see a service's load"),
             () if facts.is_component(pod, names::CORES_AGENT) => Some("the operator cannot read the guard's samples"),
+            () if has_budget && facts.is_component(pod, names::GPUS_AGENT) => {
+                Some("the operator cannot read GPUs' draw")
+            }
             () => label(pod, names::OFFLINE_INFERENCE_LABEL).map(|_| "the operator cannot see a batch job's progress"),
         };
         flows.extend(operator.zip(polled).map(|(from, purpose)| Flow {

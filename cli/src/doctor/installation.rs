@@ -1,6 +1,7 @@
 //! Kubernetes' version, the CRDs, and the chart's pods.
 
 use gleaner_crds::names;
+use k8s_openapi::api::core::v1::ResourceQuota;
 use kube::ResourceExt;
 use serde_json::Value;
 
@@ -10,7 +11,12 @@ use crate::objects::{self, label};
 const OLDEST_KUBERNETES: (u32, u32) = (1, 30);
 
 pub(super) fn check(facts: &Facts) -> Vec<Finding> {
-    [kubernetes(facts), operator(facts)].into_iter().chain(definitions(facts)).chain(pod_security(facts)).collect()
+    [kubernetes(facts), operator(facts)]
+        .into_iter()
+        .chain(definitions(facts))
+        .chain(pod_security(facts))
+        .chain(critical_quota(facts))
+        .collect()
 }
 
 fn kubernetes(facts: &Facts) -> Finding {
@@ -77,4 +83,27 @@ fn pod_security(facts: &Facts) -> Option<Finding> {
     let fix = format!("kubectl label namespace {name} {LABEL}=privileged --overwrite");
     (level != "privileged")
         .then(|| Check("Pod Security").fail(format!("the level {level} refuses the agents"), fix).about(name))
+}
+
+/// Outside `kube-system`, GKE admits a pod of a critical priority only under a quota that names that priority.
+fn critical_quota(facts: &Facts) -> Option<Finding> {
+    const CRITICAL: [&str; 2] = ["system-node-critical", "system-cluster-critical"];
+    let namespace = &facts.release_namespace;
+    let is_for_critical_pods = |quota: &ResourceQuota| {
+        let scopes =
+            quota.spec.iter().flat_map(|it| &it.scope_selector).flat_map(|it| it.match_expressions.iter().flatten());
+        quota.metadata.namespace.as_ref() == Some(namespace)
+            && scopes.flat_map(|scope| scope.values.iter().flatten()).any(|it| CRITICAL.contains(&it.as_str()))
+    };
+    // A refused pod never exists, so the CRDs may be the only sign of the chart.
+    let has_chart = facts.is_installed() || facts.definitions.iter().any(|(_, installed)| installed.is_some());
+    let pods = Vec::from_iter(names::COMPONENTS.into_iter().flat_map(|name| facts.component(name)));
+    let mut priorities = pods.iter().filter_map(|pod| pod.spec.as_ref()?.priority_class_name.as_deref());
+    let may_need_one = pods.is_empty() || priorities.any(|it| CRITICAL.contains(&it));
+    let is_limited = facts.is_gke() && namespace != "kube-system" && !facts.quotas.iter().any(is_for_critical_pods);
+    (has_chart && may_need_one && is_limited).then(|| {
+        let message = "it has no ResourceQuota for critical pods, so GKE refuses those of the chart";
+        let fix = "render the chart with the cluster's --kube-version, or change operator.priorityClassName and agents.priorityClassName";
+        Check("GKE").warn(message, fix).about(namespace)
+    })
 }

@@ -1,7 +1,14 @@
 //! `gleaner doctor`: reads the cluster once, changes nothing, and judges what it has read.
 
+mod autoscalers;
+mod dra;
 mod facts;
+#[cfg(test)]
+mod fleet_tests;
 mod flows;
+#[cfg(test)]
+mod gpu_tests;
+mod gpus;
 mod installation;
 mod ipv6;
 mod istio;
@@ -11,8 +18,13 @@ mod nodes;
 mod openshift;
 #[cfg(test)]
 mod platform_tests;
+mod power;
 mod quotas;
 mod runs;
+mod selector;
+mod storage;
+#[cfg(test)]
+mod storage_tests;
 #[cfg(test)]
 mod tests;
 
@@ -20,6 +32,7 @@ use std::{collections::HashSet, fmt};
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use kube::api::ObjectMeta;
 use serde::Serialize;
 
 use self::facts::Facts;
@@ -34,7 +47,12 @@ const MOST_SUBJECTS_SHOWN: usize = 3;
 const CHECKS: &[fn(&Facts) -> Vec<Finding>] = &[
     installation::check,
     nodes::check,
+    dra::check,
+    selector::check,
+    power::check,
+    autoscalers::check,
     quotas::check,
+    storage::check,
     flows::check,
     ipv6::check,
     istio::check,
@@ -100,6 +118,10 @@ impl Check {
 impl Finding {
     fn about(self, subject: impl ToString) -> Self {
         Self { subjects: vec![subject.to_string()], ..self }
+    }
+
+    fn about_object(self, object: &ObjectMeta) -> Self {
+        self.about([&object.namespace, &object.name].map(|it| it.as_deref().unwrap_or_default()).join("/"))
     }
 }
 

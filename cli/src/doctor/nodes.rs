@@ -1,24 +1,26 @@
-//! What each node can do, by its agents' reports, its kubelet's settings and NVIDIA's labels.
+//! What each node can do, by its agents' reports and its kubelet's settings.
 
 use std::collections::BTreeSet;
 
-use gleaner_crds::{CoresStatus, GpusStatus, NodePlan, main_container, names};
+use gleaner_crds::{CoresStatus, NodePlan, main_container, names};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
-use super::{Check, Facts, Finding};
-use crate::objects::{self, condition, label};
+use super::{Check, Facts, Finding, gpus, power};
+use crate::objects::{self, condition};
 
 /// Node agents that write pods' cpusets are recognised by these words in their images' names.
 const RIVALS: [&str; 6] =
     ["koordlet", "katalyst-agent", "nri-resource-policy", "cri-resmgr", "crane-agent", "vc-agent"];
 
 /// Returns the nodes that have GPUs, an agent's report or a trainer. If there are none, it returns all nodes.
+/// Those that Gleaner has put to sleep are left out.
 pub(super) fn of_interest(facts: &Facts) -> impl Iterator<Item = &Node> {
     let in_use = facts.plans.iter().filter(|plan| plan.status.is_some() || !plan.spec.cores.trainers.is_empty());
     let mut names: BTreeSet<_> = in_use.map(ResourceExt::name_any).collect();
-    names.extend(facts.nodes.iter().filter(|node| has_gpus(node)).map(ResourceExt::name_any));
-    facts.nodes.iter().filter(move |node| names.is_empty() || names.contains(&node.name_any()))
+    names.extend(facts.nodes.iter().filter(|node| gpus::has_gpus(facts, node)).map(ResourceExt::name_any));
+    let awake = facts.nodes.iter().filter(|node| !power::is_asleep(node));
+    awake.filter(move |node| names.is_empty() || names.contains(&node.name_any()))
 }
 
 pub(super) fn check(facts: &Facts) -> Vec<Finding> {
@@ -30,19 +32,18 @@ fn of_node(facts: &Facts, node: &Node) -> Vec<Finding> {
     if let Some(unsupported) = platform(facts, node) {
         return vec![unsupported];
     }
-    let plan = facts.plans.iter().find(|plan| plan.name_any() == name);
+    let plan = facts.plan(node);
     let cores = plan.and_then(NodePlan::cores_status);
-    let gpus = plan.and_then(NodePlan::gpus_status);
+    let report = plan.and_then(NodePlan::gpus_status);
     let mut findings = vec![cpu_policy(facts, &name), rivals(facts, &name, cores)];
     findings.push(
         agent(facts, &name, "cores", cores.is_some()).or(cores.map(cgroups)).unwrap_or_else(|| unseen("cgroups")),
     );
-    if has_gpus(node) {
-        findings.extend(gpu_labels(node));
-        findings.push(sharing(node));
-        match agent(facts, &name, "gpus", gpus.is_some()) {
+    if gpus::has_gpus(facts, node) {
+        findings.extend(gpus::of_node(facts, node));
+        match agent(facts, &name, "gpus", report.is_some()) {
             Some(trouble) => findings.push(trouble),
-            None => findings.extend(gpus.map_or_else(|| vec![unseen("NVML")], nvml)),
+            None => findings.extend(report.map_or_else(|| vec![unseen("NVML")], gpus::nvml)),
         }
     }
     findings
@@ -64,17 +65,6 @@ fn platform(facts: &Facts, node: &Node) -> Option<Finding> {
     })
 }
 
-fn has_gpus(node: &Node) -> bool {
-    label(node, "nvidia.com/gpu.present") == Some("true")
-        || label(node, names::NVIDIA_GPU_PRODUCT).is_some()
-        || offered(node).any(|resource| resource.starts_with("nvidia.com/"))
-}
-
-fn offered(node: &Node) -> impl Iterator<Item = &String> {
-    let allocatable = node.status.iter().flat_map(|status| status.allocatable.iter().flatten());
-    allocatable.filter(|(_, amount)| amount.0 != "0").map(|(resource, _)| resource)
-}
-
 fn unseen(check: &'static str) -> Finding {
     Check(check).unknown("only its agent can tell, and the chart is not installed")
 }
@@ -83,12 +73,13 @@ fn unseen(check: &'static str) -> Finding {
 fn agent(facts: &Facts, node: &str, half: &str, has_reported: bool) -> Option<Finding> {
     let check = Check("Agents");
     let component = if half == "cores" { names::CORES_AGENT } else { names::GPUS_AGENT };
+    let labels = if half == "cores" { "" } else { " gpus.nodeLabels," };
     let logs = |pod: &Pod| format!("kubectl -n {} logs {}", pod.namespace().unwrap_or_default(), pod.name_any());
     match facts.agent_on(node, component) {
         None if !facts.is_installed() => None,
         None => Some(check.warn(
             format!("it has no {half} agent"),
-            format!("if it should, see the chart's {half}.enabled, {half}.nodeSelector and agents.tolerations"),
+            format!("if it should, see the chart's {half}.enabled,{labels} {half}.nodeSelector and agents.tolerations"),
         )),
         Some(pod) if !objects::is_ready(pod) => {
             let why = objects::why_not_running(pod).map(|why| format!(": {why}")).unwrap_or_default();
@@ -147,55 +138,5 @@ fn rivals(facts: &Facts, node: &str, status: Option<&CoresStatus>) -> Finding {
         (Some(contention), _) => check.fail(&contention.message, fix),
         (_, Some(rival)) => check.warn(format!("{rival} runs there, and may rewrite them"), fix),
         _ => check.pass("no other program is known to write them"),
-    }
-}
-
-fn gpu_labels(node: &Node) -> Option<Finding> {
-    let missing =
-        [names::NVIDIA_GPU_PRODUCT, "nvidia.com/gpu.present"].into_iter().find(|key| label(node, key).is_none())?;
-    Some(
-        Check("GPU labels")
-            .warn(format!("it has no label {missing}"), "run NVIDIA's GPU operator with GPU feature discovery"),
-    )
-}
-
-fn sharing(node: &Node) -> Finding {
-    let check = Check("MIG, sharing");
-    let has_mig = offered(node).any(|resource| resource.starts_with("nvidia.com/mig-"))
-        || label(node, names::NVIDIA_GPU_PRODUCT).is_some_and(|product| product.contains("-MIG-"));
-    let strategy = label(node, "nvidia.com/gpu.sharing-strategy").filter(|strategy| *strategy != "none");
-    match if has_mig { Some("MIG") } else { strategy } {
-        Some(way) => check.warn(
-            format!("GPUs under {way} keep their default clocks"),
-            "give services whole GPUs; lending cores is not affected",
-        ),
-        None => check.pass("GPUs are handed out whole"),
-    }
-}
-
-fn nvml(status: &GpusStatus) -> Vec<Finding> {
-    let check = Check("NVML");
-    if let Some(absent) = condition(&status.conditions, "NvmlAvailable").filter(|it| it.status != "True") {
-        return vec![match absent.reason.as_str() {
-            "NvmlUnavailable" => check.fail(&absent.message, "add the driver's root to the chart's gpus.driverRoots"),
-            _ => check.unknown(&absent.message),
-        }];
-    }
-    let faults = status.devices.iter().filter_map(|gpu| {
-        let fix = match gpu.reason.as_str() {
-            "NoPermission" | "LockRefused" => {
-                "let the GPUs agent run privileged; some clouds and vGPUs allow no lock at all"
-            }
-            "NotSupported" => "none: this GPU cannot lock its clock, so leave it out of gpus.nodeSelector",
-            "GpuLost" | "NvmlHung" => "look for Xid errors in the node's kernel log",
-            _ => return None,
-        };
-        Some(check.fail(format!("{} ({}): {}", gpu.product, gpu.reason, gpu.message), fix))
-    });
-    let faults: Vec<_> = faults.collect();
-    match status.devices.iter().any(|gpu| gpu.reason == "Governed") {
-        _ if !faults.is_empty() => faults,
-        true => vec![check.pass("it answers, and has refused no lock")],
-        false => vec![check.pass("it answers; the right to lock a clock shows only at the first lock")],
     }
 }

@@ -5,11 +5,9 @@ use kube::{ResourceExt, api::DynamicObject};
 
 use super::{
     Facts,
-    tests::{complaints, component},
+    tests::{NONE, complaints, component},
 };
 use crate::objects::parse;
-
-const NONE: [&str; 0] = [];
 
 fn custom(namespace: &str, name: &str, spec: &str) -> DynamicObject {
     gleaner_crds::yaml::from_str(&format!("{{metadata: {{name: {name}, namespace: {namespace}}}, spec: {spec}}}"))

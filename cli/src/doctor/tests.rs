@@ -10,6 +10,37 @@ pub(super) fn component(name: &str) -> k8s_openapi::api::core::v1::Pod {
     ))
 }
 
+pub(super) const NONE: [&str; 0] = [];
+
+pub(super) fn custom(yaml: &str) -> kube::api::DynamicObject {
+    gleaner_crds::yaml::from_str(yaml).unwrap()
+}
+
+/// Returns a list of one condition, which is written as in `Planned=False/Short`.
+pub(super) fn conditions(condition: &str) -> String {
+    let (kind, rest) = condition.split_once('=').unwrap();
+    let (status, reason) = rest.split_once('/').unwrap();
+    format!(
+        "[{{type: {kind}, status: '{status}', reason: {reason}, message: why, lastTransitionTime: '2030-01-01T00:00:00Z'}}]"
+    )
+}
+
+/// Returns the service `a/s`, whose GPU template has these fields.
+pub(super) fn gpu_service(fields: &str, condition: &str) -> gleaner_crds::OnlineInference {
+    parse(&format!(
+        "{{metadata: {{name: s, namespace: a}}, status: {{conditions: {}}},
+          spec: {{slo: [{{target: 1s}}], gpu: {{server: VLLM, template: {{spec: {{containers: [], {fields}}}}}}}}}}}",
+        conditions(condition)
+    ))
+}
+
+/// Returns what is printed after this change to a healthy cluster.
+pub(super) fn printed(change: impl FnOnce(&mut Facts)) -> String {
+    let mut facts = healthy();
+    change(&mut facts);
+    diagnose(&facts).to_string()
+}
+
 fn plan(lending: &str, gpu: &str) -> gleaner_crds::NodePlan {
     let condition = format!(
         "{{type: Lending, status: 'False', reason: {lending}, message: why, lastTransitionTime: '2030-01-01T00:00:00Z'}}"
@@ -143,4 +174,16 @@ fn a_flow_passes_only_if_a_rule_has_both_its_peer_and_its_port() {
     };
     assert!(!egress("{cidr: 10.0.0.0/22}") && egress("{cidr: 10.0.0.0/23}"));
     assert!(egress("{cidr: 0.0.0.0/0, except: [10.0.3.1/32]}"));
+}
+
+#[test]
+fn a_missing_crd_hides_only_its_own_kind() {
+    let with_installed = |known: serde_json::Value| {
+        let installed = (known["spec"]["names"]["kind"] != "ScheduledInference").then(|| known.clone());
+        (known, installed)
+    };
+    let definitions = gleaner_crds::manifests::definitions().unwrap().into_iter().map(with_installed).collect();
+    let facts = Facts { definitions, ..healthy() };
+    assert!(facts.lacks_definition::<gleaner_crds::ScheduledInference>());
+    assert!(!facts.lacks_definition::<gleaner_crds::NodePlan>());
 }
