@@ -302,7 +302,7 @@ mod tests {
         let labels = "labels: {a: b, gleaner.dev/online-inference: s, gleaner.dev/role: gpu}";
         let told = |pool: &str| {
             let related = Related {
-                config: parse("{nodeSelector: {matchLabels: {pool: pilot}}}"),
+                config: gleaner_crds::yaml::from_str("{nodeSelector: {matchLabels: {pool: pilot}}}").unwrap(),
                 pods: vec![parse(&format!(
                     "{{metadata: {{name: p, {labels}}}, spec: {{nodeName: m, containers: []}}}}"
                 ))],
@@ -338,7 +338,10 @@ mod tests {
     #[test]
     fn an_unseen_edit_and_a_cautious_mode_come_first() {
         let job = parse("{metadata: {name: j, generation: 1}, spec: {selector: {matchLabels: {a: b}}}}");
-        let told = of_training(&job, &Related { config: parse("{mode: Observe}"), ..Related::default() });
+        let told = of_training(
+            &job,
+            &Related { config: gleaner_crds::yaml::from_str("{mode: Observe}").unwrap(), ..Related::default() },
+        );
         assert!(
             told.reasons[0].contains("has not seen") && told.reasons[1].starts_with("GleanerConfig's mode is Observe")
         );
