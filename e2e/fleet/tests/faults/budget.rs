@@ -98,7 +98,7 @@ fn replicas_leave_a_rack_during_its_window_and_nobody_is_held_back() -> Result<(
             json!({"name": "a", "nodeSelector": {"matchLabels": {"kubernetes.io/hostname": rack}}, "schedule": schedule}),
         ];
         let refusal = set_budget(json!({"timeZone": "Asia/Tokio", "groups": groups})).unwrap_err();
-        assert!(refusal.to_string().contains("Europe/Paris"), "{refusal}");
+        assert!(format!("{refusal:#}").contains("Europe/Paris"), "{refusal:#}");
         set_budget(json!({"timeZone": "Asia/Tokyo", "groups": groups}))?;
         eventually("all replicas are elsewhere", || spread().is_ok_and(|it| it == [(0, 4), (0, NODES)]))?;
         until("the limit is kept", PAUSE, || {
