@@ -127,6 +127,23 @@ def test_another_model_or_setting_replaces_every_result_and_cannot_join_a_run(ti
     assert "2 of 2 files" in succeed(other, source, output, *FLAGS, "--pooling", "max").stdout
 
 
+def test_a_job_does_not_report_the_run_of_another_as_its_own(tiny, tmp_path):
+    ours, theirs, output = tmp_path / "ours", tmp_path / "theirs", tmp_path / "out"
+    put(ours, a=2)
+    put(theirs, b=1)
+
+    def refusal(source, *flags):
+        return run(*command(tiny, source, output, *FLAGS, "--run", "ours", *flags)).stderr
+
+    succeed(tiny, ours, output, *FLAGS, "--plan")
+    succeed(tiny, theirs, output, *FLAGS)
+    assert f"another job, over {theirs}" in refusal(ours)
+    assert "0 of 1 files" in succeed(tiny, theirs, output, *FLAGS, "--plan").stdout
+    assert f"another job, over {theirs}" in refusal(ours)
+    assert "another model or other settings" in refusal(theirs, "--pooling", "max")
+    assert "0 of 1 files" in succeed(tiny, theirs.rename(tmp_path / "moved"), output, *FLAGS).stdout
+
+
 def test_a_run_that_was_given_up_passes_on_its_parts_and_cannot_publish(tiny, tmp_path):
     source, output = tmp_path / "in", tmp_path / "out"
     put(source, b=2, c=1500)

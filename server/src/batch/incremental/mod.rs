@@ -17,7 +17,7 @@ use gleaner_telemetry::{Component, reports::ShardProgress};
 use tokio::sync::watch;
 
 pub use self::plan::{Plan, plan};
-use self::snapshot::Snapshot;
+use self::snapshot::{Origin, Snapshot};
 use super::{
     Options,
     input::Input,
@@ -52,16 +52,17 @@ pub fn work(
     let Some(plan) = Plan::read(&output, number + 1)? else {
         // Another worker has published the run, or this one did before it was killed.
         ensure!(number > 0 && latest.run == number, "no run has been planned in {output}; start with --plan");
-        let format = Input::list(source, &output, None, options)?.format;
-        let model_sha256 = plan::model_sha256(options, latest.origin.commit.as_deref())?;
-        let settings = Manifest::new(options, format, model_sha256, String::new()).settings_digest();
-        ensure!(settings == latest.origin.settings, "{output} holds the results of another model or other settings");
+        check_input(options, &output, &latest.origin)?;
+        check_settings(options, source, &output, &latest.origin)?;
         println!("run {number} has been published, and --plan starts the next");
         return Ok(last_report(&latest));
     };
     drop(latest);
+    check_input(options, &output, &plan.origin)?;
     let mut tallies = Tallies::new();
-    if !plan.pending.is_empty() {
+    if plan.pending.is_empty() {
+        check_settings(options, source, &output, &plan.origin)?;
+    } else {
         let (report, whole) = worker::work(options, source, output.clone(), Some(&plan), component, reports)?;
         let Some(whole) = whole else { return Ok(report) };
         tallies = whole;
@@ -72,6 +73,22 @@ pub fn work(
     // The results stand, and the next run removes what is left.
     runs::collect_garbage(&output, &published).unwrap_or_else(|error| tracing::warn!("{error:#}"));
     Ok(last_report(&published))
+}
+
+/// Fails if another job has planned or published the run, since this one must not report that run as its own.
+fn check_input(options: &Options, output: &Store, Origin { input, .. }: &Origin) -> Result<()> {
+    let is_same = input.trim_end_matches('/') == options.input.trim_end_matches('/');
+    ensure!(is_same, "another job, over {input}, has taken {output}; if the input has moved, start with --plan");
+    Ok(())
+}
+
+/// Does the same for the model and the settings, where this worker has no rows on which it would find out.
+fn check_settings(options: &Options, source: Store, output: &Store, origin: &Origin) -> Result<()> {
+    let format = Input::list(source, output, None, options)?.format;
+    let model_sha256 = plan::model_sha256(options, origin.commit.as_deref())?;
+    let settings = Manifest::new(options, format, model_sha256, String::new()).settings_digest();
+    ensure!(settings == origin.settings, "{output} holds the results of another model or other settings");
+    Ok(())
 }
 
 fn publish(options: &Options, output: &Store, plan: Plan, tallies: &Tallies) -> Result<Snapshot> {

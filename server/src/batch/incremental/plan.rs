@@ -138,7 +138,13 @@ impl<'a> Planner<'a> {
         let plan = Plan {
             version: VERSION,
             run,
-            origin: Origin { settings, model: job.model(), commit: self.commit.clone(), schema },
+            origin: Origin {
+                settings,
+                input: options.input.clone(),
+                model: job.model(),
+                commit: self.commit.clone(),
+                schema,
+            },
             manifest: job,
             listing: Listing::new(options, &changed.files, input_sha256, self.commit.clone()),
             format: input.format,

@@ -20,6 +20,8 @@ const SNAPSHOTS: &str = "_snapshots";
 pub struct Origin {
     /// The digest covers the model's content and precision, and each flag that changes a result.
     pub settings: String,
+    /// The run read its input here. It tells two jobs apart, and results still hold when their input moves.
+    pub input: String,
     pub model: String,
     pub commit: Option<String>,
     /// For Parquet parts, this is the Base64 of a file that has the kept columns and no rows.
