@@ -46,7 +46,7 @@ pub struct Options {
 
 pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
     let (kind, name) = options.object.split_once('/').unwrap_or(("goff", &options.object));
-    let draft = unpack::draft_beside(&options.folder)?;
+    let draft = unpack::draft_for(&options.folder)?;
     let client = connection.client().await?;
     let pod = match kind.parse()? {
         Subject::Offline => {
@@ -82,7 +82,7 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
     }
     let files = outcome?;
     let folder = options.folder.display();
-    std::fs::rename(draft.path(), &options.folder).with_context(|| format!("cannot create {folder}"))?;
+    unpack::publish(draft.path(), &options.folder).with_context(|| format!("cannot put the files in {folder}"))?;
     println!("copied {}, {}, to {folder}", count(files.len() as i32, "file"), HumanBytes(files.values().sum()));
     Ok(())
 }
