@@ -162,6 +162,10 @@ fn load_goes_to_other_servers_when_a_group_has_no_power() {
 fn a_mistake_in_a_power_budget_is_refused_with_its_line() {
     for (budget, expected) in [
         ("{wats: 9}", "s.yaml:8: powerBudget has no field named wats"),
+        ("{watts: 9,500}", "s.yaml:8: 500 has no value in powerBudget"),
+        ("{watts: }", "s.yaml:8: watts has no value"),
+        ("{watts: 0}", "s.yaml:8: watts must be above 0"),
+        ("{groups: [{name: g, nodeSelector: {}}]}", "s.yaml:8: the group g needs watts or a schedule"),
         ("{watts: 9, timeZone: Paris}", "s.yaml:8: Paris is not a time zone"),
         ("{schedule: [{from: '25:00', until: '1:00', watts: 9}]}", "is not a time of day"),
         (
