@@ -38,7 +38,7 @@ impl Samples {
 
     /// Anything but whole JSON values is one body, as with Triton's binary tensors.
     fn parse(bytes: Vec<u8>, first_number: u64) -> Self {
-        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        let text = gleaner_table::decode(&bytes[..], None).ok().and_then(|text| std::io::read_to_string(text).ok());
         let body = |raw: &serde_json::value::RawValue| {
             let value: Value = serde_json::from_str(raw.get()).unwrap_or_default();
             match PROMPTS.into_iter().find(|place| value.pointer(place).is_some_and(Value::is_string)) {
@@ -47,7 +47,7 @@ impl Samples {
             }
         };
         let values: Result<Vec<_>, _> =
-            serde_json::Deserializer::from_slice(text).into_iter().map(|it| it.map(body)).collect();
+            serde_json::Deserializer::from_str(&text.unwrap_or_default()).into_iter().map(|it| it.map(body)).collect();
         let bodies = values.ok().filter(|bodies| !bodies.is_empty());
         Self { bodies: bodies.unwrap_or_else(|| vec![Body::AsItIs(bytes)]), sent: first_number.into() }
     }
@@ -78,6 +78,8 @@ fn prompts_come_in_turn_and_never_twice_and_other_bodies_are_untouched() {
         sent("\u{feff}{\"prompt\": \"a\"}\r\n{\"messages\": [{\"content\": \"b\"}]}\r\n"),
         [r#"{"prompt":"0\na"}"#, r#"{"messages":[{"content":"1\nb"}]}"#, r#"{"prompt":"2\na"}"#]
     );
+    let utf16 = "\u{feff}{\"prompt\": \"a\"}".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(Samples::parse(utf16, 0).next(), br#"{"prompt":"0\na"}"#);
     for other in ["{\"inputs\": [1.10]}", "{\"inputs\": []}\0\u{1}", ""] {
         assert_eq!(sent(other), [other; 3]);
     }
