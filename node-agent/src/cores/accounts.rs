@@ -46,7 +46,7 @@ impl Accounts {
         let in_force = |borrower: &BorrowerReport| borrower.grant.within(report.restraint.reach);
         let holders = |core: CpuSet| report.borrowers.iter().filter(|it| in_force(it).overlaps(&core)).count();
         let before = std::mem::take(&mut self.cpu_times);
-        let mut all_used = 0.0;
+        let mut uses = Vec::new();
         for (pod, borrower) in plan.borrowers.iter().map(|planned| &planned.pod).zip(&report.borrowers) {
             for (zone, cpus) in [("online", report.partition.online), ("offline", report.partition.offline)] {
                 let held = topology.cores.iter().filter(|core| core.cpus.overlaps(&(in_force(borrower) & cpus)));
@@ -58,11 +58,14 @@ impl Accounts {
             self.cpu_times.insert(pod.uid.clone(), borrower.cpu_time);
             // Two busy threads of one core are still one core.
             let used = cpu_time.as_secs_f64().min(topology.count_cores(borrower.grant.cpus()) as f64 * seconds);
-            self.used.add(&[&pod.namespace], used);
-            all_used += used;
+            uses.push(used);
         }
+        // Borrowers that share cores cannot use more between them than there are.
+        let granted: CpuSet = report.borrowers.iter().map(|borrower| borrower.grant.cpus()).collect();
+        scale_down_to(topology.count_cores(granted) as f64 * seconds, &mut uses);
+        plan.borrowers.iter().zip(&uses).for_each(|(planned, used)| self.used.add(&[&planned.pod.namespace], *used));
         let (mode, lent) = match plan.mode {
-            Mode::Enforce => ("Enforce", all_used),
+            Mode::Enforce => ("Enforce", uses.iter().sum()),
             _ => ("Observe", state.surplus_cores(topology) as f64 * seconds),
         };
         let idle: Vec<_> = plan.jobs.iter().map(|job| idle_request(state, job)).collect();
@@ -70,6 +73,13 @@ impl Accounts {
             self.credited.add(&[job.name.split('/').next().unwrap_or_default(), mode], lent * share);
         }
         [&mut self.lent, &mut self.used, &mut self.credited].into_iter().for_each(Lingering::forget_the_gone);
+    }
+}
+
+fn scale_down_to(most: f64, amounts: &mut [f64]) {
+    let total: f64 = amounts.iter().sum();
+    if total > most {
+        amounts.iter_mut().for_each(|amount| *amount *= most / total);
     }
 }
 
@@ -111,6 +121,15 @@ impl Lingering {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn borrowers_that_share_cores_use_no_more_than_those_between_them() {
+        let mut uses = [3.0, 1.0];
+        scale_down_to(8.0, &mut uses);
+        assert_eq!(uses, [3.0, 1.0]);
+        scale_down_to(2.0, &mut uses);
+        assert_eq!(uses, [1.5, 0.5]);
+    }
 
     #[test]
     fn credit_follows_idle_requests_and_a_job_that_keeps_its_cores_gets_none() {
