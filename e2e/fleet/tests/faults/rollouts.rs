@@ -162,7 +162,8 @@ fn kubectl_scale_fixes_the_size_of_either_kind_of_service() -> Result<()> {
             }
             let scale = namespace.get(&format!("gon/{name} --subresource scale"))?;
             assert_eq!([&scale["spec"]["replicas"], &scale["status"]["replicas"]], [2, 2]);
-            assert_eq!(namespace.pods(text(&scale, "/status/selector"))?.len(), 2);
+            let selected = ["get", "pods", "-n", namespace.0, "--output=name", "-l", text(&scale, "/status/selector")];
+            assert_eq!(run("kubectl", &selected, "")?.lines().count(), 2);
         }
         namespace.patch("gon cpu", "{replicas: null}")?;
         replicas_are(namespace, "cpu", 1, "")?;
@@ -170,7 +171,8 @@ fn kubectl_scale_fixes_the_size_of_either_kind_of_service() -> Result<()> {
 
         namespace
             .patch("gon gpu", "{gpu: {template: {spec: {containers: [{name: triton, image: no-such-model}]}}}}")?;
-        assert!(rolled_out(namespace, "gpu").unwrap_err().to_string().contains("check --model"));
+        let failure = rolled_out(namespace, "gpu").unwrap_err().to_string();
+        assert!(failure.contains("check --model"), "{failure}");
         replicas_are(namespace, "gpu", 2, "\"image\":\"triton\"").map(drop)
     })
 }
