@@ -70,6 +70,11 @@ fn a_services_last_router_is_never_evicted() {
     };
     let service = "{kind: OnlineInference, metadata: {name: web, namespace: x}, spec: {slo: [{target: 1s}]}}";
     assert_eq!(moves("", EAGER, &[&node("a", ""), &node("b", ""), &router("a"), &router("b"), service]), "-b");
+    // Routers that have somewhere else to go may all leave, unless there is only one.
+    let free = router("a")
+        .replace("labels:", "annotations: {controller.kubernetes.io/pod-deletion-cost: '-2147483647'}, labels:");
+    assert_eq!(moves("", EAGER, &[&node("a", ""), &free, &free, service]), "-a");
+    assert_eq!(moves("", EAGER, &[&node("a", ""), &free, service]), "");
     // A pod that only has a router's labels keeps its node on.
     assert_eq!(moves("", EAGER, &[&node("a", ""), &node("b", ""), &router("a"), &router("b")]), "");
 }
