@@ -18,6 +18,8 @@ in_lab = cargo test --locked --release --workspace --features gleaner-e2e/lab,gl
 # These are compiled once more to be shipped, so their unit tests need not wait for the optimiser.
 unoptimised = $(foreach it,operator agent router server,--config profile.release.package.gleaner-$(it).opt-level=0)
 
+staged = $(MAKE) --no-print-directory --assume-old=tools --assume-old=stage
+
 on_data = $(CARGO_TARGET_DIR)/release/bench-$(1) \
 	--data $(or $(DATA),$(error set DATA to the folder of measurements)) --output target/bench/$(1).json $(BENCH_FLAGS)
 
@@ -34,7 +36,12 @@ check: tools ## The quick loop: rustfmt, clippy and the unit tests, unoptimised
 	cargo clippy --locked --all-targets -- --deny warnings
 	cargo test --locked --quiet
 
-test: lint test-unit test-server test-triton test-api test-faults test-lab test-platform ## Everything that CI runs
+# The suites with no guest mostly wait, so they run beside those that compute. Their output follows.
+test: lint stage ## Everything that CI runs
+	$(staged) test-api test-faults >$(CARGO_TARGET_DIR)/no-guest.log 2>&1 & status=0; \
+		$(staged) test-server test-triton test-unit || status=1; \
+		wait $$! || status=1; cat $(CARGO_TARGET_DIR)/no-guest.log; exit $$status
+	$(staged) test-lab test-platform
 
 test-all: test test-arm test-models test-azure test-old-kernel test-torchrun test-llm test-guides test-resilience test-gpus test-power chaos ## Every test there is
 

@@ -37,9 +37,9 @@ pub(super) fn csv(report: &Report) -> Result<String> {
     Ok(String::from_utf8(writer.into_inner()?)?)
 }
 
-fn each<'a>(
+fn each(
     kind: &'static str,
-    named: &'a BTreeMap<String, impl Serialize>,
+    named: &BTreeMap<String, impl Serialize>,
 ) -> impl Iterator<Item = (&'static str, String, Value)> {
     named.iter().map(move |(name, figures)| (kind, name.clone(), json!(figures)))
 }

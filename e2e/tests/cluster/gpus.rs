@@ -1,3 +1,5 @@
+use std::ops::RangeInclusive;
+
 use anyhow::{Result, ensure};
 use gleaner_e2e::{
     client::{self, Load},
@@ -5,6 +7,8 @@ use gleaner_e2e::{
     eventually,
     node::{self, Container},
 };
+
+pub const LOW_MHZ: RangeInclusive<u32> = 510..=810;
 
 pub fn the_service_lands_on_the_efficient_gpu(namespace: Namespace) -> Result<()> {
     let service = namespace.wait_for("onlineinference ranker", "Ready=True/Serving")?;
@@ -19,21 +23,25 @@ pub fn the_service_lands_on_the_efficient_gpu(namespace: Namespace) -> Result<()
     namespace.wait_for("onlineinference ranker", "ClocksGoverned=True").map(drop)
 }
 
-pub fn the_clock_follows_the_load(namespace: Namespace) -> Result<()> {
+/// Puts the service under this load until its clock is in the range, and returns its GPU's UUID.
+pub fn the_clock_comes_to(namespace: Namespace, load: Load, mhz: RangeInclusive<u32>) -> Result<String> {
     let url = namespace.service_url("ranker")?;
     let uuid = Container::of(&namespace.ready_pod("gleaner.dev/role=gpu")?)?.variable("NVIDIA_VISIBLE_DEVICES")?;
     eventually("the GPU service answers", || client::infer(&url))?;
-    let clock_is = |what: &str, expected: std::ops::RangeInclusive<u32>| {
-        eventually(what, || {
+    client::under_load(&url, load, || {
+        eventually(&format!("the clock is within {mhz:?} MHz"), || {
             let locks = node::clock_locks()?;
             assert!(locks.keys().all(|locked| *locked == uuid), "a GPU that did not opt in is locked: {locks:?}");
-            ensure!(expected.contains(locks.get(&uuid).unwrap_or(&node::DEFAULT_MHZ)), "{locks:?}");
-            Ok(())
+            ensure!(mhz.contains(locks.get(&uuid).unwrap_or(&node::DEFAULT_MHZ)), "{locks:?}");
+            Ok(uuid.clone())
         })
-    };
-    client::under_load(&url, Load::Low, || clock_is("the clock is low at low load", 510..=810))?;
-    client::under_load(&url, Load::High, || clock_is("the clock is high at high load", 1410..=1410))?;
-    client::under_load(&url, Load::Low, || clock_is("the clock is low again", 510..=810))?;
+    })
+}
+
+pub fn the_clock_follows_the_load(namespace: Namespace) -> Result<()> {
+    the_clock_comes_to(namespace, Load::Low, LOW_MHZ)?;
+    the_clock_comes_to(namespace, Load::High, node::DEFAULT_MHZ..=node::DEFAULT_MHZ)?;
+    let uuid = the_clock_comes_to(namespace, Load::Low, LOW_MHZ)?;
     let joules = client::metric(
         &cluster::component("agent-gpus")?,
         &format!("gleaner_gpu_energy_joules_total{{gpu=\"{uuid}\""),

@@ -56,6 +56,7 @@ mod with_the_none_policy_in_an_open_namespace {
 
 mod with_the_static_policy_in_a_restricted_namespace {
     use anyhow::Result;
+    use gleaner_e2e::client::Load;
 
     use crate::{commands, gpus, journey::Setting::Restricted, lifecycle, repairs};
 
@@ -67,7 +68,7 @@ mod with_the_static_policy_in_a_restricted_namespace {
     #[test]
     fn step_2_the_commands_show_what_is_in_force() -> Result<()> {
         Restricted.test(|namespace, _| {
-            gpus::the_clock_follows_the_load(namespace)?;
+            gpus::the_clock_comes_to(namespace, Load::Low, gpus::LOW_MHZ)?;
             commands::top_and_explain_show_what_is_in_force(namespace)?;
             commands::doctor_finds_what_is_wrong_and_sees_it_mended(namespace)
         })

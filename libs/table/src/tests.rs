@@ -2,8 +2,10 @@ use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
 
-/// Returns each row as its line and its cell in the column `text`, or its fault.
-fn read(content: &[u8]) -> Result<Vec<(u64, Result<String, Fault>)>, Error> {
+/// A row is read as its line, and its cell in the column `text` or its fault.
+type ReadRow = (u64, Result<String, Fault>);
+
+fn read(content: &[u8]) -> Result<Vec<ReadRow>, Error> {
     let position = |names: &[String]| names.iter().position(|name| name.eq_ignore_ascii_case("text"));
     let reader = Reader::new(decode(content, None)?, |names| position(names).is_some())?;
     let column = position(&reader.names).unwrap_or_default();

@@ -40,7 +40,7 @@ pub(super) fn listen_on_ipv6(template: &mut Template, gpu: &GpuServing) {
         GpuServer::Vllm
             if runs_vllm_serve(template) || runs_vllms_entrypoint(template) || runs_vllms_module(template) =>
         {
-            template.default_flag("host", "::")
+            template.default_flag("host", "::");
         }
         GpuServer::Sglang if runs_sglang(template) => template.default_flag("host", "::"),
         GpuServer::TextEmbeddingsInference => template.default_main_variable("HOSTNAME", "::"),
