@@ -17,7 +17,7 @@ pub(super) struct Assignment {
     pub emptying: HashSet<String>,
     /// A replica could not start on these nodes, or on others of their type, so they get no new one for now.
     pub avoided: BTreeSet<String>,
-    /// A replica could not start on any type of GPU that has room for one.
+    /// A replica could not start on any of the types of GPU that this step still uses.
     pub has_failed_everywhere: bool,
     /// The service is short of GPUs, so one pod should stay pending for a node that meets these rules, which makes an
     /// autoscaler add one.

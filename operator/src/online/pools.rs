@@ -183,6 +183,8 @@ impl<'a> Pools<'a, '_> {
         let takes_new = |node: &str| is_open.is_some_and(|it| it(node)) && avoided.is_none_or(|it| !it.contains(node));
         let is_open = is_open.map(|_| &takes_new as &dyn Fn(&str) -> bool);
         let outdated: Vec<_> = members.iter().filter(|pod| revision.slot_of(pod).is_none()).collect();
+        // Where a new replica could not start, giving up an old one would gain nothing.
+        let is_avoided = |pod: &Pod| avoided.zip(pods::node(pod)).is_some_and(|(nodes, node)| nodes.contains(node));
         let group = rollout::Group {
             replicas: &states,
             wanted,
@@ -195,7 +197,10 @@ impl<'a> Pools<'a, '_> {
             Some(is_open) if self.placer.best_node(context, revision, self.failures, is_open).is_some() => {
                 Room::OnSomeNode
             }
-            _ if outdated.iter().all(|pod| self.placer.fits_in_place_of(context, revision, pod)) => {
+            _ if outdated
+                .iter()
+                .all(|pod| !is_avoided(pod) && self.placer.fits_in_place_of(context, revision, pod)) =>
+            {
                 Room::InPlaceOfOutdated
             }
             _ => Room::Nowhere,

@@ -173,8 +173,8 @@ impl Planner {
                     condition = ConditionUpdate::new("Planned", false, "PowerLimit", held);
                 }
                 let is_unplanned = is_held || planned.core_seconds.is_none();
-                let offered = service.offers.iter().filter_map(|offer| sites.get(offer.pool));
-                let mut members = offered.flat_map(|site| &site.members);
+                let used = groups().filter(|(_, count)| **count > 0).filter_map(|(offer, _)| sites.get(offer.pool));
+                let mut members = used.flat_map(|site| &site.members);
                 let assignment = Assignment {
                     gpus: groups()
                         .filter_map(|(offer, count)| Some((sites.get(offer.pool)?.node_names.clone(), *count)))
