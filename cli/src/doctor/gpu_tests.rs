@@ -30,7 +30,7 @@ fn a_clouds_node_needs_an_agent_and_a_type_but_no_feature_discovery() {
     assert_eq!(
         complaints(|it| {
             on_gke(it);
-            typed(it)
+            typed(it);
         }),
         NONE
     );
