@@ -35,6 +35,7 @@ def frozen_midway(model, source, output, *more):
     with start(model, source, output, *more) as job:
         wait_until(lambda: len(list(output.glob("part-*"))) >= 3, "the job has begun")
         job.send_signal(signal.SIGSTOP)
+        os.waitpid(job.pid, os.WUNTRACED)
         try:
             assert not (output / "_SUCCESS").exists()
             yield job

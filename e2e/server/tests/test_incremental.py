@@ -151,6 +151,7 @@ def test_a_run_that_was_given_up_passes_on_its_parts_and_cannot_publish(tiny, tm
         try:
             wait_until(lambda: len(list(output.glob("_runs/*/part-*"))) >= 4, "the run has begun")
             frozen.send_signal(signal.SIGSTOP)
+            os.waitpid(frozen.pid, os.WUNTRACED)
             # A mark in a result shows whether its part is made again.
             part = output / "_runs/0000000001/part-000001-00000000.jsonl"
             part.write_text(
