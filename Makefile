@@ -20,10 +20,12 @@ unoptimised = $(foreach it,operator agent router server,--config profile.release
 
 staged = $(MAKE) --no-print-directory --assume-old=tools --assume-old=stage
 
+features = autoscalers:: budget:: dra:: evictions:: kueue:: schedules::
+
 on_data = $(CARGO_TARGET_DIR)/release/bench-$(1) \
 	--data $(or $(DATA),$(error set DATA to the folder of measurements)) --output target/bench/$(1).json $(BENCH_FLAGS)
 
-.PHONY: help demo check test test-all lint test-unit test-arm test-server test-models test-azure test-triton test-api test-faults test-lab test-ranks test-old-kernel test-torchrun test-llm test-platform test-guides test-resilience test-gpus test-power chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-llm bench-energy lab-up lab-down image dist crds tools stage benchmarks
+.PHONY: help demo check test test-all lint test-unit test-arm test-server test-models test-azure test-triton test-api test-faults test-features test-lab test-ranks test-old-kernel test-torchrun test-llm test-platform test-guides test-resilience test-gpus test-power chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-llm bench-energy lab-up lab-down image dist crds tools stage benchmarks
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand --tabs 18
@@ -36,12 +38,11 @@ check: tools ## The quick loop: rustfmt, clippy and the unit tests, unoptimised
 	cargo clippy --locked --all-targets -- --deny warnings
 	cargo test --locked --quiet
 
-# The suites with no guest mostly wait, so they run beside those that compute. Their output follows.
-test: lint stage ## Everything that CI runs
-	$(staged) test-api test-faults >$(CARGO_TARGET_DIR)/no-guest.log 2>&1 & status=0; \
-		$(staged) test-server test-triton test-unit || status=1; \
-		wait $$! || status=1; cat $(CARGO_TARGET_DIR)/no-guest.log; exit $$status
-	$(staged) test-lab test-platform
+# The labs mostly wait, so the rest runs beside them. Its output follows theirs.
+test: stage ## Everything that CI runs
+	$(staged) test-server test-triton test-unit lint >$(CARGO_TARGET_DIR)/beside.log 2>&1 & status=0; \
+		$(staged) test-api test-faults test-lab test-platform || status=1; \
+		wait $$! || status=1; cat $(CARGO_TARGET_DIR)/beside.log; exit $$status
 
 test-all: test test-arm test-models test-azure test-old-kernel test-torchrun test-llm test-guides test-resilience test-gpus test-power chaos ## Every test there is
 
@@ -76,7 +77,10 @@ test-api: stage ## The CRDs and the docs' manifests, on a control plane with no 
 	$(call in_lab,api,--no-node)
 
 test-faults: stage ## The operator under faults, on a control plane with stand-in nodes
-	$(call in_lab,faults,--no-node,--skip edits:: --skip power::emulated)
+	$(call in_lab,faults,--no-node,$(addprefix --skip ,$(features) edits:: power::emulated))
+
+test-features: stage ## On that control plane: autoscalers, Kueue, claims, evictions, schedules and the power budget
+	$(call in_lab,faults,--no-node,$(features))
 
 test-lab: stage ## The end-to-end tests, in a throwaway cluster
 	$(call in_lab,cluster)
