@@ -57,7 +57,7 @@ const EDITS: [(&str, &str, &[Edit]); 7] = [
             ("model.pooling", "CLS", Shows),
             ("model.precision", "Int8", Refused),
             ("model.promptName", "query", Shows),
-            ("model.prompts", "{query: 'query: '}", Shows),
+            ("model.prompts", "[{name: query, text: 'query: '}]", Shows),
             ("slo", "[{target: 300ms}]", Shows),
             ("cpu.coresPerReplica", "{min: 2}", Shows),
             ("cpu.minReplicas", "3", Shows),

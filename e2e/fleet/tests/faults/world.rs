@@ -136,6 +136,8 @@ fn scrub(value: &mut Value) {
         Value::Array(items) => {
             // The energy plan is held for half a minute after each restart.
             items.retain(|item| !text(item, "/name").starts_with("kube-api-access") && item["type"] != "Planned");
+            // A worker that the operator replaces gets its index in another way than the Job controller gives it.
+            items.retain(|item| item["name"] != "JOB_COMPLETION_INDEX");
             items.iter_mut().for_each(scrub);
             if items.iter().all(|item| item.get("tier").is_some()) {
                 items.sort_by_key(Value::to_string);
