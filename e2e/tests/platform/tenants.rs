@@ -175,7 +175,7 @@ fn see_no_credentials_and_no_neighbours_secret(tenant: Namespace) -> Result<()> 
     };
     let fails_with = |cause: &str| {
         eventually(&format!("the service fails with {cause:?}"), || {
-            let status = tenant.get("onlineinference leaky")?["status"].to_string();
+            let status = tenant.get("onlineinference leaky")?["status"]["conditions"].to_string();
             ensure!(status.contains(cause), "{status}");
             Ok(())
         })
@@ -188,9 +188,15 @@ fn see_no_credentials_and_no_neighbours_secret(tenant: Namespace) -> Result<()> 
 
     tenant.kubectl(&format!("create secret generic neighbours --from-literal HF_TOKEN={TOKEN}"))?;
     fails_with("no/such")?;
+    // The pod that resolves the model's commit may fail before the replica has started.
+    let replicas_log = eventually("the replica has failed too", || {
+        let log = tenant.kubectl("logs --selector gleaner.dev/role=surplus --tail -1")?;
+        ensure!(log.contains("no/such"), "{log}");
+        Ok(log)
+    })?;
     let everything = [
         kubectl("get gleaner,pods,deployments,configmaps,events --all-namespaces --output json")?,
-        tenant.kubectl("logs --selector gleaner.dev/role=surplus --tail -1")?,
+        replicas_log,
         SYSTEM.kubectl("logs --selector app.kubernetes.io/name=gleaner --all-containers --tail -1")?,
     ];
     assert!(everything.iter().all(|said| !said.contains(TOKEN)), "the token has leaked");
