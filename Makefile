@@ -38,11 +38,12 @@ check: tools ## The quick loop: rustfmt, clippy and the unit tests, unoptimised
 	cargo clippy --locked --all-targets -- --deny warnings
 	cargo test --locked --quiet
 
-# The labs mostly wait, so the rest runs beside them. Its output follows theirs.
+# The suites with no guest mostly wait, so others run beside them. The guest needs the machine to itself.
 test: stage ## Everything that CI runs
-	$(staged) test-server test-triton test-unit lint >$(CARGO_TARGET_DIR)/beside.log 2>&1 & status=0; \
-		$(staged) test-api test-faults test-lab test-platform || status=1; \
+	$(staged) test-server test-triton test-unit >$(CARGO_TARGET_DIR)/beside.log 2>&1 & status=0; \
+		$(staged) test-api test-faults lint || status=1; \
 		wait $$! || status=1; cat $(CARGO_TARGET_DIR)/beside.log; exit $$status
+	$(staged) test-lab test-platform
 
 test-all: test test-arm test-models test-azure test-old-kernel test-torchrun test-llm test-guides test-resilience test-gpus test-power chaos ## Every test there is
 
