@@ -282,6 +282,16 @@ def test_a_partition_column_keeps_one_type(tiny, tmp_path):
         assert [row["day"] for row in results(output)] == column
 
 
+def test_openais_ids_do_not_repeat_from_run_to_run(tiny, tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    for name in "ab":
+        requests = [{"custom_id": name, "url": "/v1/embeddings", "body": {"input": it}} for it in (name, 7)]
+        write_rows(source / f"{name}.jsonl", requests)
+        succeed(tiny, source, output, *FLAGS, "--max-rejected", "50%")
+    rejections = [json.loads((output / path).read_text()) for path in latest(output)["rejections"]]
+    assert len({row["id"] for row in results(output) + rejections}) == 4
+
+
 def test_images_are_replaced_a_part_at_a_time(tmp_path):
     source, output, model = tmp_path / "in", tmp_path / "out", tmp_path / "model"
     models.save_pixel_sampler(model, 5000)

@@ -3,11 +3,13 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
+use sha2::{Digest, Sha256};
 
 use super::{
     json,
     row::{Fields, Row, find_column},
 };
+use crate::model::hex;
 
 const URL: &str = "/v1/embeddings";
 /// OpenAI has the same limit.
@@ -87,13 +89,16 @@ enum Vector<'a> {
     Base64(String),
 }
 
-fn id(table: usize, row: &Row) -> String {
-    format!("batch_req_{table}_{}", row.line)
+/// Returns the start of the IDs of a table's answers, each of which ends with its line's number. An incremental run
+/// numbers only the tables that it processes, so there the file's name tells them apart.
+pub fn id_prefix(table: usize, name: &str, is_incremental: bool) -> String {
+    let source = if is_incremental { hex(&Sha256::digest(name)[..8]) } else { table.to_string() };
+    format!("batch_req_{source}_")
 }
 
 /// Returns the start of the line that answers a row, which depends on the input alone.
-pub fn opening(table: usize, row: &Row) -> String {
-    let id = id(table, row);
+pub fn opening(row: &Row) -> String {
+    let id = &row.id;
     let custom_id = row.readable().get("custom_id").unwrap_or("null");
     format!(
         r#"{{"id":"{id}","custom_id":{custom_id},"error":null,"response":{{"status_code":200,"request_id":"{id}","body":"#
@@ -115,7 +120,19 @@ pub fn closing(row: &Row, model: &str, vectors: &[Vec<f32>], tokens: usize) -> s
 }
 
 /// Returns the fields that a line of OpenAI's error file has.
-pub fn refusal(table: usize, row: &Row, reason: &str) -> Value {
+pub fn refusal(row: &Row, reason: &str) -> Value {
     let error = json!({"code": "invalid_request", "message": reason});
-    json!({"id": id(table, row), "custom_id": row.readable().text("custom_id").ok(), "response": null, "error": error})
+    json!({"id": row.id, "custom_id": row.readable().text("custom_id").ok(), "response": null, "error": error})
+}
+
+#[cfg(test)]
+mod tests {
+    use super::id_prefix;
+
+    #[test]
+    fn ids_follow_the_file_in_an_incremental_run_and_its_place_in_any_other() {
+        assert_eq!(id_prefix(0, "a.jsonl", true), id_prefix(1, "a.jsonl", true));
+        assert_ne!(id_prefix(0, "a.jsonl", true), id_prefix(0, "b.jsonl", true));
+        assert_eq!(id_prefix(1, "a.jsonl", false), "batch_req_1_");
+    }
 }

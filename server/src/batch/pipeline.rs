@@ -255,7 +255,7 @@ impl Pipeline<'_> {
         match outcome {
             Ok(prediction) => Ok(Ok(Answered { row, prediction })),
             Err(Failure::BadInput(reason) | Failure::TooLarge(reason)) => {
-                let openai = (self.input.format == Format::Openai).then(|| openai::refusal(table, &row, &reason));
+                let openai = (self.input.format == Format::Openai).then(|| openai::refusal(&row, &reason));
                 Ok(Err(Rejection {
                     file: file(),
                     line: Some(row.line).filter(|_| !self.input.is_images()),

@@ -21,11 +21,13 @@ pub struct Row {
     pub typed: Option<RecordBatch>,
     /// An image's content is kept here once it has been fetched.
     pub image: Option<Bytes>,
+    /// The answer to one of OpenAI's requests has this ID. It is empty in other formats.
+    pub id: String,
 }
 
 impl Row {
     pub fn new(line: u64, size: usize, fields: Result<Fields, String>) -> Self {
-        Self { line, fields, size, typed: None, image: None }
+        Self { line, fields, size, typed: None, image: None, id: String::new() }
     }
 
     /// Returns the fields, of which a row that cannot be read has none.

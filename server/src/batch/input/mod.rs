@@ -141,6 +141,7 @@ impl<'a> Input<'a> {
         let name = self.store.describe(&file.name);
         let rows = self.open_table(file, &name).with_context(|| format!("cannot read {name}"))?;
         let partitions = self.partition_fields(table);
+        let id_prefix = openai::id_prefix(table, &file.name, self.options.incremental);
         Ok(Box::new(rows.map(move |row| {
             let mut row = row.with_context(|| format!("cannot read {name}"))?;
             if let Ok(fields) = &mut row.fields {
@@ -151,6 +152,7 @@ impl<'a> Input<'a> {
                 }
             }
             if self.format == Format::Openai {
+                row.id = format!("{id_prefix}{}", row.line);
                 row.size += openai::result_bytes(&row);
             }
             Ok(row)

@@ -40,7 +40,7 @@ impl<'a> Chunks<'a> {
         let answered = rejections?.map_or(Some(rows.iter().collect()), |rejections| not_rejected(rows, &rejections));
         let is_done = match (part?, &answered) {
             (None, answered) => answered.as_ref().is_some_and(Vec::is_empty),
-            (Some(part), Some(rows)) if self.output.encoder.holds(&part, chunk.table, rows) => true,
+            (Some(part), Some(rows)) if self.output.encoder.holds(&part, rows) => true,
             (Some(_), _) => {
                 let part = self.output.store.describe(&self.names(chunk)[1]);
                 self.warning
@@ -61,7 +61,7 @@ impl<'a> Chunks<'a> {
         let encoder = &self.output.encoder;
         let lines = rejections.iter().map(|rejection| serde_json::to_string(rejection).map(|line| line + "\n"));
         let rejections = lines.collect::<Result<String, _>>()?.into_bytes();
-        let part = if answered.is_empty() { Vec::new() } else { encoder.part(chunk.table, answered)? };
+        let part = if answered.is_empty() { Vec::new() } else { encoder.part(answered)? };
         let contents = [rejections, part].map(Bytes::from);
         // A worker that finishes the job while this one is frozen removes its temporary file.
         self.store(chunk, contents.clone()).or_else(|error| match error.downcast_ref::<io::Error>() {

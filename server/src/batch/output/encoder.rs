@@ -22,13 +22,13 @@ impl Encoder<'_> {
     }
 
     /// Encodes a part. There must be at least one row.
-    pub fn part(&self, table: usize, answered: &[Answered]) -> Result<Vec<u8>> {
+    pub fn part(&self, answered: &[Answered]) -> Result<Vec<u8>> {
         if let Some(schema) = &self.schema {
             return parquet::part(answered, schema, self.columns);
         }
         let mut content = String::new();
         for Answered { row, prediction } in answered {
-            content += &self.opening(table, row);
+            content += &self.opening(row);
             content += &match prediction {
                 Prediction::Embedding(vector) => to_string(vector)? + "}",
                 Prediction::Label(label, score) => format!(r#"{},"score":{}}}"#, to_string(label)?, to_string(score)?),
@@ -41,7 +41,7 @@ impl Encoder<'_> {
     }
 
     /// Returns true if a part is whole, and has exactly these rows, each with the fields that it would be given now.
-    pub fn holds(&self, part: &[u8], table: usize, rows: &[&Row]) -> bool {
+    pub fn holds(&self, part: &[u8], rows: &[&Row]) -> bool {
         if rows.is_empty() || rows.iter().any(|row| row.fields.is_err()) {
             return false;
         }
@@ -51,15 +51,15 @@ impl Encoder<'_> {
         let Ok(part) = std::str::from_utf8(part) else { return false };
         let lines: Vec<_> = part.split_inclusive('\n').collect();
         let answers = |(line, row): (&&str, &&Row)| {
-            line.starts_with(&self.opening(table, row)) && line.ends_with('\n') && json::members(line).is_ok()
+            line.starts_with(&self.opening(row)) && line.ends_with('\n') && json::members(line).is_ok()
         };
         lines.len() == rows.len() && lines.iter().zip(rows).all(answers)
     }
 
     /// Returns a row's line up to the value of its first result.
-    fn opening(&self, table: usize, row: &Row) -> String {
+    fn opening(&self, row: &Row) -> String {
         if self.format == Format::Openai {
-            return openai::opening(table, row);
+            return openai::opening(row);
         }
         let fields = row.readable();
         let members = self.columns.kept(fields.names()).into_iter().map(|index| {
