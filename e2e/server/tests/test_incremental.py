@@ -245,6 +245,21 @@ def test_a_worker_takes_every_shard_and_a_late_one_only_reports(tiny, tmp_path):
     assert texts(output) == words(a=5, b=5, c=3)
 
 
+def test_workers_fail_if_the_input_has_changed_and_nobody_has_planned_their_run(tiny, tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    put(source, a=1)
+    # The second run has nothing to process, and so no tickets.
+    for night in ("first", "second"):
+        succeed(tiny, source, output, *FLAGS, "--plan")
+        succeed(tiny, source, output, *FLAGS, "--shards", 2, "--run", night)
+    put(source, b=1)
+    succeed(tiny, source, output, *FLAGS, "--shards", 2, "--shard", 1, "--run", "second")
+    for flags in [("--shards", 2), ("--shards", 2, "--run", "third"), ("--run", "third")]:
+        done = run(*command(tiny, source, output, *FLAGS, *flags))
+        assert done.returncode == 1 and "start with --plan" in done.stderr
+    assert texts(output) == words(a=1)
+
+
 def test_int8_results_never_stand_beside_fp32_ones(tmp_path):
     source, output = tmp_path / "in", tmp_path / "out"
     put(source, a=1)

@@ -53,7 +53,9 @@ pub fn work(
         // Another worker has published the run, or this one did before it was killed.
         ensure!(number > 0 && latest.run == number, "no run has been planned in {output}; start with --plan");
         check_input(options, &output, &latest.origin)?;
-        check_settings(options, source, &output, &latest.origin)?;
+        let input = Input::list(source, &output, None, options)?;
+        check_settings(options, &input, &latest.origin)?;
+        check_nothing_is_left(options, &input, &output, &latest)?;
         println!("run {number} has been published, and --plan starts the next");
         return Ok(last_report(&latest));
     };
@@ -61,12 +63,13 @@ pub fn work(
     check_input(options, &output, &plan.origin)?;
     let mut tallies = Tallies::new();
     if plan.pending.is_empty() {
-        check_settings(options, source, &output, &plan.origin)?;
+        check_settings(options, &Input::list(source, &output, None, options)?, &plan.origin)?;
     } else {
         let (report, whole) = worker::work(options, source, output.clone(), Some(&plan), component, reports)?;
         let Some(whole) = whole else { return Ok(report) };
         tallies = whole;
     }
+    options.run.iter().try_for_each(|id| runs::join(&output, plan.run, id))?;
     let published = publish(options, &output, plan, &tallies)?;
     let Tally { rows, rejected } = published.tally;
     println!("snapshot {} of {output} has {} rows, {rejected} rejected", published.run, rows - rejected);
@@ -83,11 +86,27 @@ fn check_input(options: &Options, output: &Store, Origin { input, .. }: &Origin)
 }
 
 /// Does the same for the model and the settings, where this worker has no rows on which it would find out.
-fn check_settings(options: &Options, source: Store, output: &Store, origin: &Origin) -> Result<()> {
-    let format = Input::list(source, output, None, options)?.format;
+fn check_settings(options: &Options, input: &Input, origin: &Origin) -> Result<()> {
     let model_sha256 = plan::model_sha256(options, origin.commit.as_deref())?;
-    let settings = Manifest::new(options, format, model_sha256, String::new()).settings_digest();
-    ensure!(settings == origin.settings, "{output} holds the results of another model or other settings");
+    let settings = Manifest::new(options, input.format, model_sha256, String::new()).settings_digest();
+    ensure!(settings == origin.settings, "{} holds the results of another model or other settings", options.output);
+    Ok(())
+}
+
+/// Fails if this worker was started for a next run that nobody has planned, since its success would hide that the
+/// results are stale. Only a worker whose ID took part in the published run may leave later changes to the next.
+fn check_nothing_is_left(options: &Options, input: &Input, output: &Store, published: &Snapshot) -> Result<()> {
+    if let Some(id) = &options.run
+        && runs::has_joined(output, published.run, id)?
+    {
+        return Ok(());
+    }
+    ensure!(
+        sources::are_current(&published.sources, &sources::describe(input)?),
+        "{} has changed since run {} was planned, and no later run has been planned in {output}; start with --plan",
+        options.input,
+        published.run
+    );
     Ok(())
 }
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{plan::Plan, snapshot::Snapshot, sources};
 use crate::{
-    batch::output::{MANIFEST, chunk_of},
+    batch::output::{MANIFEST, SHARDS, chunk_of},
     storage::{Entry, Store},
 };
 
@@ -18,6 +18,21 @@ pub fn path(run: u64) -> String {
 
 fn run_of(path: &str) -> Option<u64> {
     path.split('/').nth(1)?.parse().ok()
+}
+
+/// Returns the folder in which the workers that share a `--run` ID keep their tickets for a run.
+fn tickets(output: &Store, run: u64, id: &str) -> Result<Store> {
+    output.folder(&format!("{}/{SHARDS}/{id}", path(run)))
+}
+
+/// Records that workers with this ID took part in a run. One with a single shard, or with nothing to process, has no
+/// tickets to show it.
+pub fn join(output: &Store, run: u64, id: &str) -> Result<()> {
+    tickets(output, run, id)?.create("joined", Default::default())
+}
+
+pub fn has_joined(output: &Store, run: u64, id: &str) -> Result<bool> {
+    Ok(!tickets(output, run, id)?.list()?.is_empty())
 }
 
 /// Returns every run's files, by their paths from the output folder.

@@ -78,6 +78,12 @@ impl Source {
     }
 }
 
+/// Returns true if the sources have exactly the present files, all unchanged.
+pub fn are_current(sources: &[Source], present: &SourceFiles) -> bool {
+    let files = || sources.iter().flat_map(|source| &source.files);
+    files().count() == present.len() && files().all(|old| present.get(&old.name).is_some_and(|new| new.is_same(old)))
+}
+
 /// Holds the sources that a run is to process. Each key is what the names of the source's chunks start with.
 pub type Pending = BTreeMap<String, Source>;
 
@@ -105,4 +111,35 @@ pub fn divide(options: &Options, input: &Input, described: &SourceFiles) -> Resu
 /// Returns the key of the pending source that has this chunk.
 pub fn key_of<'a>(pending: &Pending, chunk: &'a str) -> &'a str {
     if pending.contains_key(chunk) { chunk } else { chunk.split('-').next().unwrap_or_default() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn files(versions: &[(&str, &str)]) -> SourceFiles {
+        let mut files = SourceFiles::new();
+        for &(name, version) in versions {
+            let file = SourceFile {
+                name: name.into(),
+                size: 1,
+                version: version.into(),
+                sha256: None,
+                partitions: Vec::new(),
+            };
+            files.insert(name.into(), file);
+        }
+        files
+    }
+
+    #[test]
+    fn sources_are_current_until_a_file_comes_changes_or_goes() {
+        let published = files(&[("a", "1"), ("b", "1")]);
+        let sources = [Source { files: published.values().cloned().collect(), ..Source::default() }];
+        assert!(are_current(&sources, &published));
+        assert!(!are_current(&sources, &files(&[("a", "1"), ("b", "1"), ("c", "1")])));
+        assert!(!are_current(&sources, &files(&[("a", "1"), ("b", "2")])));
+        assert!(!are_current(&sources, &files(&[("a", "1"), ("c", "1")])));
+        assert!(!are_current(&sources, &files(&[("a", "1")])));
+    }
 }
