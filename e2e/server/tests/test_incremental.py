@@ -331,6 +331,9 @@ def test_images_are_replaced_a_part_at_a_time(tmp_path):
     classify(tmp_path / "full")
     assert results(output) == read(tmp_path / "full")
 
+    for processed in (5, 0):
+        assert f"{processed} of 5 files" in classify(output, *FLAGS, "--format", "parquet")
+
 
 @pytest.mark.parametrize("flags", [(), FLAGS])
 def test_only_whole_results_are_exported(tiny, tmp_path, flags):

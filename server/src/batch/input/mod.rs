@@ -113,7 +113,7 @@ impl<'a> Input<'a> {
 
     /// Returns the number of tables whose rows are cut into chunks. Each file is one, or all the images together are.
     pub fn tables(&self) -> usize {
-        if self.is_images() { 1 } else { self.files.len() }
+        if self.is_images() { self.files.len().min(1) } else { self.files.len() }
     }
 
     pub fn table_bytes(&self, table: usize) -> u64 {
