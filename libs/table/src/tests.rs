@@ -19,6 +19,18 @@ fn texts(content: &str) -> Vec<String> {
 }
 
 #[test]
+fn a_named_encoding_does_not_change_text_that_is_marked_or_named_as_utf8() {
+    let decoded = |content: &[u8], encoding| {
+        let mut text = Vec::new();
+        decode(content, Some(encoding)).unwrap().read_to_end(&mut text).unwrap();
+        text
+    };
+    assert_eq!(decoded(b"caf\xe9", encoding_rs::WINDOWS_1252), b"caf\xc3\xa9");
+    assert_eq!(decoded(b"\xef\xbb\xbfcaf\xc3\xa9", encoding_rs::WINDOWS_1252), b"caf\xc3\xa9");
+    assert_eq!(decoded(b"caf\xe9", encoding_rs::UTF_8), b"caf\xe9");
+}
+
+#[test]
 fn titles_above_the_header_are_skipped() {
     let titles = [
         "My export\n",

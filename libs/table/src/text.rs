@@ -2,7 +2,7 @@
 
 use std::io::{self, Cursor, Read};
 
-use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::Error;
@@ -14,11 +14,11 @@ pub fn peek<R: Read>(mut reader: R, count: u64) -> io::Result<(Vec<u8>, impl Rea
     Ok((head.clone(), Cursor::new(head).chain(reader)))
 }
 
-/// Decodes UTF-16, or else `encoding`, and drops a byte order mark. Without an encoding, bytes that are not UTF-8 are
-/// passed through, so that the caller can refuse them.
+/// Decodes UTF-16, or else `encoding`, and drops a byte order mark, which overrules `encoding`. Where the text should
+/// be UTF-8, bytes that are not are passed through, so that the caller can refuse them.
 pub fn decode<R: Read>(file: R, encoding: Option<&'static Encoding>) -> Result<impl Read + use<R>, Error> {
     let (head, file) = peek(file, 4)?;
-    let unmarked = match head[..] {
+    let encoding = match head[..] {
         [b'P', b'K', 3, 4] => {
             return Err(Error::NotText("a ZIP archive or an Excel workbook; unpack it, or save it as CSV"));
         }
@@ -26,8 +26,10 @@ pub fn decode<R: Read>(file: R, encoding: Option<&'static Encoding>) -> Result<i
         [0xff, 0xfe, 0, 0] | [0, 0, 0xfe, 0xff] => return Err(Error::NotText("UTF-32; save it as UTF-8")),
         [1..=0x7f, 0, _, 0] => Some(UTF_16LE),
         [0, 1..=0x7f, 0, ..] => Some(UTF_16BE),
-        _ => None,
+        // The decoder would apply `encoding` in spite of this mark.
+        [0xef, 0xbb, 0xbf, ..] => None,
+        _ => encoding.filter(|encoding| *encoding != UTF_8),
     };
     let mut decoder = DecodeReaderBytesBuilder::new();
-    Ok(decoder.encoding(unmarked.or(encoding)).bom_override(true).utf8_passthru(true).strip_bom(true).build(file))
+    Ok(decoder.encoding(encoding).bom_override(true).utf8_passthru(true).strip_bom(true).build(file))
 }
