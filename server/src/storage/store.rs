@@ -216,13 +216,22 @@ fn join(root: &Path, name: &str) -> PathBuf {
 
 fn walk(folder: &Path, prefix: &str, entries: &mut Vec<Entry>) -> Result<()> {
     anyhow::ensure!(prefix.matches('/').count() < MAX_DEPTH, "{prefix} is over {MAX_DEPTH} folders deep");
-    for child in folder.read_dir()? {
+    // Another worker may remove files and folders meanwhile.
+    let children = match folder.read_dir() {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        children => children?,
+    };
+    for child in children {
         let child = child?;
         let name = child.file_name().into_string().map_err(|name| anyhow::anyhow!("the name {name:?} is not UTF-8"))?;
         if name.starts_with('.') || name == "lost+found" {
             continue;
         }
-        let metadata = child.path().metadata().with_context(|| format!("{prefix}{name}"))?;
+        let metadata = match child.path().metadata() {
+            // A link that leads nowhere is an error, since it may stand for data that is not mounted.
+            Err(error) if error.kind() == ErrorKind::NotFound && !child.path().is_symlink() => continue,
+            metadata => metadata.with_context(|| format!("{prefix}{name}"))?,
+        };
         if metadata.is_dir() {
             walk(&child.path(), &format!("{prefix}{name}/"), entries)?;
         } else if metadata.is_file() {
@@ -234,4 +243,30 @@ fn walk(folder: &Path, prefix: &str, entries: &mut Vec<Entry>) -> Result<()> {
 
 fn disk_entry(name: String, metadata: &Metadata) -> Entry {
     Entry { name, size: metadata.len(), version: format!("{}.{}", metadata.mtime(), metadata.mtime_nsec()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listing_passes_over_files_that_go_but_not_a_broken_link() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path();
+        let store = Store::open(root.to_str().unwrap(), Access { purpose: "TEST", endpoint: None }).unwrap();
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| {
+                for _ in 0..500 {
+                    std::fs::create_dir(root.join("run")).unwrap();
+                    File::create(root.join("run/part")).unwrap();
+                    std::fs::remove_dir_all(root.join("run")).unwrap();
+                }
+            });
+            while !writer.is_finished() {
+                store.list().unwrap();
+            }
+        });
+        std::os::unix::fs::symlink("nowhere", root.join("link")).unwrap();
+        assert!(store.list().is_err());
+    }
 }
