@@ -155,6 +155,8 @@ fn job(options: &Options, component: &Component, reports: &watch::Sender<ShardPr
 
 /// Returns the parts and the rejections of a finished job, each with a name that suits one flat folder.
 pub fn results(output: &Store) -> Result<Vec<(String, Entry)>> {
-    let results = incremental::results(output)?.map_or_else(|| output::results(output), |files| Ok(Some(files)))?;
-    results.with_context(|| format!("no job has finished in {output}"))
+    if let Some(files) = incremental::results(output)? {
+        return Ok(files);
+    }
+    output::results(output)?.with_context(|| format!("no job has finished in {output}"))
 }

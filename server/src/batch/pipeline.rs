@@ -209,9 +209,13 @@ impl Pipeline<'_> {
                 Message::Skip(tally, bytes) => progress.skip(tally, bytes),
                 Message::Group(id, rows, bytes) => {
                     for (row, queued) in rows {
-                        let outcome = self.settle(id.table, row, queued.and_then(|queued| self.predict(queued)))?;
-                        progress.count_row(outcome.is_err(), bytes);
-                        outcome.map(|row| answered.push(row)).unwrap_or_else(|rejection| rejections.push(rejection));
+                        let outcome = queued.and_then(|queued| self.predict(queued));
+                        let is_rejected = outcome.is_err();
+                        match outcome {
+                            Ok(prediction) => answered.push(Answered { row, prediction }),
+                            Err(failure) => rejections.push(self.reject(id.table, &row, failure)?),
+                        }
+                        progress.count_row(is_rejected, bytes);
                     }
                 }
                 Message::EndOfChunk(id) => {
@@ -243,27 +247,16 @@ impl Pipeline<'_> {
         })
     }
 
-    /// Turns the outcome for a row into a result or a rejection. Only a fault of the row rejects it. Any other, such as
-    /// a lack of memory, stops the run, so that a rerun tries the row again.
-    fn settle(
-        &self,
-        table: usize,
-        row: Row,
-        outcome: failure::Result<Prediction>,
-    ) -> Result<Result<Answered, Rejection>> {
-        let file = || self.input.store.describe(&self.input.file_of(table, &row).name);
-        match outcome {
-            Ok(prediction) => Ok(Ok(Answered { row, prediction })),
-            Err(Failure::BadInput(reason) | Failure::TooLarge(reason)) => {
-                let openai = (self.input.format == Format::Openai).then(|| openai::refusal(&row, &reason));
-                Ok(Err(Rejection {
-                    file: file(),
-                    line: Some(row.line).filter(|_| !self.input.is_images()),
-                    reason,
-                    openai,
-                }))
+    /// Turns a row's failure into its rejection. Only a fault of the row rejects it. Any other, such as a lack of
+    /// memory, stops the run, so that a rerun tries the row again.
+    fn reject(&self, table: usize, row: &Row, failure: Failure) -> Result<Rejection> {
+        let file = self.input.store.describe(&self.input.file_of(table, row).name);
+        match failure {
+            Failure::BadInput(reason) | Failure::TooLarge(reason) => {
+                let openai = (self.input.format == Format::Openai).then(|| openai::refusal(row, &reason));
+                Ok(Rejection { file, line: Some(row.line).filter(|_| !self.input.is_images()), reason, openai })
             }
-            Err(failure) => Err(failure).with_context(|| format!("the model failed on row {} of {}", row.line, file())),
+            failure => Err(failure).with_context(|| format!("the model failed on row {} of {file}", row.line)),
         }
     }
 }
