@@ -9,7 +9,7 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-const NOT_FINITE: [&str; 2] = ["NaN", "Infinity"];
+const NOT_FINITE: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
 
 /// Returns the names and the values of an object, in their order.
 pub fn members(json: &str) -> serde_json::Result<Vec<(String, &str)>> {
@@ -30,7 +30,8 @@ pub fn string(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
-/// Replaces each number that is not finite with digits of the same length, so that every value stays in its place.
+/// Replaces each number that is not finite with an empty list of the same length, so that every value stays in its
+/// place. Unlike a digit, a list cannot join what stands beside it to make something valid.
 fn as_strict(json: &str) -> Cow<'_, str> {
     let mut strict = Cow::Borrowed(json);
     if !NOT_FINITE.iter().any(|word| json.contains(word)) {
@@ -41,9 +42,8 @@ fn as_strict(json: &str) -> Cow<'_, str> {
     for (at, letter) in json.char_indices() {
         is_in_string ^= letter == '"' && !is_escaped;
         is_escaped = letter == '\\' && !is_escaped;
-        if let Some(word) = NOT_FINITE.iter().find(|word| !is_in_string && json[at..].starts_with(**word)) {
-            // Spaces follow the digit, so that a word that is only the start of something longer stays invalid.
-            strict.to_mut().replace_range(at..at + word.len(), &format!("{:1$}", "0", word.len()));
+        if let Some(word) = NOT_FINITE.iter().find(|word| !is_in_string && strict[at..].starts_with(**word)) {
+            strict.to_mut().replace_range(at..at + word.len(), &format!("[{}]", " ".repeat(word.len() - 2)));
         }
     }
     strict
@@ -51,9 +51,7 @@ fn as_strict(json: &str) -> Cow<'_, str> {
 
 fn original<'a>(json: &'a str, strict: &str, value: &RawValue) -> &'a str {
     let start = value.get().as_ptr().addr() - strict.as_ptr().addr();
-    let last = start + value.get().len() - 1;
-    let length = NOT_FINITE.iter().find(|word| json[last..].starts_with(**word)).map_or(1, |word| word.len());
-    &json[start..last + length]
+    &json[start..start + value.get().len()]
 }
 
 struct Members;
@@ -79,6 +77,7 @@ mod tests {
         let values = ["NaN", "-Infinity", r#""a \" NaN \\""#, "[1.10, Infinity]", "18446744073709551617", "\"é\""];
         assert_eq!(elements(&format!("[{}]", values.join(" ,"))).unwrap(), values);
         assert_eq!(members(r#"{"NaN":NaN}"#).unwrap(), [("NaN".into(), "NaN")]);
-        assert!(["[NaN1]", "[NaN.5]", "[Infinityx]"].iter().all(|json| elements(json).is_err()));
+        let malformed = ["[NaN1]", "[NaN.5]", "[Infinityx]", "[1NaN]", "[1.NaN]", "[1e-Infinity]", "[{NaN:1}]"];
+        assert!(malformed.iter().all(|json| elements(json).is_err()));
     }
 }
