@@ -120,7 +120,8 @@ uninstall:
 rbac:
   # Let those who may view or edit a namespace do the same to its Gleaner objects.
   aggregate: true
-  # Admission policies that hold each agent to its own node, and the operator to its own pods.
+  # Admission policies that hold each agent to its own node, and the operator to its own pods. Another lets only the operator
+  # describe the pod of `gleaner fetch`. Without it, whoever may write ConfigMaps can choose that pod's image and Secrets.
   admissionPolicies: true
 
 # These need the Prometheus operator's CRDs, or Grafana's sidecar, as kube-prometheus-stack has.

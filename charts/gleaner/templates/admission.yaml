@@ -52,7 +52,26 @@ spec:
         oldObject.spec.?taints.orValue([]).filter(it, it.key != 'gleaner.dev/power' || it.effect != 'NoSchedule')
       message: the operator may annotate a node, but not change its labels or taints, except gleaner.dev/power:NoSchedule
       reason: Forbidden
-{{- range $name, $component := dict "agent-own-node" "agent" "operator-own-pods" "operator" "operator-cordon-only" "operator" }}
+---
+# `gleaner fetch` creates the pod that such a ConfigMap describes, with the rights of whoever runs it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gleaner-reader-pods
+  labels: {{- include "gleaner.labels" (list . "operator") | nindent 4 }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [configmaps], operations: [CREATE, UPDATE]}
+  matchConditions:
+    - {name: reader, expression: "object.metadata.?name.orValue('').matches('[.](offline|scheduled)inference-reader$')"}
+    - {name: not-operator, expression: "request.userInfo.username != '{{ $account }}:gleaner-operator'"}
+  validations:
+    # Its metadata may change, as when the garbage collector orphans it.
+    - expression: request.operation == 'UPDATE' && object.?data == oldObject.?data
+      message: only the operator may describe the pod with which gleaner fetch reads results
+      reason: Forbidden
+{{- range $name, $component := dict "agent-own-node" "agent" "reader-pods" "operator" "operator-own-pods" "operator" "operator-cordon-only" "operator" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -1,5 +1,6 @@
 //! `gleaner fetch`: copies a job's results here, through a pod that reaches them as the job's workers do.
 
+mod confine;
 mod unpack;
 
 use std::{
@@ -17,7 +18,7 @@ use k8s_openapi::{
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
-    api::{AttachParams, DeleteParams, PostParams},
+    api::{AttachParams, DeleteParams, ObjectMeta, PostParams},
 };
 use tokio::{
     io::AsyncReadExt,
@@ -118,12 +119,20 @@ async fn reader_pod<K: Kind>(client: &Client, owner: &K) -> Result<Pod> {
     let name = reader::config_map_name(&K::kind(&()), &owner.name_any());
     let missing = || format!("the operator has not described how to read {}; run gleaner doctor", owner.name_any());
     let map: ConfigMap = get(client, &name).await.with_context(missing)?;
-    // The pod is created with the user's rights, so it must not come from just any ConfigMap of that name.
+    // One with another owner is left from an earlier object of this name. It is the chart's admission policy, and not
+    // this reference, that shows that the operator wrote it.
     let is_owned = map.owner_references().iter().any(|it| Some(&it.uid) == owner.meta().uid.as_ref());
     let described = map.data.as_ref().and_then(|data| data.get(reader::KEY)).filter(|_| is_owned);
-    let mut pod: Pod = serde_json::from_str(described.with_context(missing)?)?;
-    pod.metadata.generate_name = Some(format!("{}-fetch-", owner.name_any()));
-    pod.metadata.owner_references = Some(owner.owner_ref(&()).into_iter().collect());
+    let refused = || format!("will not create the pod that the ConfigMap {name} describes");
+    let mut pod: Pod = serde_json::from_str(described.with_context(missing)?).with_context(refused)?;
+    confine::confine(&mut pod).with_context(refused)?;
+    pod.metadata = ObjectMeta {
+        generate_name: Some(format!("{}-fetch-", owner.name_any())),
+        owner_references: Some(owner.owner_ref(&()).into_iter().collect()),
+        labels: pod.metadata.labels.take(),
+        annotations: pod.metadata.annotations.take(),
+        ..ObjectMeta::default()
+    };
     Ok(pod)
 }
 
