@@ -76,7 +76,7 @@ metadata:
   namespace: {{ $namespace | quote }}
   labels: {{- include "gleaner.labels" (list $ "network") | nindent 4 }}
 spec:
-  podSelector: {matchExpressions: [{key: gleaner.dev/role, operator: In, values: [surplus, reserved, gpu, resolver]}]}
+  podSelector: {matchExpressions: [{key: gleaner.dev/role, operator: In, values: [surplus, reserved, gpu, resolver, reader]}]}
   policyTypes: [Ingress, Egress]
   ingress:
     - from: [{podSelector: {matchLabels: {gleaner.dev/role: router}}}]

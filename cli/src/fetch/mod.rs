@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
-use gleaner_crds::{OfflineInference, ScheduledInference, reader};
+use gleaner_crds::{OfflineInference, ScheduledInference, names, reader};
 use indicatif::HumanBytes;
 use k8s_openapi::{
     NamespaceResourceScope,
@@ -133,6 +133,8 @@ async fn reader_pod<K: Kind>(client: &Client, owner: &K) -> Result<Pod> {
         annotations: pod.metadata.annotations.take(),
         ..ObjectMeta::default()
     };
+    // The chart's NetworkPolicies let a pod of this role reach the store.
+    pod.labels_mut().insert(names::ROLE_LABEL.into(), "reader".into());
     Ok(pod)
 }
 
