@@ -41,6 +41,7 @@ pub(super) fn flows(facts: &Facts) -> Vec<Flow<'_>> {
     let mut flows = Vec::new();
     let operator = facts.component(names::OPERATOR_COMPONENT).next();
     let is_router = |pod: &Pod| label(pod, names::ROLE_LABEL) == Some("router");
+    let is_replica = |pod: &Pod| matches!(label(pod, names::ROLE_LABEL), Some("surplus" | "reserved" | "gpu"));
     let has_budget = facts.config.as_ref().is_some_and(|config| config.spec.power_budget.is_some());
     for pod in &facts.pods {
         let polled = match () {
@@ -64,7 +65,7 @@ pub(super) fn flows(facts: &Facts) -> Vec<Flow<'_>> {
             let service = |it: &'_ Pod| (it.namespace(), label(it, names::ONLINE_INFERENCE_LABEL).map(String::from));
             let own = service(pod);
             let served =
-                facts.pods.iter().filter(|it| it.metadata.namespace == own.0 && !is_router(it) && service(it) == own);
+                facts.pods.iter().filter(|it| it.metadata.namespace == own.0 && is_replica(it) && service(it) == own);
             flows.extend(served.map(|replica| {
                 let port = replica.spec.as_ref().and_then(request_port).unwrap_or(DEFAULT_PORT);
                 Flow { purpose: "routers cannot reach replicas", from: pod, to: End::Pod(replica), port }

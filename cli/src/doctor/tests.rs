@@ -177,6 +177,24 @@ fn a_flow_passes_only_if_a_rule_has_both_its_peer_and_its_port() {
 }
 
 #[test]
+fn routers_must_reach_replicas_and_need_not_reach_a_resolver() {
+    let with_closed = |role: &str| {
+        complaints(|facts| {
+            for role in ["router", role] {
+                let labels = format!("{{gleaner.dev/online-inference: s, gleaner.dev/role: {role}}}");
+                facts.pods.push(parse(&format!("{{metadata: {{name: {role}, namespace: a, labels: {labels}}}}}")));
+            }
+            let spec =
+                format!("{{podSelector: {{matchLabels: {{gleaner.dev/role: {role}}}}}, policyTypes: [Ingress]}}");
+            let policy = parse(&format!("{{metadata: {{name: p, namespace: a}}, spec: {spec}}}"));
+            facts.network_policies = Some(vec![policy]);
+        })
+    };
+    assert_eq!(with_closed("surplus"), ["Failure Network a"]);
+    assert_eq!(with_closed("resolver"), NONE);
+}
+
+#[test]
 fn a_missing_crd_hides_only_its_own_kind() {
     let with_installed = |known: serde_json::Value| {
         let installed = (known["spec"]["names"]["kind"] != "ScheduledInference").then(|| known.clone());
