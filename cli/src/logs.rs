@@ -103,15 +103,22 @@ async fn follow(api: &Api<Pod>, connection: &Connection, selection: ListParams, 
             Some(outcome) = logs.next() => Result::unwrap_or_else(outcome, |error| warn(&error)),
             _ = polls.tick() => {
                 let pods = objects::list(api.clone(), selection.clone()).await?;
-                ensure!(pods.len() <= MOST_FOLLOWED, "at most {MOST_FOLLOWED} pods can be followed; leave out --follow");
+                let running = pods.iter().filter(|pod| !has_finished(pod)).count();
+                ensure!(running <= MOST_FOLLOWED, "at most {MOST_FOLLOWED} pods can be followed; leave out --follow");
                 for pod in pods {
-                    if container_id(&pod, options).is_some_and(|id| followed.insert(id.to_owned())) {
+                    // A batch job keeps a finished pod for each shard. Their logs end, and so make room for the rest.
+                    let has_room = logs.len() < 2 * MOST_FOLLOWED;
+                    if has_room && container_id(&pod, options).is_some_and(|id| followed.insert(id.to_owned())) {
                         logs.push(async move { print(patient, &pod, options).await });
                     }
                 }
             }
         }
     }
+}
+
+fn has_finished(pod: &Pod) -> bool {
+    matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
 }
 
 fn container<'a>(pod: &'a Pod, options: &'a Options) -> Option<&'a String> {

@@ -16,7 +16,8 @@ fn pod(name: &str, container_id: Option<&str>) -> Value {
     json!({"metadata": {"name": name}, "spec": {"containers": containers}, "status": {"containerStatuses": [status]}})
 }
 
-/// Returns the status and the body for a request. The pod `b` starts after the first list of pods.
+/// Returns the status and the body for a request. The pod `b` starts after the first list of pods, and by then many
+/// others have finished.
 fn answer(request: &str, lists: &mut u32) -> (u16, Vec<u8>) {
     let has = |part| request.contains(part);
     let json = |code, value: Value| (code, value.to_string().into_bytes());
@@ -24,7 +25,13 @@ fn answer(request: &str, lists: &mut u32) -> (u16, Vec<u8>) {
         json(200, json!({"metadata": {"name": "web"}, "spec": {"slo": [], "cpu": {}}}))
     } else if has("/pods?") && has("online-inference%3Dweb") && has("role%21%3Drouter") {
         *lists += 1;
-        json(200, json!({"metadata": {}, "items": [pod("a", Some("1")), pod("b", (*lists > 1).then_some("2"))]}))
+        let mut pods = vec![pod("a", Some("1")), pod("b", (*lists > 1).then_some("2"))];
+        if *lists > 1 {
+            let finished =
+                |index: u32| json!({"metadata": {"name": format!("old-{index}")}, "status": {"phase": "Succeeded"}});
+            pods.extend((0..60).map(finished));
+        }
+        json(200, json!({"metadata": {}, "items": pods}))
     } else if has("/pods/a/log") && has("container=server") {
         (200, b"one\ncaf\xe9\nunfinished".into())
     } else if has("/pods/b/log") && has("follow=true") {
