@@ -18,7 +18,7 @@ mod top;
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::connection::Connection;
@@ -63,7 +63,8 @@ enum Command {
 pub fn run(program: &'static str) -> ExitCode {
     let matches = Options::command().bin_name(program).get_matches();
     let options = Options::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    gleaner_telemetry::exit_code(dispatch(&options))
+    let outcome = dispatch(&options).map_err(|error| anyhow!(output::printable(&format!("{error:#}"))));
+    gleaner_telemetry::exit_code(outcome)
 }
 
 #[tokio::main(flavor = "current_thread")]

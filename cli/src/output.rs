@@ -19,8 +19,7 @@ pub enum Format {
 impl Format {
     pub fn render(self, value: &(impl Serialize + Display)) -> Result<String> {
         Ok(match self {
-            // Statuses quote pods' logs, which must not drive the terminal.
-            Self::Table => value.to_string().replace(|it: char| it.is_control() && it != '\n', "\u{fffd}"),
+            Self::Table => printable(&value.to_string()),
             Self::Json => serde_json::to_string_pretty(value)? + "\n",
         })
     }
@@ -28,6 +27,11 @@ impl Format {
     pub fn print(self, value: &(impl Serialize + Display)) -> Result<()> {
         write(&self.render(value)?)
     }
+}
+
+/// Replaces control characters. Statuses and errors quote pods' logs, which must not drive the terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(|it: char| it.is_control() && it != '\n', "\u{fffd}")
 }
 
 /// Writes to standard output, and ends the program quietly if the reader has closed the pipe, as `head` does.

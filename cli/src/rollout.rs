@@ -82,7 +82,7 @@ async fn wait(api: &Api<OnlineInference>, name: &str, timeout: Option<Duration>)
 fn unfinished(service: &OnlineInference) -> Result<Option<String>> {
     let conditions = current_status(service).map_or(&[][..], |status| &status.conditions);
     if let Some(stalled) = condition(conditions, "Stalled") {
-        bail!(Format::Table.render(&stalled.message)?);
+        bail!("{}", stalled.message);
     }
     Ok(match condition(conditions, "Ready") {
         Some(ready) if ready.status == "True" => None,

@@ -51,6 +51,7 @@ fn bad_input_is_named() {
         (&["explain", "minilm"], "KIND/NAME"),
         (&["explain", "pod", "a"], "the kinds are"),
         (&["explain", "gon/a,b=c"], "not an object's name"),
+        (&["simulate", "/no/\u{1b}[2J"], "cannot read /no/\u{fffd}[2J"),
         (&["report", "--period", "5s"], "at least a minute"),
         (&["report", "--price-per-kwh", "0,25"], "a plain number"),
         (&["report", "--price-per-gpu-hour", "-1"], "not negative"),
