@@ -16,11 +16,14 @@ use gleaner_telemetry::Component;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
     Api, Client, ResourceExt,
-    api::{ListParams, Patch, PatchParams, PostParams},
+    api::{Patch, PatchParams, PostParams},
 };
 
 use self::{load::Sender, samples::Samples};
-use crate::connection::Connection;
+use crate::{
+    connection::Connection,
+    objects::{self, in_words},
+};
 
 /// A sweep starts after this delay, so that the plan can reach the agent and the routers can drain the replica.
 const LEAD: Duration = Duration::from_secs(15);
@@ -68,10 +71,11 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
     sweep_from(Duration::ZERO)?;
     let samples = Samples::read(&options.request)?;
     let client = connection.client().await?;
-    let service = Api::<OnlineInference>::default_namespaced(client.clone()).get(&options.service).await?;
+    let service =
+        Api::<OnlineInference>::default_namespaced(client.clone()).get(&options.service).await.map_err(in_words)?;
     let (node, pod) = replica(&client, &service, options).await?;
-    let labels = Api::<Node>::all(client.clone()).get(&node).await?.metadata.labels.unwrap_or_default();
-    let gpu_type = Api::<NodePlan>::all(client.clone()).get(&node).await?.spec.gpu_type.map(|it| it.product);
+    let labels = Api::<Node>::all(client.clone()).get(&node).await.map_err(in_words)?.labels().clone();
+    let gpu_type = plan(&client, &node).await?.spec.gpu_type.map(|it| it.product);
     let product = labels.get(names::NVIDIA_GPU_PRODUCT).or(gpu_type.as_ref());
     let product = product.with_context(|| format!("neither a label nor its agent says which GPUs {node} has"))?;
     let sender = Sender::new(client.clone(), &pod, options, samples);
@@ -92,7 +96,7 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
     print_table(&measured);
 
     let name = options.name.as_ref().or(service.spec.profile.as_ref()).unwrap_or(&options.service);
-    store(&client, name, measured).await?;
+    store(&client, name, measured).await.map_err(in_words)?;
     println!("modelprofile/{name} has the figures for {product}");
     if service.spec.profile.as_ref() != Some(name) {
         println!("To use it, set spec.profile of onlineinference/{} to {name}", options.service);
@@ -102,7 +106,7 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
 
 /// Returns the replica to measure, with its node's name.
 async fn replica(client: &Client, service: &OnlineInference, options: &Options) -> Result<(String, Pod)> {
-    let plans = Api::<NodePlan>::all(client.clone()).list(&ListParams::default()).await?;
+    let plans = objects::all::<NodePlan>(client).await?;
     let planned = plans.iter().flat_map(|plan| plan.spec.gpu_servers.iter().map(|server| (plan.name_any(), server)));
     let own: Vec<_> = planned
         .filter(|(_, it)| it.service == options.service && it.pod.namespace == client.default_namespace())
@@ -119,20 +123,25 @@ async fn replica(client: &Client, service: &OnlineInference, options: &Options) 
         "{} cannot be taken out of service, and a sweep would slow its users; add a replica, or pass --while-serving",
         server.pod.name
     );
-    Ok((node.clone(), Api::default_namespaced(client.clone()).get(&server.pod.name).await?))
+    Ok((node.clone(), Api::default_namespaced(client.clone()).get(&server.pod.name).await.map_err(in_words)?))
 }
 
-async fn annotate(client: &Client, pod: &Pod, value: Option<String>) -> kube::Result<()> {
+async fn plan(client: &Client, node: &str) -> Result<NodePlan> {
+    Api::all(client.clone()).get(node).await.map_err(in_words)
+}
+
+async fn annotate(client: &Client, pod: &Pod, value: Option<String>) -> Result<()> {
     let patch = Patch::Merge(serde_json::json!({"metadata": {"annotations": {names::SWEEP_ANNOTATION: value}}}));
     Api::<Pod>::default_namespaced(client.clone())
         .patch(&pod.name_any(), &PatchParams::default(), &patch)
         .await
         .map(drop)
+        .map_err(in_words)
 }
 
 async fn outcome(client: &Client, node: &str, pod: &Pod, asked: ClockSweep) -> Result<GpuProfile> {
     for _ in 0..RESULT_WITHIN_SECONDS {
-        let status = Api::<NodePlan>::all(client.clone()).get(node).await?.status.and_then(|status| status.gpus);
+        let status = plan(client, node).await?.status.and_then(|status| status.gpus);
         let own =
             status.into_iter().flat_map(|it| it.profiles).filter(|it| Some(&it.pod.uid) == pod.metadata.uid.as_ref());
         if let Some(swept) = own.filter_map(|it| it.swept).find(|swept| swept.start == asked.start) {
