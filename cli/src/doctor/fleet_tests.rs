@@ -26,8 +26,8 @@ fn each_recorded_trouble_of_a_powered_node_has_its_own_fix() {
         (r#"{"error": "it has no UUID of its own"}"#, "set its uuid"),
         (r#"{"error": "invalid peer certificate"}"#, "certificateSha256"),
         (r#"{"error": "401", "refusedLogins": {"count": 2}}"#, "correct the Secret bmc"),
-        (r#"{"phase": "Failed", "commands": 3}"#, "its tries are spent"),
-        (r#"{"phase": "Failed", "commands": 0}"#, "it overran bootTimeout"),
+        (r#"{"phase": "Failed", "commands": 3}"#, "has stopped trying"),
+        (r#"{"phase": "Failed", "commands": 0}"#, "on or off within bootTimeout"),
     ] {
         let change = |facts: &mut Facts| power(facts, "n", (names::POWER_ANNOTATION, record));
         assert_eq!(complaints(change), ["Failure Node power n"]);

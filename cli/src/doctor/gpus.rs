@@ -116,7 +116,7 @@ pub(super) fn nvml(status: &GpusStatus) -> Vec<Finding> {
             "NoPermission" | "LockRefused" => {
                 "let the GPUs agent run privileged; some clouds and vGPUs allow no lock at all"
             }
-            "NotSupported" => "none: this GPU cannot lock its clock, so leave it out of gpus.nodeSelector",
+            "NotSupported" => "this GPU cannot lock its clock, so leave its node out of the chart's gpus.nodeSelector",
             "GpuLost" | "NvmlHung" => "look for Xid errors in the node's kernel log",
             _ => return None,
         };

@@ -60,7 +60,9 @@ fn definitions(facts: &Facts) -> Vec<Finding> {
         let [known, installed] = [known, installed].map(|it| &it["spec"]["versions"][0]["schema"]["openAPIV3Schema"]);
         Some(match (first_missing(known, installed), first_missing(installed, known)) {
             (Some(field), _) => check.fail(format!("it is stale: the API server would drop {field}"), fix).about(kind),
-            (_, Some(field)) => check.warn(format!("this command does not know {field}"), "upgrade it").about(kind),
+            (_, Some(field)) => {
+                check.warn(format!("this command does not know {field}"), "upgrade this command").about(kind)
+            }
             _ => check.pass("they have every field of this version"),
         })
     };

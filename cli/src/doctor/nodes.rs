@@ -55,13 +55,15 @@ fn platform(facts: &Facts, node: &Node) -> Option<Finding> {
     let architecture = info.architecture.as_str();
     if !matches!(architecture, "amd64" | "arm64" | "") || info.operating_system == "windows" {
         let message = format!("Gleaner does not run on {}/{architecture}", info.operating_system);
-        return Some(check.warn(message, "none is needed: the chart keeps off it"));
+        return Some(check.warn(message, "none is needed: the chart puts no pod there"));
     }
     let operator = main_container(facts.component(names::OPERATOR_COMPONENT).next()?.spec.as_ref()?)?;
     let built = operator.env.iter().flatten().find(|it| it.name == "GLEANER_IMAGE_ARCHITECTURES")?.value.as_ref()?;
     (!built.contains(architecture)).then(|| {
-        let fix = "build it with that in ARCHITECTURES, and list that in the chart's image.architectures";
-        check.warn(format!("the image lacks {architecture}, so the chart keeps off it"), fix)
+        let fix = format!(
+            "add {architecture} to ARCHITECTURES when you build the image, and to the chart's image.architectures"
+        );
+        check.warn(format!("the image lacks {architecture}, so the chart puts no pod there"), fix)
     })
 }
 

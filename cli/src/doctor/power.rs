@@ -35,7 +35,7 @@ fn of_node(facts: &Facts, all: &NodePower, own: &PoweredNode) -> Finding {
     let hands_off = NodePower::HANDS_OFF_ANNOTATION;
     if node.annotations().get(hands_off).is_some_and(|value| value != "false") {
         let fix = format!("when the work on it is done, remove its annotation {hands_off}");
-        return check.warn("it is hands off, so it is powered neither off nor on", fix);
+        return check.warn("it is marked hands off, so Gleaner powers it neither off nor on", fix);
     }
     let secret = own.secret_name.as_ref().unwrap_or(&all.secret_name);
     if facts.missing_secrets.contains(secret) {
@@ -58,8 +58,11 @@ fn of_node(facts: &Facts, all: &NodePower, own: &PoweredNode) -> Finding {
     }
     if record["phase"] == "Failed" {
         let are_tries_spent = record["commands"].as_u64() >= Some(MOST_COMMANDS.into());
-        let message =
-            if are_tries_spent { "it did not boot, and its tries are spent" } else { "it overran bootTimeout" };
+        let message = if are_tries_spent {
+            "it did not boot, and Gleaner has stopped trying"
+        } else {
+            "it did not power on or off within bootTimeout"
+        };
         return check
             .fail(message, "look at its console, and power it on by hand; if it is only slow, raise bootTimeout");
     }

@@ -106,7 +106,7 @@ async fn explain<K: Kind>(
         objects::list(events, ListParams::default().fields(&of_events)),
     );
     let failures = [pods.as_ref().err(), plans.as_ref().err(), events.as_ref().err()].into_iter().flatten();
-    let gap = |error: &anyhow::Error| format!("This is not the whole story: you {error}.");
+    let gap = |error: &anyhow::Error| format!("This explanation is incomplete, since you {error}.");
     let mut gaps: Vec<_> = failures.map(gap).collect();
     let config = config.ok().flatten().map(|config| config.spec).unwrap_or_default();
     // Nodes are needed only to tell which are outside the selector.
@@ -152,7 +152,7 @@ impl fmt::Display for Explanation {
         let tables = [
             table(["CONDITION", "STATUS", "REASON", "MESSAGE"], conditions),
             table(["POD", "NODE", "STATE"], pods),
-            table(["TIME", "DECISION", "MESSAGE"], events),
+            table(["TIME", "EVENT", "MESSAGE"], events),
         ];
         tables.iter().filter(|table| !table.is_empty()).try_for_each(|table| write!(f, "\n{table}"))
     }

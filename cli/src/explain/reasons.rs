@@ -81,7 +81,7 @@ pub(super) fn of_service(service: &OnlineInference, related: &Related) -> Explan
         let max = gpu.max_replicas;
         let active = status.active_gpu_replicas.unwrap_or(0);
         reasons.push(match selector {
-            Some(_) => "Its pods are someone else's. Only their clocks are governed.".into(),
+            Some(_) => "It adopts its pods with gpu.selector, so Gleaner only governs their clocks.".into(),
             None => {
                 format!("It may have {min} to {max} GPU replicas. Traffic goes to {active}, and any others stand by.")
             }
@@ -147,7 +147,9 @@ pub(super) fn of_node(node: &Node, related: &Related) -> Explanation {
     reasons.extend(related.preamble(plan, plan.metadata.generation.unwrap_or(0), Mode::Enforce));
     reasons.push(cores.map_or("No cores agent reports from it.".into(), zones_in_words));
     reasons.extend(
-        cores.and_then(|it| it.guard_level).map(|level| format!("By its strictest job, {}.", guard::effect(level))),
+        cores
+            .and_then(|it| it.guard_level)
+            .map(|level| format!("To protect the most sensitive training job there, {}.", guard::effect(level))),
     );
     let devices = gpus.into_iter().flat_map(|it| &it.devices);
     reasons.extend(devices.map(|gpu| format!("{} ({}) is {}: {}.", gpu.uuid, gpu.product, gpu.reason, gpu.message)));

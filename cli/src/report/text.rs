@@ -33,8 +33,8 @@ const LENT: Columns<Lender> = &[
     ("Credit$", 2, |it| it.credit),
     ("Would lend", 2, |it| it.would_lend_core_hours.filter(|hours| *hours > 0.0)),
     ("GPU-hours", 1, |it| it.gpu_hours),
-    ("Measured", 1, |it| it.measured_gpu_hours),
-    ("Lost", 2, |it| it.lost_gpu_hours),
+    ("GPU-hours measured", 1, |it| it.measured_gpu_hours),
+    ("GPU-hours lost", 2, |it| it.lost_gpu_hours),
     ("Margin", 2, |it| it.lost_gpu_hours_margin),
     ("Cost$", 2, |it| it.cost),
 ];
