@@ -67,13 +67,11 @@ impl Pool {
         let mut state = self.state();
         let mut before = std::mem::take(&mut state.replicas);
         for backend in list.backends.iter().cloned() {
-            let Backend { cores, tier, most_in_flight, .. } = backend;
-            let is_same = |it: &Replica| Backend { cores, tier, most_in_flight, ..it.backend.clone() } == backend;
-            let mut replica = match before.iter().position(is_same) {
+            let mut replica = match before.iter().position(|replica| replica.is(&backend)) {
                 Some(index) => Replica { backend, ..before.swap_remove(index) },
                 None => Replica::new(backend),
             };
-            replica.seen.most_in_flight = most_in_flight;
+            replica.seen.most_in_flight = replica.backend.most_in_flight;
             state.replicas.push(replica);
         }
         state.replicas.extend(before.into_iter().filter(Replica::is_in_use));
@@ -200,6 +198,12 @@ impl Replica {
     fn new(backend: Backend) -> Self {
         let seen = balance::Replica::named(&backend.pod);
         Self { connections: Connections::new(&backend).into(), backend, seen, sequences: Sequences::default() }
+    }
+
+    /// Returns true if the entry names the same pod at the same ports. Anything else about a replica may change.
+    fn is(&self, backend: &Backend) -> bool {
+        let own = &self.backend;
+        own.pod == backend.pod && own.address == backend.address && own.grpc_port == backend.grpc_port
     }
 
     pub fn is_on_gpu(&self) -> bool {

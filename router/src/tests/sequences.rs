@@ -73,3 +73,15 @@ async fn each_inference_of_a_stream_is_load_and_the_streams_length_is_no_latency
     assert!((8.0 / 6.0..=8.0 / 5.0).contains(&load.gpu_requests_per_second) && load.requests_per_second == 0.0);
     assert_eq!(metric(&component, "late_requests_total").await, 0.0);
 }
+
+#[tokio::test]
+async fn a_replica_whose_entry_changes_is_still_the_same_replica() {
+    let mut replicas = list(&numbered_replicas(1).await);
+    let (address, pool) = router(replicas.clone()).await;
+    assert_eq!(step(address, 7, "sequence_start").await.1, "0");
+    let entry = replicas.backends[0].clone();
+    replicas.backends[0] = Backend { cores: Some(2), is_lent: false, tier: 1, most_in_flight: Some(4), ..entry };
+    pool.set(replicas);
+    // A replica that had been replaced would stay in use for its sequence, and be named twice.
+    assert_eq!(pool.load().pods, ["pod-0"]);
+}
