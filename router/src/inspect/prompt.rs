@@ -26,19 +26,22 @@ const ANSWER_MARKERS: [&str; 7] = [
 /// Values stay unparsed, so that none is copied and none can have the wrong type.
 type Field<'a> = Option<&'a RawValue>;
 
+/// Each API's name for a thing has its own field, since serde refuses a body that has two aliases of one.
 #[derive(Default, Deserialize)]
 #[serde(default, bound(deserialize = "'de: 'a"))]
 struct Body<'a> {
     model: Field<'a>,
     stream: Field<'a>,
     prompt_cache_key: Field<'a>,
-    #[serde(alias = "instructions")]
     system: Field<'a>,
+    instructions: Field<'a>,
     messages: Field<'a>,
     /// The Responses API has its messages here, or a user's first message alone.
     input: Field<'a>,
-    #[serde(alias = "text_input", alias = "text", alias = "inputs")]
     prompt: Field<'a>,
+    text_input: Field<'a>,
+    text: Field<'a>,
+    inputs: Field<'a>,
 }
 
 #[derive(Default, Deserialize)]
@@ -60,12 +63,12 @@ fn conversation(body: &Body) -> Option<Key> {
     if let Some(key) = body.prompt_cache_key {
         return Some(model.and(key.get()));
     }
-    let key = model.and(text(body.system));
+    let key = model.and(text(body.system.or(body.instructions)));
     match body.messages.or(body.input).map(RawValue::get) {
         Some(message) if message.starts_with('"') => Some(key.and(message)),
         Some(messages) => serde_json::Deserializer::from_str(messages).deserialize_seq(Opening(key)).ok()?,
         None => {
-            let prompt = body.prompt?.get();
+            let prompt = body.prompt.or(body.text_input).or(body.text).or(body.inputs)?.get();
             let end = ANSWER_MARKERS.iter().filter_map(|marker| prompt.find(marker)).min()?;
             Some(key.and(&prompt[..end]))
         }

@@ -63,6 +63,16 @@ fn a_conversation_is_known_by_its_opening_in_each_api() {
     }
 }
 
+/// In OpenAI's Responses API, `prompt` names a stored template and `text` sets the answer's format.
+#[test]
+fn a_body_with_several_apis_names_for_a_prompt_is_still_read() {
+    let plain = conversation(json!({"input": "a"}));
+    let body = json!({"input": "a", "stream": true, "prompt": null, "text": {"format": {"type": "text"}}});
+    let request = profile("/v1/responses", body.to_string()).request;
+    assert!(plain.is_some() && request.affinity == plain);
+    assert!(matches!(request.work, Work::Generation { is_streamed: true, .. }));
+}
+
 #[test]
 fn a_body_with_no_opening_has_no_affinity_and_is_still_a_generation() {
     for body in
