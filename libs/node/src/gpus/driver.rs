@@ -82,7 +82,7 @@ impl Driver {
                 product: device.name()?,
                 minor: device.minor_number().ok(),
                 memory_bytes: device.memory_info().ok().map(|memory| memory.total),
-                has_mig_on: has_mig_on(&device),
+                has_mig_on: has_mig_on(&device).unwrap_or(false),
                 fault: supported.clone().err(),
                 supported: supported.ok(),
                 ..Gpu::default()
@@ -162,7 +162,7 @@ impl Driver {
     }
 
     pub(super) fn has_mig_on(&self, uuid: &str) -> Result<bool> {
-        Ok(has_mig_on(&self.device(uuid)?))
+        has_mig_on(&self.device(uuid)?)
     }
 
     /// Returns the host PIDs of the compute processes on a GPU.
@@ -181,6 +181,6 @@ impl Driver {
 }
 
 /// A GPU that cannot have MIG answers with an error.
-fn has_mig_on(device: &Device) -> bool {
-    device.mig_mode().is_ok_and(|mode| mode.current != 0)
+fn has_mig_on(device: &Device) -> Result<bool> {
+    Ok(device.mig_mode()?.current != 0)
 }

@@ -102,6 +102,7 @@ impl<'a> Worker<'a> {
         self.read_fault.as_ref().or(mig.as_ref()).or(self.lasting_fault.as_ref()).or(stranger).or(refusal).cloned()
     }
 
+    /// Asks whether MIG is on. If the call fails the last answer stands, so that no shared GPU is locked meanwhile.
     fn check_mig(&mut self) {
         if Instant::now() >= self.next_mig_check {
             self.gpu.has_mig_on = self.driver.has_mig_on(&self.gpu.uuid).unwrap_or(self.gpu.has_mig_on);
