@@ -1,12 +1,6 @@
 //! One server's loop: read it, decide, and order its GPUs' clock.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use gleaner_crds::{GpuProfile, MeasuredProfiles, Mode, PlannedGpuServer, PodRef, Swept, names};
 use gleaner_node::gpus::{Fault, Gpu, Hardware, Order};
@@ -65,13 +59,18 @@ pub struct Follower {
     reports: Reports,
     ensembles: Ensembles,
     pacing: Pacing,
-    /// These two follow the plan with no restart, which would lose all that has been learned.
-    pub is_late: Arc<AtomicBool>,
-    pub is_capped: Arc<AtomicBool>,
+    overrides: watch::Receiver<Overrides>,
     wall_clock: WallClock,
     plausibility: Plausibility,
     /// A sweep is timed by the wall clock, so it must not go on after that has jumped.
     is_sweep_abandoned: bool,
+}
+
+/// These parts of a server's plan change with no restart of its follower, which would lose all that it has learned.
+#[derive(Clone, Copy)]
+pub struct Overrides {
+    pub is_late: bool,
+    pub is_capped: bool,
 }
 
 /// Holds the wanted clock and the reason for it.
@@ -95,11 +94,34 @@ impl ServerState {
     }
 }
 
+impl Decision {
+    fn new(mhz: Option<u32>, reason: &'static str, message: &str) -> Self {
+        Self { mhz, reason, message: message.into() }
+    }
+
+    /// Decides what becomes of the governor's clock. `is_stock` is true during a window at the stock clock.
+    fn of_governor(mhz: Option<u32>, mode: Mode, overrides: Overrides, is_stock: bool, supported: &Supported) -> Self {
+        let Overrides { is_late, is_capped } = overrides;
+        match mode {
+            Mode::Enforce if is_capped => {
+                let capped = supported.capped(mhz.filter(|_| !is_late));
+                Self::new(Some(capped), "PowerLimit", "a power limit holds the clock down")
+            }
+            Mode::Enforce if is_late => {
+                Self::new(None, "Late", "the routers see a target missed, so the clock is left alone")
+            }
+            Mode::Enforce => Self::new(mhz.filter(|_| !is_stock), "Governed", "the clock follows the load"),
+            _ => Self::new(mhz, "Observing", "the metrics show the clock that would be locked"),
+        }
+    }
+}
+
 impl Follower {
     pub fn new(
         dependencies: Dependencies,
         server: PlannedGpuServer,
         uuids: Vec<String>,
+        overrides: watch::Receiver<Overrides>,
     ) -> (Self, watch::Receiver<ServerState>) {
         let state = ServerState::new(&server.pod, uuids, "Pending", "the server has not been read yet");
         let (published, receiver) = watch::channel(state.clone());
@@ -108,8 +130,7 @@ impl Follower {
         let follower = Self {
             pacing: Pacing::new(&targets, dependencies.shortest_period),
             dependencies,
-            is_late: Arc::new(server.is_late.into()),
-            is_capped: Arc::new(server.is_capped.into()),
+            overrides,
             server,
             plausibility: Plausibility::new(&targets),
             targets,
@@ -184,7 +205,6 @@ impl Follower {
 
     /// Chooses the clock for a server's GPUs. `joules` is the mean of their energy counters.
     fn decide(&mut self, reading: Reading, gpus: &[Gpu], joules: Option<f64>) -> Result<Decision, Fault> {
-        let decided = |mhz, reason, message: &str| Ok(Decision { mhz, reason, message: message.into() });
         if self.wall_clock.has_just_jumped(self.start.elapsed(), unix_time()) {
             (self.recorder, self.is_sweep_abandoned) = (None, true);
             return Err(Fault::new("ClockJumped", "the node's time of day has just been set"));
@@ -208,7 +228,7 @@ impl Follower {
         };
         if let Some(mhz) = self.sweep(&reading, supported, gpu) {
             self.governor.iter_mut().for_each(Governor::lose_track);
-            return decided(Some(mhz), "Profiling", "gleaner profile is sweeping the clocks");
+            return Ok(Decision::new(Some(mhz), "Profiling", "gleaner profile is sweeping the clocks"));
         }
         let governor = self.governor.get_or_insert_with(|| {
             let [given, learned] =
@@ -219,20 +239,12 @@ impl Follower {
         });
         let mhz = governor.decide(self.start.elapsed(), reading, gpu).locked_mhz();
         if governor.has_invalid_metrics() {
-            return decided(None, "BadMetrics", "the server's counters go backwards, or its figures are out of range");
-        }
-        if self.server.mode == Mode::Enforce && self.is_capped.load(Relaxed) {
-            let wanted = mhz.filter(|_| !self.is_late.load(Relaxed));
-            return decided(Some(supported.capped(wanted)), "PowerLimit", "a power limit holds the clock down");
+            let why = "the server's counters go backwards, or its figures are out of range";
+            return Ok(Decision::new(None, "BadMetrics", why));
         }
         let is_stock = self.stock_windows().is_some_and(|windows| windows.is_stock(unix_time()));
-        match self.server.mode {
-            Mode::Enforce if self.is_late.load(Relaxed) => {
-                decided(None, "Late", "the routers see a target missed, so the clock is left alone")
-            }
-            Mode::Enforce => decided(mhz.filter(|_| !is_stock), "Governed", "the clock follows the load"),
-            _ => decided(mhz, "Observing", "the metrics show the clock that would be locked"),
-        }
+        let overrides = *self.overrides.borrow();
+        Ok(Decision::of_governor(mhz, self.server.mode, overrides, is_stock, supported))
     }
 
     /// Fails if the server's figures cannot be governed by.
@@ -282,5 +294,27 @@ impl Follower {
         if let Some(learned) = self.reports.next(self.start.elapsed(), &self.targets, learn) {
             measured.learned = Some(GpuProfile::from_policy(product, &learned));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_power_limit_overrides_lateness_and_stock_windows_but_only_in_enforce() {
+        let supported = Supported::new(vec![500, 1100, 1500]).unwrap();
+        let decide = |mhz, mode, is_late, is_capped, is_stock| {
+            let overrides = Overrides { is_late, is_capped };
+            let decision = Decision::of_governor(Some(mhz), mode, overrides, is_stock, &supported);
+            (decision.mhz, decision.reason)
+        };
+        assert_eq!(decide(500, Mode::Enforce, false, false, false), (Some(500), "Governed"));
+        assert_eq!(decide(500, Mode::Enforce, false, false, true), (None, "Governed"));
+        assert_eq!(decide(500, Mode::Enforce, true, false, false), (None, "Late"));
+        assert_eq!(decide(1500, Mode::Enforce, false, true, false), (Some(1100), "PowerLimit"));
+        assert_eq!(decide(500, Mode::Enforce, false, true, true), (Some(500), "PowerLimit"));
+        assert_eq!(decide(500, Mode::Enforce, true, true, false), (Some(1100), "PowerLimit"));
+        assert_eq!(decide(1500, Mode::Observe, true, true, false), (Some(1500), "Observing"));
     }
 }

@@ -1,19 +1,13 @@
 //! Which GPUs each planned server holds, and a follower for each that holds them alone.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-};
+use std::collections::{BTreeSet, HashMap};
 
 use gleaner_crds::{PlannedGpuServer, PodRef};
 use gleaner_kubelet::pod_resources::PodResources;
 use tokio::{sync::watch, task::JoinHandle};
 
 use super::{
-    follower::{Dependencies, Follower, ServerState},
+    follower::{Dependencies, Follower, Overrides, ServerState},
     holdings::{Directory, Holding},
 };
 
@@ -26,8 +20,7 @@ pub struct Servers {
 struct Followed {
     server: PlannedGpuServer,
     state: watch::Receiver<ServerState>,
-    is_late: Arc<AtomicBool>,
-    is_capped: Arc<AtomicBool>,
+    overrides: watch::Sender<Overrides>,
     task: JoinHandle<()>,
 }
 
@@ -69,14 +62,13 @@ impl Servers {
                 ServerState::new(&server.pod, uuids, "Shared", "pods that did not opt in may also use its GPUs")
             }
             Ok(uuids) => {
+                let planned = Overrides { is_late: server.is_late, is_capped: server.is_capped };
                 let followed = self.followed.entry(server.pod.uid.clone()).or_insert_with(|| {
-                    let (follower, state) = Follower::new(self.dependencies.clone(), server.clone(), uuids);
-                    let is_late = follower.is_late.clone();
-                    let is_capped = follower.is_capped.clone();
-                    Followed { server: server.clone(), state, is_late, is_capped, task: tokio::spawn(follower.run()) }
+                    let (overrides, receiver) = watch::channel(planned);
+                    let (follower, state) = Follower::new(self.dependencies.clone(), server.clone(), uuids, receiver);
+                    Followed { server: server.clone(), state, overrides, task: tokio::spawn(follower.run()) }
                 });
-                followed.is_late.store(server.is_late, Relaxed);
-                followed.is_capped.store(server.is_capped, Relaxed);
+                followed.overrides.send_replace(planned);
                 followed.state.borrow().clone()
             }
         };
