@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use gleaner_crds::{Mode, PlannedJob, PodRef, ProgressCounter, ProgressLog};
+use gleaner_crds::{Mode, NodePlanSpec, PlannedJob, PodRef, ProgressCounter, ProgressLog};
 use gleaner_kubelet::pod_resources::PodResources;
 use gleaner_node::{
     gpus::{GpuCounter, GpuTotals},
@@ -62,7 +62,7 @@ impl Sources {
                 let scrapes = counters.read(&planned.spec.cores.jobs);
                 let files = tokio::task::spawn_blocking({
                     let planned = planned.clone();
-                    move || (sources.read_files(&planned.spec.cores.jobs, &mut logs), logs)
+                    move || (sources.read_files(&planned.spec, &mut logs), logs)
                 });
                 let (scraped, files) = tokio::join!(scrapes, files);
                 let mut round;
@@ -74,23 +74,21 @@ impl Sources {
         feed
     }
 
-    fn read_files(&self, jobs: &[PlannedJob], logs: &mut Logs) -> Readings {
+    fn read_files(&self, spec: &NodePlanSpec, logs: &mut Logs) -> Readings {
+        let jobs = &spec.cores.jobs;
         logs.retain(|(job_uid, pod_uid), (pattern, _)| {
             jobs.iter()
                 .any(|job| job.uid == *job_uid && job.log == *pattern && job.pods.iter().any(|it| it.uid == *pod_uid))
         });
         let totals = self.gpus_state.as_deref().and_then(|state| GpuTotals::read(state).ok()).unwrap_or_default();
-        let planned = self.plans.borrow().clone();
-        let directory = Directory { claimed: &planned.spec.claimed_gpus, totals: &totals };
+        let directory = Directory { claimed: &spec.claimed_gpus, totals: &totals };
         let now = |total| Reading { at: unix_time(), total };
         let of_job = |job: &PlannedJob| {
+            let has_the_ports = jobs.len() == 1 && self.has_the_ports(job, directory);
             let mut readings = vec![
                 (Signal::Log, self.logged_steps(logs, job)),
                 (Signal::NetworkBytes, self.network_bytes(job).map(now)),
-                (
-                    Signal::RdmaBytes,
-                    self.has_the_ports(job, directory).then(|| rdma_bytes("/sys".as_ref())).flatten().map(now),
-                ),
+                (Signal::RdmaBytes, has_the_ports.then(|| rdma_bytes("/sys".as_ref())).flatten().map(now)),
             ];
             readings.extend(self.of_gpus(job, directory));
             (job.uid.clone(), readings.into_iter().filter_map(|(signal, reading)| Some((signal, reading?))).collect())
@@ -104,12 +102,12 @@ impl Sources {
         readings.reduce(|a, b| Reading { at: a.at.max(b.at), total: a.total + b.total })
     }
 
-    /// Returns true if the node's RDMA counters reflect this job. They cover the whole node, so the job must span nodes
-    /// and have this node's GPUs to itself.
+    /// Returns true if the node's RDMA counters reflect its only job. They cover the whole node, so the job must span
+    /// nodes and have this node's GPUs to itself.
     fn has_the_ports(&self, job: &PlannedJob, directory: Directory) -> bool {
         let allocations = self.allocations.borrow().clone().unwrap_or_default();
         let mut holders = allocations.pods.iter().filter(|held| !directory.holdings(held).is_empty());
-        job.spans_nodes && self.plans.borrow().spec.cores.jobs.len() == 1 && holders.all(|held| is_of(job, held))
+        job.spans_nodes && holders.all(|held| is_of(job, held))
     }
 
     fn follower<'a>(&self, logs: &'a mut Logs, job: &PlannedJob, pod: &PodRef) -> Option<&'a mut LogFollower> {
