@@ -121,6 +121,7 @@ impl FastLoop {
             self.sampling.refresh(now, engine, plan);
         }
         self.states.send_replace(State {
+            uptime: now,
             planned: Arc::clone(&inputs.planned),
             report,
             samples: Arc::clone(&self.sampling.samples),

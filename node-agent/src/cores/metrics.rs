@@ -1,6 +1,6 @@
 //! The cores agent's metrics. No label names a pod, so the series do not churn with them.
 
-use std::time::Instant;
+use std::time::Duration;
 
 use gleaner_crds::Mode;
 use gleaner_policy::cores::topology::Topology;
@@ -20,7 +20,8 @@ pub(super) struct Metrics {
     repairs: Counter,
     paused: Counter,
     component: Component,
-    updated_at: Instant,
+    /// The last state that was counted had this uptime.
+    counted_until: Duration,
 }
 
 impl Metrics {
@@ -44,14 +45,15 @@ impl Metrics {
             repairs: counter("gleaner_cgroup_repairs_total", "Cpusets that another program overwrote."),
             paused: counter("gleaner_offline_paused_seconds_total", "Time for which the guard paused offline work."),
             component: component.clone(),
-            updated_at: Instant::now(),
+            counted_until: Duration::ZERO,
         }
     }
 
     pub fn update(&mut self, state: &State, topology: &Topology) {
         let partition = &state.report.partition;
-        let now = Instant::now();
-        let seconds = (now - std::mem::replace(&mut self.updated_at, now)).as_secs_f64();
+        // A state's CPU times are as old as it is, so they are set against its own clock.
+        let since = std::mem::replace(&mut self.counted_until, state.uptime);
+        let seconds = state.uptime.saturating_sub(since).as_secs_f64();
         for (zone, cpus) in
             [("training", partition.training), ("online", partition.online), ("offline", partition.offline)]
         {
@@ -80,5 +82,29 @@ impl Metrics {
                 self.rank_waiting.with_label_values(&[namespace, name, &rank.cpus]).set(rank.waiting_cpus);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::feeds::Planned;
+
+    #[test]
+    fn core_time_is_counted_between_states_whenever_they_are_read() {
+        let topology = Topology::regular(1, 4, 1);
+        let mut planned = Planned::default();
+        planned.spec.cores.mode = Mode::Observe;
+        let mut state = State { planned: Arc::new(planned), ..State::default() };
+        state.report.partition.offline = topology.cpus();
+        let mut metrics = Metrics::new(&Component::default());
+        let totals = [750, 750, 2000].map(|millis| {
+            state.uptime = Duration::from_millis(millis);
+            metrics.update(&state, &topology);
+            metrics.surplus.with_label_values(&["Observe"]).get()
+        });
+        assert_eq!(totals, [3.0, 3.0, 8.0]);
     }
 }

@@ -60,6 +60,8 @@ pub struct Options {
 /// Holds the outcome of a recent iteration of the fast loop.
 #[derive(Default)]
 struct State {
+    /// The fast loop had run for this long when the iteration began.
+    uptime: Duration,
     planned: Arc<Planned>,
     report: Report,
     samples: Arc<GuardSamples>,
