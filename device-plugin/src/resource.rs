@@ -30,9 +30,9 @@ pub struct LentResource {
 
 struct Counts {
     total: SlowTotal,
-    /// The kubelet last listed these devices as allocated.
+    /// These devices were allocated when the kubelet last listed its pods.
     listed: BTreeSet<usize>,
-    /// These devices were allocated too recently to be sure that the kubelet's list has them.
+    /// These devices have been allocated since.
     just_allocated: BTreeSet<usize>,
 }
 
@@ -55,8 +55,11 @@ impl LentResource {
         let mut counts = self.counts();
         if let Some(pods) = pods {
             counts.listed = self.numbers(pods.iter().flat_map(|pod| pod.device_ids(self.name)));
+            // This list may be older than the latest allocations, so they count until the next one.
+            let recent = std::mem::take(&mut counts.just_allocated);
+            counts.listed.extend(recent);
         }
-        let allocated = &std::mem::take(&mut counts.just_allocated) | &counts.listed;
+        let allocated = &counts.just_allocated | &counts.listed;
         let numbers = device_numbers(counts.total.observe(now, offered), &allocated);
         let ids: Vec<_> = numbers.iter().map(|number| format!("{}{number}", self.id_prefix)).collect();
         self.devices.send_if_modified(|current| std::mem::replace(current, ids.clone()) != ids);
@@ -108,5 +111,24 @@ impl Resource for LentResource {
 
     fn registered(&self, is_registered: bool) {
         self.is_registered.store(is_registered, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gleaner_kubelet::socket;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_allocated_device_stays_until_a_list_that_is_surely_later_lacks_it() {
+        // Neither channel connects before its first call, and none is made.
+        let agent = LenderClient::new(socket::channel("/nowhere/lender.sock".as_ref(), Duration::ZERO).unwrap());
+        let kubelet = Lister::new("/nowhere".as_ref()).unwrap();
+        let resource = LentResource::new("cores", "core-", Duration::ZERO, agent, kubelet);
+        resource.allocate(&["core-3".into()]);
+        let no_pods: &[PodResources] = &[];
+        let lists = [None, None, Some(no_pods), None, Some(no_pods)];
+        assert_eq!(lists.map(|pods| resource.refresh(Duration::ZERO, 0, pods)), [1, 1, 1, 1, 0]);
     }
 }
