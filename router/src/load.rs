@@ -63,7 +63,8 @@ impl Load {
             requests_per_second: (self.arrivals.per_second(now) - on_gpus).max(0.0),
             gpu_requests_per_second: on_gpus,
             gpu_lateness: self.judges.iter().map(lateness).collect(),
-            core_seconds: self.core_seconds,
+            // One stream can stay open for hours, and the operator ignores a whole report if any figure is wild.
+            core_seconds: self.core_seconds.map(|cost| cost.min(RouterLoad::MOST_CORE_SECONDS)),
             ..RouterLoad::default()
         }
     }
@@ -76,4 +77,11 @@ impl Judge {
             self.late.count(now);
         }
     }
+}
+
+#[test]
+fn a_stream_that_lasted_for_hours_does_not_spoil_the_report() {
+    let report = |cost| Load { core_seconds: Some(cost), ..Load::default() }.report(Duration::from_secs(60));
+    assert_eq!([0.5, 7200.0].map(|cost| report(cost).core_seconds), [Some(0.5), Some(3600.0)]);
+    assert!(report(7200.0).makes_sense());
 }

@@ -32,9 +32,10 @@ pub struct Lateness {
 
 impl RouterLoad {
     pub const PATH: &str = "/v1/load";
+    pub const MOST_CORE_SECONDS: f64 = 3600.0;
 
     /// Returns true if the figures are plausible. No router takes ten million requests or tokens a second, no more
-    /// are late than were timed, and no request costs an hour of a core.
+    /// are late than were timed, and no request costs over an hour of a core.
     pub fn makes_sense(&self) -> bool {
         let is_plausible = |figure: f64| (0.0..1e7).contains(&figure);
         let adds_up = |it: &Lateness| {
@@ -42,7 +43,7 @@ impl RouterLoad {
         };
         [self.requests_per_second, self.gpu_requests_per_second, self.gpu_in_flight].into_iter().all(is_plausible)
             && self.gpu_lateness.iter().all(adds_up)
-            && self.core_seconds.is_none_or(|cost| (0.0..3600.0).contains(&cost))
+            && self.core_seconds.is_none_or(|cost| (0.0..=Self::MOST_CORE_SECONDS).contains(&cost))
     }
 }
 
