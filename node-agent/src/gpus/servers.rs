@@ -24,6 +24,15 @@ struct Followed {
     task: JoinHandle<()>,
 }
 
+/// Each variant lists the UUIDs of a pod's GPUs. A MIG slice has a UUID of its own, which is no GPU's, and is left out.
+#[derive(Debug, PartialEq)]
+enum Held {
+    /// The pod has every one of them whole and to itself.
+    Alone(Vec<String>),
+    /// One of them is sliced or is also another pod's. A replica's clocks change together, so none may change.
+    Shared(Vec<String>),
+}
+
 impl Servers {
     pub fn new(dependencies: Dependencies) -> Self {
         Self { dependencies, followed: HashMap::new() }
@@ -37,48 +46,54 @@ impl Servers {
     ) -> Vec<ServerState> {
         let held: Vec<_> =
             servers.iter().map(|server| (server, gpus_of(&server.pod, allocations, directory))).collect();
-        let is_planned = |followed: &Followed| {
-            // A newly learned profile restarts a follower only if it has none, as with a standby.
-            let knows = followed.server.learned.is_some() || followed.state.borrow().measured.learned.is_some();
-            let is_same = |server: &PlannedGpuServer| {
-                let learned = if knows || server.sweep.is_some() { &followed.server.learned } else { &server.learned };
-                PlannedGpuServer {
-                    learned: learned.clone(),
-                    is_late: followed.server.is_late,
-                    is_capped: followed.server.is_capped,
-                    ..server.clone()
-                } == followed.server
-            };
-            held.iter().any(|(server, gpus)| is_same(server) && gpus.as_ref() == Ok(&followed.state.borrow().uuids))
-        };
+        let is_planned = |followed: &Followed| held.iter().any(|(server, gpus)| followed.suits(server, gpus));
         for (_, ended) in self.followed.extract_if(|_, followed| !is_planned(followed)) {
             ended.task.abort();
             ended.state.borrow().uuids.iter().for_each(|uuid| self.dependencies.hardware.withdraw(uuid));
         }
         self.dependencies.accounts.keep_only(servers);
 
-        let state = |(server, gpus): (&PlannedGpuServer, Result<Vec<String>, Vec<String>>)| match gpus {
-            Err(uuids) => {
-                ServerState::new(&server.pod, uuids, "Shared", "pods that did not opt in may also use its GPUs")
-            }
-            Ok(uuids) => {
-                let planned = Overrides { is_late: server.is_late, is_capped: server.is_capped };
-                let followed = self.followed.entry(server.pod.uid.clone()).or_insert_with(|| {
-                    let (overrides, receiver) = watch::channel(planned);
-                    let (follower, state) = Follower::new(self.dependencies.clone(), server.clone(), uuids, receiver);
-                    Followed { server: server.clone(), state, overrides, task: tokio::spawn(follower.run()) }
-                });
-                followed.overrides.send_replace(planned);
-                followed.state.borrow().clone()
+        let state = |(server, gpus): (&PlannedGpuServer, Held)| match gpus {
+            Held::Alone(uuids) if uuids.is_empty() => None,
+            Held::Alone(uuids) => Some(self.follow_one(server, uuids)),
+            Held::Shared(uuids) => {
+                Some(ServerState::new(&server.pod, uuids, "Shared", "pods that did not opt in may also use its GPUs"))
             }
         };
-        held.into_iter().filter(|(_, gpus)| !gpus.as_ref().is_ok_and(Vec::is_empty)).map(state).collect()
+        held.into_iter().filter_map(state).collect()
+    }
+
+    /// Starts the server's follower unless it has one, and returns its latest state.
+    fn follow_one(&mut self, server: &PlannedGpuServer, uuids: Vec<String>) -> ServerState {
+        let planned = Overrides { is_late: server.is_late, is_capped: server.is_capped };
+        let followed = self.followed.entry(server.pod.uid.clone()).or_insert_with(|| {
+            let (overrides, receiver) = watch::channel(planned);
+            let (follower, state) = Follower::new(self.dependencies.clone(), server.clone(), uuids, receiver);
+            Followed { server: server.clone(), state, overrides, task: tokio::spawn(follower.run()) }
+        });
+        followed.overrides.send_replace(planned);
+        followed.state.borrow().clone()
     }
 }
 
-/// Returns the UUIDs of a pod's GPUs, as an error if any is time-sliced, under MPS or also another pod's, since their
-/// clocks change together or not at all. A MIG slice has a UUID of its own, which is no GPU's.
-fn gpus_of(pod: &PodRef, allocations: &[PodResources], directory: Directory) -> Result<Vec<String>, Vec<String>> {
+impl Followed {
+    /// Returns true if the follower can go on with this plan and these GPUs, with no restart.
+    fn suits(&self, server: &PlannedGpuServer, gpus: &Held) -> bool {
+        let state = self.state.borrow();
+        // A newly learned profile restarts a follower only if it has none, as with a standby.
+        let knows = self.server.learned.is_some() || state.measured.learned.is_some();
+        let learned = if knows || server.sweep.is_some() { &self.server.learned } else { &server.learned };
+        let comparable = PlannedGpuServer {
+            learned: learned.clone(),
+            is_late: self.server.is_late,
+            is_capped: self.server.is_capped,
+            ..server.clone()
+        };
+        comparable == self.server && matches!(gpus, Held::Alone(uuids) if *uuids == state.uuids)
+    }
+}
+
+fn gpus_of(pod: &PodRef, allocations: &[PodResources], directory: Directory) -> Held {
     let holdings = |is_own: bool| -> Vec<_> {
         let holders = allocations.iter().filter(|held| held.is(&pod.namespace, &pod.name) == is_own);
         holders.flat_map(|held| directory.holdings(held)).collect()
@@ -88,7 +103,7 @@ fn gpus_of(pod: &PodRef, allocations: &[PodResources], directory: Directory) -> 
     let is_alone = own.iter().all(|holding| holding.whole().is_some_and(|uuid| !of_others.contains(uuid)));
     let uuids: BTreeSet<_> = own.iter().filter_map(Holding::uuid).collect();
     let uuids = uuids.into_iter().map(Into::into).collect();
-    if is_alone { Ok(uuids) } else { Err(uuids) }
+    if is_alone { Held::Alone(uuids) } else { Held::Shared(uuids) }
 }
 
 #[cfg(test)]
@@ -118,7 +133,7 @@ mod tests {
     }
 
     /// Returns the GPUs of the pod named `server`. The GPUs' minor numbers are not in the order of their UUIDs.
-    fn gpus_of_server(allocations: &[PodResources]) -> Result<Vec<String>, Vec<String>> {
+    fn gpus_of_server(allocations: &[PodResources]) -> Held {
         let gpus = [("GPU-a", 1), ("GPU-b", 0)];
         let gpus = gpus.map(|(uuid, minor)| Gpu { uuid: uuid.into(), minor: Some(minor), ..Gpu::default() });
         let mut totals = GpuTotals::default();
@@ -138,28 +153,31 @@ mod tests {
     #[test]
     fn only_a_pod_with_whole_gpus_to_itself_is_followed() {
         let gpus = |ids| gpus_of_server(&[holder("server", ids), holder("trainer", &["GPU-t"])]);
-        assert_eq!(gpus(&["GPU-a", "GPU-b"]), Ok(vec!["GPU-a".into(), "GPU-b".into()]));
-        assert_eq!(gpus(&["GPU-a", "GPU-b::3"]), Err(vec!["GPU-a".into(), "GPU-b".into()]));
-        assert_eq!([gpus(&["GPU-t"]), gpus(&["MIG-c"])], [Err(vec!["GPU-t".into()]), Err(vec![])]);
+        assert_eq!(gpus(&["GPU-a", "GPU-b"]), Held::Alone(vec!["GPU-a".into(), "GPU-b".into()]));
+        assert_eq!(gpus(&["GPU-a", "GPU-b::3"]), Held::Shared(vec!["GPU-a".into(), "GPU-b".into()]));
+        assert_eq!([gpus(&["GPU-t"]), gpus(&["MIG-c"])], [Held::Shared(vec!["GPU-t".into()]), Held::Shared(vec![])]);
     }
 
     /// The IDs are those of GoogleCloudPlatform/container-engine-accelerators, in `pkg/gpu/nvidia`.
     #[test]
     fn gke_names_a_gpu_by_its_minor_number() {
         let gpus = |id| gpus_of_server(&[holder("server", &[id])]);
-        assert_eq!(gpus("nvidia0"), Ok(vec!["GPU-b".into()]));
+        assert_eq!(gpus("nvidia0"), Held::Alone(vec!["GPU-b".into()]));
         for slice in ["nvidia1/vgpu0", "nvidia1/gi2", "nvidia1/gi2/vgpu1"] {
-            assert_eq!(gpus(slice), Err(vec!["GPU-a".into()]), "{slice}");
+            assert_eq!(gpus(slice), Held::Shared(vec!["GPU-a".into()]), "{slice}");
         }
-        assert_eq!(gpus("nvidia7"), Err(vec![]));
+        assert_eq!(gpus("nvidia7"), Held::Shared(vec![]));
     }
 
     /// The GPU operator's DCGM exporter has every GPU by a claim for admin access, which the plan leaves out.
     #[test]
     fn a_claimed_gpu_is_followed_unless_another_pod_has_the_claim_too() {
         let beside = |claim| gpus_of_server(&[claimant("server", "own", "gpu-1"), claimant("other", claim, "gpu-1")]);
-        assert_eq!([beside("admin"), beside("own")], [Ok(vec!["GPU-a".into()]), Err(vec!["GPU-a".into()])]);
-        assert_eq!(gpus_of_server(&[claimant("server", "slice", "gpu-0-mig-1g5gb-19-0")]), Err(vec![]));
-        assert_eq!(gpus_of_server(&[claimant("server", "not-yet-planned", "gpu-0")]), Ok(vec![]));
+        assert_eq!(
+            [beside("admin"), beside("own")],
+            [Held::Alone(vec!["GPU-a".into()]), Held::Shared(vec!["GPU-a".into()])]
+        );
+        assert_eq!(gpus_of_server(&[claimant("server", "slice", "gpu-0-mig-1g5gb-19-0")]), Held::Shared(vec![]));
+        assert_eq!(gpus_of_server(&[claimant("server", "not-yet-planned", "gpu-0")]), Held::Alone(vec![]));
     }
 }
