@@ -172,13 +172,12 @@ impl Writer {
     /// Creates the child, for a caller that has no backoff of its own. Only a refusal starts one, so `BackingOff` always
     /// stands for a refusal.
     pub async fn create_with_backoff<K: Namespaced>(&self, child: &K) -> Result {
-        let create = async {
-            match self.create(child).await {
-                Err(error @ Error::Unreachable(_)) => Ok(Err(error)),
-                outcome => outcome.map(Ok),
-            }
-        };
-        Box::pin(self.with_backoff(version_key(child), create)).await?
+        let key = version_key(child);
+        let outcome = Box::pin(self.with_backoff(key.clone(), self.create(child))).await;
+        if matches!(outcome, Err(Error::Unreachable(_))) {
+            self.failures.borrow_mut().remove(&key);
+        }
+        outcome
     }
 
     pub async fn patch_spec<K: Namespaced>(&self, object: &K, spec: Value) -> Result {
