@@ -19,32 +19,32 @@ fn lender(name: &str, allocatable: u32, surplus: u32) -> String {
     )
 }
 
+/// Runs `work` on the snapshot's first service.
+pub(super) fn with_context<T>(
+    snapshot: &Snapshot,
+    loads: Option<&Answers<RouterLoad>>,
+    work: impl FnOnce(&Context) -> T,
+) -> T {
+    let service = &snapshot.all.services[0];
+    work(&Context { snapshot, defaults: &Defaults::example(), service, revisions: &Revisions::default(), loads })
+}
+
 /// Returns each new pod's role and node, the names of the pods to delete, and the shortfall's reason.
 fn plan(documents: &[&str], failures: &mut Vec<Failure>) -> (Vec<String>, Vec<String>, Option<&'static str>) {
     let snapshot = Snapshot::from_yaml(&documents.join("\n---\n"));
-    let context = Context {
-        snapshot: &snapshot,
-        defaults: &Defaults::example(),
-        service: &snapshot.all.services[0],
-        revisions: &Default::default(),
-        loads: None,
-    };
-    let actions = pools::actions(
-        &context,
-        sizing::size(&mut Sizer::default(), &context, None).replicas as usize,
-        None,
-        &mut Placer::default(),
-        failures,
-    );
-    let created = actions
-        .create
-        .iter()
-        .map(|(role, pod)| format!("{} {}", role.name(), pods::intended_node(pod).unwrap_or("anywhere")));
-    (
-        created.collect(),
-        actions.delete.iter().map(|pod| pod.name_any()).collect(),
-        actions.shortfall.map(|(reason, _)| reason),
-    )
+    with_context(&snapshot, None, |context| {
+        let size = sizing::size(&mut Sizer::default(), context, None);
+        let actions = pools::actions(context, size.replicas as usize, None, &mut Placer::default(), failures);
+        let created = actions
+            .create
+            .iter()
+            .map(|(role, pod)| format!("{} {}", role.name(), pods::intended_node(pod).unwrap_or("anywhere")));
+        (
+            created.collect(),
+            actions.delete.iter().map(|pod| pod.name_any()).collect(),
+            actions.shortfall.map(|(reason, _)| reason),
+        )
+    })
 }
 
 #[test]
@@ -122,13 +122,7 @@ fn with_routers<T>(minutes: u64, load: Option<RouterLoad>, work: impl FnOnce(&Co
     snapshot.advance(Duration::from_mins(minutes));
     let loads =
         Answers::new([("r1", load.clone().unwrap_or_default())].into_iter().chain(load.map(|load| ("r2", load))));
-    work(&Context {
-        snapshot: &snapshot,
-        defaults: &Defaults::example(),
-        service: &snapshot.all.services[0],
-        revisions: &Default::default(),
-        loads: Some(&loads),
-    })
+    with_context(&snapshot, Some(&loads), work)
 }
 
 #[test]
@@ -161,20 +155,7 @@ fn cores_that_an_edit_called_for_go_when_it_is_undone() {
             let mut snapshot =
                 Snapshot::from_yaml(&[service, lender("n", 8, 8), ready("r1", "router")].join("\n---\n"));
             snapshot.advance(Duration::from_mins(3 * step));
-            let service = &snapshot.all.services[0];
-            let defaults = &Defaults::example();
-            sizing::size(
-                &mut sizer,
-                &Context {
-                    snapshot: &snapshot,
-                    defaults,
-                    service,
-                    revisions: &Default::default(),
-                    loads: Some(&loads),
-                },
-                None,
-            )
-            .cores
+            with_context(&snapshot, Some(&loads), |context| sizing::size(&mut sizer, context, None).cores)
         });
         assert!(matches!(Vec::from_iter(cores)[..], [_, 3, 4, _, 3, 3]), "{edited}");
     }
@@ -254,14 +235,7 @@ fn on_gpus<T>(documents: &[&str], rate: Option<f64>, work: impl FnOnce(&Context)
     let snapshot = Snapshot::from_yaml(&[documents, &[GPU_NODE, &ready("r", "router")]].concat().join("\n---\n"));
     let loads =
         Answers::new(rate.map(|rate| ("r", RouterLoad { gpu_requests_per_second: rate, ..Default::default() })));
-    let service = &snapshot.all.services[0];
-    work(&Context {
-        snapshot: &snapshot,
-        defaults: &Defaults::example(),
-        service,
-        revisions: &Default::default(),
-        loads: Some(&loads),
-    })
+    with_context(&snapshot, Some(&loads), work)
 }
 
 #[test]
@@ -330,10 +304,7 @@ fn a_tenants_pod_cannot_pass_for_an_agent() {
         );
         let node = "{kind: Node, metadata: {name: n}}\n---\n{kind: NodePlan, metadata: {name: n}, spec: {}, status: {gpus: {}}}";
         let snapshot = Snapshot::from_yaml(&[&service(ON_GPUS), &ready("one", "gpu"), &agent, node].join("\n---\n"));
-        let service = &snapshot.all.services[0];
-        let defaults = &Defaults::example();
-        let context = Context { snapshot: &snapshot, defaults, service, revisions: &Default::default(), loads: None };
-        clocks::governed(&context, &Vec::from_iter(context.replicas())).reason
+        with_context(&snapshot, None, |context| clocks::governed(context, &Vec::from_iter(context.replicas())).reason)
     };
     assert_eq!(["a", "gleaner-system"].map(reason), ["NoAgent", "Pending"]);
 }

@@ -6,7 +6,7 @@ use crate::{
         Role, Snapshot,
         draining::{DrainClass, drain_class},
     },
-    workload::Defaults,
+    online::tests::with_context,
 };
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -19,14 +19,7 @@ fn with_service<T>(fields: &str, status: &str, pod: &str, work: impl FnOnce(&Con
         "{{kind: OnlineInference, metadata: {{name: s, namespace: a}}, spec: {{slo: [{{target: 1s}}], {fields}}},
            status: {{{status}}}}}{pod}"
     ));
-    let service = &snapshot.all.services[0];
-    work(&Context {
-        snapshot: &snapshot,
-        defaults: &Defaults::example(),
-        service,
-        revisions: &Default::default(),
-        loads: None,
-    })
+    with_context(&snapshot, None, work)
 }
 
 fn resolver_pod(created_minute: u32, status: &str) -> String {

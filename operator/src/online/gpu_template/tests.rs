@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 
 use crate::{
     cluster::{Role, Snapshot},
-    online::{Context, metrics_port},
+    online::{metrics_port, tests::with_context},
     workload::Defaults,
 };
 
@@ -17,10 +17,7 @@ fn snapshot(fields: &str, server: &str, container: &str) -> Snapshot {
 }
 
 fn pod_of(role: Role, snapshot: &Snapshot) -> Value {
-    let service = &snapshot.all.services[0];
-    let context =
-        Context { snapshot, defaults: &Defaults::example(), service, revisions: &Default::default(), loads: None };
-    json!(context.revision(role).unwrap().template.spec)
+    with_context(snapshot, None, |context| json!(context.revision(role).unwrap().template.spec))
 }
 
 fn pod(fields: &str, server: &str, container: &str) -> Value {
