@@ -65,7 +65,7 @@ struct Version {
     uid: Option<String>,
     generation: Option<i64>,
     commit: Option<String>,
-    is_rolled_back: bool,
+    is_set_aside: bool,
 }
 
 /// A target holds a service as it is stored, and as it is in force. They differ after a failed rollout, for one.
@@ -98,7 +98,7 @@ struct Recent {
     drains: Drains,
     active: ActiveReplicas,
     front_door: Option<router::FrontDoor>,
-    was_rolled_back: bool,
+    was_set_aside: bool,
     shortage: Shortage,
     events: Events,
 }
@@ -165,10 +165,9 @@ impl Memory {
     /// Returns a target for each service. Revisions are kept from the last pass, while their version is the same.
     fn targets(&mut self, snapshot: &Snapshot, defaults: &Defaults) -> Vec<Target> {
         let before = std::mem::take(&mut self.revisions);
-        let mut versioned = |service: Arc<OnlineInference>, is_rolled_back| {
+        let mut versioned = |service: Arc<OnlineInference>, is_set_aside| {
             let commit = commit::pinned(&service).map(Into::into);
-            let version =
-                Version { uid: service.uid(), generation: service.metadata.generation, commit, is_rolled_back };
+            let version = Version { uid: service.uid(), generation: service.metadata.generation, commit, is_set_aside };
             let kept =
                 self.revisions.entry(version).or_insert_with_key(|it| before.get(it).cloned().unwrap_or_default());
             Versioned { service, revisions: kept.clone() }
@@ -176,7 +175,7 @@ impl Memory {
         let target = |service: &Arc<OnlineInference>| {
             let stored = versioned(service.clone(), false);
             let course = Course::of(&stored.context(snapshot, defaults, None));
-            Target { in_force: versioned(course.in_force(service), course.is_rolled_back()), stored, course }
+            Target { in_force: versioned(course.in_force(service), course.is_set_aside()), stored, course }
         };
         live_shared(&snapshot.all.services).map(target).collect()
     }
@@ -190,10 +189,10 @@ async fn reconcile_one(
     mut course: Course,
     mut assignment: Option<Assignment>,
     placer: &RefCell<Placer>,
-    Recent { failures, sizer, drains, active, front_door, was_rolled_back, shortage, events }: &mut Recent,
+    Recent { failures, sizer, drains, active, front_door, was_set_aside, shortage, events }: &mut Recent,
 ) -> writer::Result {
     let service = context.service;
-    if std::mem::replace(was_rolled_back, course.is_rolled_back()) != course.is_rolled_back() {
+    if std::mem::replace(was_set_aside, course.is_set_aside()) != course.is_set_aside() {
         // These are of the other spec, although the generation is the same.
         failures.clear();
         *front_door = None;
@@ -202,13 +201,18 @@ async fn reconcile_one(
     assignment.iter_mut().for_each(|it| shortage.prolong(context.now(), service.metadata.generation, it));
     let assignment = assignment.as_ref();
     let size = sizing::size(sizer, context, assignment);
-    let mut resolution = commit::resolve(context);
-    resolution.apply(writer, service).await?;
-    let actions = if commit::is_awaited(service) {
-        Actions { shortfall: Some(("Resolving", "asking the hub for the model's commit".into())), ..Actions::default() }
+    // An edit's commit is asked for while the last good revision is still in force.
+    let resolving = if commit::is_awaited(own.service) { own } else { context };
+    let mut resolution = commit::resolve(resolving);
+    resolution.apply(writer, resolving.service).await?;
+    let mut actions = if commit::is_awaited(service) {
+        Actions::default()
     } else {
         pools::actions(context, size.replicas as usize, assignment, &mut placer.borrow_mut(), failures)
     };
+    if commit::is_awaited(resolving.service) {
+        actions.shortfall.get_or_insert_with(|| ("Resolving", "asking the hub for the model's commit".into()));
+    }
     course.advance(own, &actions, assignment);
     let Actions { create, delete, mut shortfall } = actions;
     let standbys = standbys::choose(context, &delete, assignment.map_or(0, |it| it.fewest_active), active);

@@ -6,13 +6,13 @@ const ON_CORES: &str = "model: {uri: 'hf://a/b'}, cpu: {minReplicas: 2, coresPer
 const ON_GPUS: &str =
     "profile: p, gpu: {server: Triton, minReplicas: 3, template: {spec: {containers: [{name: triton}]}}}";
 
-fn service(fields: &str) -> String {
+pub(super) fn service(fields: &str) -> String {
     format!(
         "{{kind: OnlineInference, metadata: {{name: s, namespace: a}}, spec: {{slo: [{{target: 100ms}}], {fields}}}}}"
     )
 }
 
-fn lender(name: &str, allocatable: u32, surplus: u32) -> String {
+pub(super) fn lender(name: &str, allocatable: u32, surplus: u32) -> String {
     format!(
         "{{kind: Node, metadata: {{name: {name}}}, status: {{allocatable: {{gleaner.dev/surplus-cores: {allocatable}}}}}}}\n---
          {{kind: NodePlan, metadata: {{name: {name}}}, spec: {{cores: {{mode: Enforce}}}}, status: {{cores: {{surplusCores: {surplus}}}}}}}"

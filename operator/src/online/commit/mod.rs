@@ -96,7 +96,7 @@ pub(super) fn resolve<'a>(context: &Context<'a>) -> Resolution<'a> {
     resolution
 }
 
-/// Returns true if no replica may be made or replaced yet. Replicas go by the stored status, so that the next leader
+/// Returns true if no replica of this spec may be made yet. Replicas go by the stored status, so that the next leader
 /// makes the same ones.
 pub(super) fn is_awaited(service: &OnlineInference) -> bool {
     movable(&service.spec).is_some() && stored(service).is_none()

@@ -1,10 +1,12 @@
 //! Follows each edit that replaces a service's replicas, until it has finished or failed.
 //!
-//! The rest of `online` knows nothing of this. It is given the spec that is *in force*, which after a failure is that of
-//! the last good revision, and replaces replicas as it would after any edit.
+//! The rest of `online` knows nothing of this. It is given the spec that is *in force*, and replaces replicas as it would
+//! after any edit. That is the last good revision's spec after a failure, and while an edit's commit is being resolved.
 
 mod progress;
 mod report;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
@@ -43,14 +45,21 @@ impl Course {
         Self { revision, rollout, blocked: None }
     }
 
-    pub fn is_rolled_back(&self) -> bool {
+    fn is_rolled_back(&self) -> bool {
         self.rollout.as_ref().is_some_and(|rollout| rollout.retry_time.is_some())
+    }
+
+    /// Returns true while the spec is not to run, since it has failed or its model's commit is not known yet.
+    pub fn is_set_aside(&self) -> bool {
+        self.is_rolled_back() || self.revision == UNRESOLVED
     }
 
     /// Returns the service with the spec that its replicas are to follow now.
     pub fn in_force(&self, service: &Arc<OnlineInference>) -> Arc<OnlineInference> {
         let mut in_force = service.clone();
-        if let Some(spec) = self.is_rolled_back().then(|| self.last_good_spec(service)).flatten() {
+        let stand_in = self.is_set_aside().then(|| self.last_good_spec(service)).flatten();
+        let is_on_trial = self.rollout.is_some() && stand_in.is_none();
+        if let Some(spec) = stand_in {
             Arc::make_mut(&mut in_force).spec = spec;
         }
         if let Some(replicas) = in_force.spec.replicas {
@@ -60,7 +69,7 @@ impl Course {
         let OnlineInferenceSpec { cpu, gpu, .. } = &in_force.spec;
         let may_sleep = cpu.as_ref().is_some_and(|cpu| cpu.min_replicas == 0)
             && gpu.as_ref().is_none_or(|gpu| gpu.min_replicas == 0);
-        if may_sleep && self.rollout.is_some() && !self.is_rolled_back() {
+        if may_sleep && is_on_trial {
             Arc::make_mut(&mut in_force).spec.cpu.iter_mut().for_each(|cpu| cpu.min_replicas = 1);
         }
         in_force
@@ -68,7 +77,7 @@ impl Course {
 
     /// Moves the course on by what this pass sees, and is about to do.
     pub fn advance(&mut self, own: &Context, actions: &Actions, assignment: Option<&Assignment>) {
-        if self.is_rolled_back() || self.revision == UNRESOLVED {
+        if self.is_set_aside() {
             return;
         }
         let Some(rollout) = self.rollout.take() else { return };
