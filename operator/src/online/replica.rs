@@ -55,6 +55,12 @@ impl<'a> Context<'a> {
         if names.is_empty() { "adopted".into() } else { names.join("-") }
     }
 
+    /// Returns those of `Surplus` and `Gpu` whose replicas differ from the ones that the revision of this name had.
+    pub(super) fn roles_changed_since(&self, name: &str) -> Vec<Role> {
+        let is_new = |revision: &Revision| name.split('-').all(|part| part != revision.name);
+        [Role::Surplus, Role::Gpu].into_iter().filter(|role| self.revision(*role).is_some_and(is_new)).collect()
+    }
+
     pub(super) fn is_updated(&self, pod: &Pod) -> bool {
         let revision = Role::of(pod).and_then(|role| self.revision(role));
         revision.is_some_and(|revision| pods::has_label(pod, (names::REVISION_LABEL, &revision.name)))

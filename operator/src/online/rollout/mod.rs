@@ -25,6 +25,8 @@ pub(super) struct Course {
     revision: String,
     /// This is `None` once the revision has rolled out, and while the service is scaled to zero.
     rollout: Option<Rollout>,
+    /// The rollout changes the replicas of these roles. It is empty if there is no good revision to go back to.
+    changed: Vec<Role>,
     /// The rollout can go on only by deleting the last replica that serves, and the text says which that is.
     blocked: Option<String>,
 }
@@ -42,7 +44,14 @@ impl Course {
             Some(status) if status.current_revision == status.update_revision => None,
             _ => Some(Rollout::default()),
         };
-        Self { revision, rollout, blocked: None }
+        let mut course = Self { revision, rollout, changed: Vec::new(), blocked: None };
+        if course.rollout.is_some()
+            && let Some(good) = own.service.status.as_ref().and_then(|status| status.good_revisions.first())
+            && course.last_good_spec(own.service).is_some()
+        {
+            course.changed = own.roles_changed_since(&good.revision);
+        }
+        course
     }
 
     fn is_rolled_back(&self) -> bool {
@@ -65,14 +74,21 @@ impl Course {
         if let Some(replicas) = in_force.spec.replicas {
             fix_size(&mut Arc::make_mut(&mut in_force).spec, replicas);
         }
-        // Only a replica that runs can show that the edit works, so a sleeping service is woken.
-        let OnlineInferenceSpec { cpu, gpu, .. } = &in_force.spec;
-        let may_sleep = cpu.as_ref().is_some_and(|cpu| cpu.min_replicas == 0)
-            && gpu.as_ref().is_none_or(|gpu| gpu.min_replicas == 0);
-        if may_sleep && is_on_trial {
-            Arc::make_mut(&mut in_force).spec.cpu.iter_mut().for_each(|cpu| cpu.min_replicas = 1);
+        if is_on_trial {
+            self.wake(&mut Arc::make_mut(&mut in_force).spec);
         }
         in_force
+    }
+
+    /// Wakes a sleeping service, and each side that the edit changes. Only a replica that runs can show that it works.
+    fn wake(&self, OnlineInferenceSpec { cpu, gpu, .. }: &mut OnlineInferenceSpec) {
+        let may_have_no_gpu = gpu.as_ref().is_none_or(|gpu| gpu.min_replicas == 0);
+        if let Some(cpu) = cpu.as_mut().filter(|_| may_have_no_gpu || self.changed.contains(&Role::Surplus)) {
+            cpu.min_replicas = cpu.min_replicas.max(1);
+        }
+        if let Some(gpu) = gpu.as_mut().filter(|_| self.changed.contains(&Role::Gpu)) {
+            gpu.min_replicas = gpu.min_replicas.max(1);
+        }
     }
 
     /// Moves the course on by what this pass sees, and is about to do.
@@ -82,7 +98,8 @@ impl Course {
         }
         let Some(rollout) = self.rollout.take() else { return };
         let replicas = Replicas::of(own, actions);
-        if own.only_governs_clocks() || replicas.have_rolled_out(own, actions) {
+        let awaits_gpu = self.awaits_gpu(own, &replicas, assignment);
+        if own.only_governs_clocks() || (replicas.have_rolled_out(own, actions) && !awaits_gpu) {
             return;
         }
         let shortfall = actions.shortfall.as_ref();
@@ -91,10 +108,11 @@ impl Course {
         self.blocked = shortfall.filter(|_| is_blocked && replicas.leaving == 0).map(|(_, message)| message.clone());
         let is_switched_off =
             has_none && shortfall.is_some_and(|(reason, _)| ["NotEnforcing", "PowerLimit"].contains(reason));
+        let lacks_power = awaits_gpu && assignment.is_some_and(|it| it.condition.reason == "PowerLimit");
         let seen = Observation {
             placed: replicas.updated.iter().filter(|pod| pods::is_placed(pod)).count(),
             ready: replicas.updated.iter().filter(|pod| pods::is_ready(pod)).count(),
-            is_waiting: is_blocked || is_switched_off || replicas.leaving > 0,
+            is_waiting: is_blocked || is_switched_off || lacks_power || replicas.leaving > 0,
             needs_successor: replicas.outdated.iter().any(|pod| own.is_displaced(pod)),
             crash: replicas.crash(own, assignment),
             obstacle: replicas.obstacle(own, actions),
@@ -102,6 +120,15 @@ impl Course {
         };
         let deadline = own.service.spec.progress_deadline();
         self.rollout = Some(progress::advance(rollout, &seen, deadline, own.snapshot.now));
+    }
+
+    /// Returns true until a changed GPU replica is ready, however well the CPU replicas do. An edit to `spec.gpu` waits
+    /// even while the plan has no GPU for it, since it may be the reason for that.
+    fn awaits_gpu(&self, own: &Context, replicas: &Replicas, assignment: Option<&Assignment>) -> bool {
+        let is_ready = replicas.updated.iter().any(|pod| Role::of(pod) == Some(Role::Gpu) && pods::is_ready(pod));
+        let is_planned = assignment.is_some_and(|it| it.gpus.iter().any(|(_, count)| *count > 0));
+        let is_edited = || self.last_good_spec(own.service).is_some_and(|good| good.gpu != own.service.spec.gpu);
+        self.changed.contains(&Role::Gpu) && !is_ready && (is_planned || is_edited())
     }
 
     /// Returns `None` if going back would change nothing, as when a new release of Gleaner began the rollout.
