@@ -108,7 +108,9 @@ impl Course {
         self.blocked = shortfall.filter(|_| is_blocked && replicas.leaving == 0).map(|(_, message)| message.clone());
         let is_switched_off =
             has_none && shortfall.is_some_and(|(reason, _)| ["NotEnforcing", "PowerLimit"].contains(reason));
-        let lacks_power = awaits_gpu && assignment.is_some_and(|it| it.condition.reason == "PowerLimit");
+        let lacks_power = awaits_gpu
+            && replicas.updated.iter().all(|pod| Role::of(pod) != Some(Role::Gpu))
+            && assignment.is_some_and(|it| it.condition.reason == "PowerLimit");
         let seen = Observation {
             placed: replicas.updated.iter().filter(|pod| pods::is_placed(pod)).count(),
             ready: replicas.updated.iter().filter(|pod| pods::is_ready(pod)).count(),
