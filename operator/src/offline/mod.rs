@@ -116,9 +116,11 @@ fn decide<'a>(context: &Context<'a>) -> Decision<'a> {
 
     let ran_for = status.start_time.as_ref().map(|start| snapshot.age(start).as_secs() as i64);
     let planning = || JobState::Blocked("Planning", "listing the input".into());
+    // A recorded end stands, since the pod that found the output whole may go with its node afterwards.
+    let checks_output = stage != Stage::Plan && batch.spec.model.is_some() && status.end().is_none();
     let progress = match (jobs::progress(job, &status.conditions), suspension(snapshot, batch)) {
         (JobState::Complete, _) if stage == Stage::Plan => planning(),
-        _ if stage != Stage::Plan && batch.spec.model.is_some() && workers.left_output_incomplete(status.shards) => {
+        _ if checks_output && workers.left_output_incomplete(status.shards) => {
             let why = "files were removed from the output while the job ran; create the job again to fill them in";
             JobState::Failed("OutputIncomplete", why.into())
         }

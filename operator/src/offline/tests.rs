@@ -114,6 +114,11 @@ fn a_job_is_not_complete_if_no_worker_found_the_output_whole() {
     };
     check(&ended(r#"{"rows": 9, "isWhole": true}"#), |it| assert_eq!(it.progress, JobState::Complete));
     check(&ended(r#"{"rows": 4}"#), |it| assert!(matches!(it.progress, JobState::Failed("OutputIncomplete", _))));
+    // A backup found the output whole, and its pod has gone since.
+    let mut later = ended(r#"{"rows": 4}"#);
+    later[0] =
+        batch(OURS, "conditions: [{type: Complete, status: 'True', lastTransitionTime: '2030-01-01T00:05:00Z'}]");
+    check(&later, |it| assert_eq!(it.progress, JobState::Complete));
 }
 
 #[test]
