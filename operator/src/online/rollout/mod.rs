@@ -1,10 +1,12 @@
 //! Follows each edit that replaces a service's replicas, until it has finished or failed.
 //!
-//! The rest of `online` knows nothing of this. It is given the spec that is *in force*, which after a failure is that of
-//! the last good revision, and replaces replicas as it would after any edit.
+//! The rest of `online` knows nothing of this. It is given the spec that is *in force*, and replaces replicas as it would
+//! after any edit. That is the last good revision's spec after a failure, and while an edit's commit is being resolved.
 
 mod progress;
 mod report;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
@@ -23,6 +25,8 @@ pub(super) struct Course {
     revision: String,
     /// This is `None` once the revision has rolled out, and while the service is scaled to zero.
     rollout: Option<Rollout>,
+    /// The rollout changes the replicas of these roles. It is empty if there is no good revision to go back to.
+    changed: Vec<Role>,
     /// The rollout can go on only by deleting the last replica that serves, and the text says which that is.
     blocked: Option<String>,
 }
@@ -40,40 +44,62 @@ impl Course {
             Some(status) if status.current_revision == status.update_revision => None,
             _ => Some(Rollout::default()),
         };
-        Self { revision, rollout, blocked: None }
+        let mut course = Self { revision, rollout, changed: Vec::new(), blocked: None };
+        if course.rollout.is_some()
+            && let Some(good) = own.service.status.as_ref().and_then(|status| status.good_revisions.first())
+            && course.last_good_spec(own.service).is_some()
+        {
+            course.changed = own.roles_changed_since(&good.revision);
+        }
+        course
     }
 
-    pub fn is_rolled_back(&self) -> bool {
+    fn is_rolled_back(&self) -> bool {
         self.rollout.as_ref().is_some_and(|rollout| rollout.retry_time.is_some())
+    }
+
+    /// Returns true while the spec is not to run, since it has failed or its model's commit is not known yet.
+    pub fn is_set_aside(&self) -> bool {
+        self.is_rolled_back() || self.revision == UNRESOLVED
     }
 
     /// Returns the service with the spec that its replicas are to follow now.
     pub fn in_force(&self, service: &Arc<OnlineInference>) -> Arc<OnlineInference> {
         let mut in_force = service.clone();
-        if let Some(spec) = self.is_rolled_back().then(|| self.last_good_spec(service)).flatten() {
+        let stand_in = self.is_set_aside().then(|| self.last_good_spec(service)).flatten();
+        let is_on_trial = self.rollout.is_some() && stand_in.is_none();
+        if let Some(spec) = stand_in {
             Arc::make_mut(&mut in_force).spec = spec;
         }
         if let Some(replicas) = in_force.spec.replicas {
             fix_size(&mut Arc::make_mut(&mut in_force).spec, replicas);
         }
-        // Only a replica that runs can show that the edit works, so a sleeping service is woken.
-        let OnlineInferenceSpec { cpu, gpu, .. } = &in_force.spec;
-        let may_sleep = cpu.as_ref().is_some_and(|cpu| cpu.min_replicas == 0)
-            && gpu.as_ref().is_none_or(|gpu| gpu.min_replicas == 0);
-        if may_sleep && self.rollout.is_some() && !self.is_rolled_back() {
-            Arc::make_mut(&mut in_force).spec.cpu.iter_mut().for_each(|cpu| cpu.min_replicas = 1);
+        if is_on_trial {
+            self.wake(&mut Arc::make_mut(&mut in_force).spec);
         }
         in_force
     }
 
+    /// Wakes a sleeping service, and each side that the edit changes. Only a replica that runs can show that it works.
+    fn wake(&self, OnlineInferenceSpec { cpu, gpu, .. }: &mut OnlineInferenceSpec) {
+        let may_have_no_gpu = gpu.as_ref().is_none_or(|gpu| gpu.min_replicas == 0);
+        if let Some(cpu) = cpu.as_mut().filter(|_| may_have_no_gpu || self.changed.contains(&Role::Surplus)) {
+            cpu.min_replicas = cpu.min_replicas.max(1);
+        }
+        if let Some(gpu) = gpu.as_mut().filter(|_| self.changed.contains(&Role::Gpu)) {
+            gpu.min_replicas = gpu.min_replicas.max(1);
+        }
+    }
+
     /// Moves the course on by what this pass sees, and is about to do.
     pub fn advance(&mut self, own: &Context, actions: &Actions, assignment: Option<&Assignment>) {
-        if self.is_rolled_back() || self.revision == UNRESOLVED {
+        if self.is_set_aside() {
             return;
         }
         let Some(rollout) = self.rollout.take() else { return };
         let replicas = Replicas::of(own, actions);
-        if own.only_governs_clocks() || replicas.have_rolled_out(own, actions) {
+        let awaits_gpu = self.awaits_gpu(own, &replicas, assignment);
+        if own.only_governs_clocks() || (replicas.have_rolled_out(own, actions) && !awaits_gpu) {
             return;
         }
         let shortfall = actions.shortfall.as_ref();
@@ -82,10 +108,13 @@ impl Course {
         self.blocked = shortfall.filter(|_| is_blocked && replicas.leaving == 0).map(|(_, message)| message.clone());
         let is_switched_off =
             has_none && shortfall.is_some_and(|(reason, _)| ["NotEnforcing", "PowerLimit"].contains(reason));
+        let lacks_power = awaits_gpu
+            && replicas.updated.iter().all(|pod| Role::of(pod) != Some(Role::Gpu))
+            && assignment.is_some_and(|it| it.condition.reason == "PowerLimit");
         let seen = Observation {
             placed: replicas.updated.iter().filter(|pod| pods::is_placed(pod)).count(),
             ready: replicas.updated.iter().filter(|pod| pods::is_ready(pod)).count(),
-            is_waiting: is_blocked || is_switched_off || replicas.leaving > 0,
+            is_waiting: is_blocked || is_switched_off || lacks_power || replicas.leaving > 0,
             needs_successor: replicas.outdated.iter().any(|pod| own.is_displaced(pod)),
             crash: replicas.crash(own, assignment),
             obstacle: replicas.obstacle(own, actions),
@@ -93,6 +122,15 @@ impl Course {
         };
         let deadline = own.service.spec.progress_deadline();
         self.rollout = Some(progress::advance(rollout, &seen, deadline, own.snapshot.now));
+    }
+
+    /// Returns true until a changed GPU replica is ready, however well the CPU replicas do. An edit to `spec.gpu` waits
+    /// even while the plan has no GPU for it, since it may be the reason for that.
+    fn awaits_gpu(&self, own: &Context, replicas: &Replicas, assignment: Option<&Assignment>) -> bool {
+        let is_ready = replicas.updated.iter().any(|pod| Role::of(pod) == Some(Role::Gpu) && pods::is_ready(pod));
+        let is_planned = assignment.is_some_and(|it| it.gpus.iter().any(|(_, count)| *count > 0));
+        let is_edited = || self.last_good_spec(own.service).is_some_and(|good| good.gpu != own.service.spec.gpu);
+        self.changed.contains(&Role::Gpu) && !is_ready && (is_planned || is_edited())
     }
 
     /// Returns `None` if going back would change nothing, as when a new release of Gleaner began the rollout.
