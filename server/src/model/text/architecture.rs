@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use crate::model::Task;
+
 /// These model types number their positions from the padding token's ID plus one, as RoBERTa does.
 const OFFSET_POSITIONS: [&str; 12] = [
     "camembert",
@@ -19,7 +21,23 @@ const OFFSET_POSITIONS: [&str; 12] = [
 ];
 /// These also have a table of positions, but use it from its first row.
 const PLAIN_POSITIONS: [&str; 5] = ["albert", "bert", "distilbert", "electra", "gpt2"];
-const DECODER_PREFIXES: [&str; 7] = ["bloom", "gemma", "gpt", "llama", "mistral", "phi", "qwen"];
+const DECODER_PREFIXES: [&str; 13] = [
+    "bloom",
+    "falcon",
+    "gemma",
+    "gpt",
+    "llama",
+    "mistral",
+    "mixtral",
+    "mpt",
+    "phi",
+    "qwen",
+    "smollm",
+    "stablelm",
+    "starcoder",
+];
+/// These mix each token with its neighbours outside attention, where the mask does not reach.
+const UNMASKED_NEIGHBOURS: [&str; 4] = ["convbert", "funnel", "mobilebert", "nystromformer"];
 
 pub struct Architecture<'a>(pub &'a Value);
 
@@ -44,9 +62,30 @@ impl Architecture<'_> {
         self.0["pad_token_id"].as_u64().map(|id| id as u32)
     }
 
-    /// Returns true if a classifier would read padding. A decoder scores its last token that is not the padding token,
-    /// and so the very last if it has none.
-    pub fn scores_padding(&self) -> bool {
-        self.pad_id().is_none() && DECODER_PREFIXES.iter().any(|prefix| self.model_type().starts_with(prefix))
+    /// Returns true if padding would change an item's result in spite of the mask.
+    pub fn reads_padding(&self, task: Task) -> bool {
+        let is_decoder = DECODER_PREFIXES.iter().any(|prefix| self.model_type().starts_with(prefix));
+        // A decoder scores its last token that is not the padding token, and so the very last if it has none.
+        let scores_padding = is_decoder && task != Task::Embedding && self.pad_id().is_none();
+        scores_padding || UNMASKED_NEIGHBOURS.contains(&self.model_type())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn padding_is_read_by_convolutions_and_by_a_decoder_with_no_padding_token() {
+        let reads = |model_type: &str, pad_id: Option<u32>| {
+            let config = json!({"model_type": model_type, "pad_token_id": pad_id});
+            [Task::Embedding, Task::TextClassification].map(|task| Architecture(&config).reads_padding(task))
+        };
+        assert_eq!(reads("bert", None), [false, false]);
+        assert_eq!(reads("mobilebert", Some(0)), [true, true]);
+        assert_eq!(reads("falcon", None), [false, true]);
+        assert_eq!(reads("qwen3", Some(7)), [false, false]);
     }
 }

@@ -94,14 +94,14 @@ impl TextEncoder {
         if !has_type_ids && takes(Role::TypeIds) && options.task == Task::Reranking {
             source.note("token_type_ids", false);
         }
-        let scores_padding = options.task != Task::Embedding && architecture.scores_padding();
-        if scores_padding {
+        let reads_padding = architecture.reads_padding(options.task);
+        if reads_padding {
             source.note("padding", false);
         }
         let prompt = &prompts.get(None)?.text;
         tracing::info!(max_tokens = truncation.max_length, prompt, prompts = ?prompts.names(), "text settings");
         Ok(Self {
-            can_pad: takes(Role::Mask) && !scores_padding,
+            can_pad: takes(Role::Mask) && !reads_padding,
             layer: Layer::of(&settings.config),
             tokenizer,
             prompts,
