@@ -12,6 +12,7 @@ use sha2::{Digest, Sha256};
 use super::{
     hex,
     hub::{Repository, is_commit},
+    in_step::InStep,
 };
 use crate::storage::{
     Access, Store, download,
@@ -29,6 +30,7 @@ pub struct Folder {
     cache: PathBuf,
     /// The cache is believed without asking if the folder is a commit, which never changes, or cannot be reached.
     trusts_cache: bool,
+    in_step: InStep,
 }
 
 enum Origin {
@@ -47,7 +49,8 @@ impl Folder {
         } else {
             (location.into(), Origin::Store(Store::open(location, access)?))
         };
-        Ok(Self { cache: cache_of(&name, access, cache), name, origin, trusts_cache: false })
+        let cache = cache_of(&name, access, cache);
+        Ok(Self { in_step: InStep::new(&cache), cache, name, origin, trusts_cache: false })
     }
 
     /// Opens a hub repository at one commit, so that a push cannot give it files of two. `graphs` are the ONNX files
@@ -70,7 +73,8 @@ impl Folder {
         let revision = commit.as_ref().unwrap_or(&repository.revision);
         let name = name_at(revision);
         let origin = Origin::Hub(repository.site(revision)?);
-        Ok(Self { cache: cache_of(&name, access, cache), name, origin, trusts_cache: commit.is_some() })
+        let cache = cache_of(&name, access, cache);
+        Ok(Self { in_step: InStep::new(&cache), cache, name, origin, trusts_cache: commit.is_some() })
     }
 
     pub fn describe(&self, file: &str) -> String {
@@ -88,14 +92,15 @@ impl Folder {
     }
 
     /// Downloads a file into the cache. The cached copy is used if it is up to date, or if the source
-    /// cannot be reached.
+    /// cannot be reached and the copy is in step with the other files.
     fn fetch_remote(&mut self, file: &str, is_required: bool) -> Result<Option<PathBuf>> {
         let path = self.cache.join("files").join(file);
         let version_path = self.cache.join("versions").join(file);
         let cached =
             || std::fs::read_to_string(&version_path).ok().filter(|version| version == MISSING || path.exists());
         let found = |version: &str| (version != MISSING).then(|| path.clone());
-        if let Some(version) = cached().filter(|_| self.trusts_cache) {
+        let is_in_step = self.in_step.contains(file);
+        if let Some(version) = cached().filter(|_| self.trusts_cache && is_in_step) {
             return Ok(found(&version));
         }
         let version = match (self.probe(file, cached().is_some()), cached()) {
@@ -109,6 +114,9 @@ impl Folder {
             (Ok(Presence::Missing | Presence::Forbidden), _) => Some(MISSING.into()),
             (Ok(Presence::Present(version)), _) => version,
             (Err(error), None) => return Err(error),
+            (Err(error), Some(_)) if !is_in_step => {
+                return Err(error.context("its cached copy may be of an earlier model than the other files"));
+            }
             (Err(error), Some(version)) => {
                 tracing::warn!("using the cached copy of {}: {error:#}", self.name);
                 self.trusts_cache = true;
@@ -120,6 +128,9 @@ impl Folder {
             let _lock = self.lock()?;
             // Another process may have fetched it while this one waited.
             if is_stale() {
+                if cached().is_some() {
+                    self.in_step.doubt_the_rest()?;
+                }
                 if version.as_deref() != Some(MISSING) {
                     tracing::info!("downloading {}", self.describe(file));
                     self.download(file, version.as_deref(), &path)?;
@@ -127,6 +138,7 @@ impl Folder {
                 write_atomically(&version_path, version.as_deref().unwrap_or_default().as_bytes())?;
             }
         }
+        self.in_step.confirm(file)?;
         Ok(found(version.as_deref().unwrap_or_default()))
     }
 

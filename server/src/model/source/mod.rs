@@ -3,6 +3,9 @@
 mod folder;
 mod graph;
 mod hub;
+mod in_step;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::HashMap,
@@ -244,17 +247,4 @@ fn split_root(location: &str) -> Option<(&str, &str)> {
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::split_root;
-
-    #[test]
-    fn a_root_is_looked_for_above_the_onnx_folder_and_never_above_a_bucket() {
-        assert_eq!(split_root("/models/e5/onnx/"), Some(("/models/e5", "onnx")));
-        assert_eq!(split_root("s3://bucket/e5/onnx/fp16"), Some(("s3://bucket/e5", "onnx/fp16")));
-        assert_eq!(split_root("s3://onnx/e5"), Some(("s3://onnx", "e5")));
-        assert_eq!([split_root("s3://bucket"), split_root("https://host/"), split_root("/models")], [None; 3]);
-    }
 }
