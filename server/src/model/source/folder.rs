@@ -91,11 +91,20 @@ impl Folder {
         }
     }
 
+    /// Makes the next start ask the source for a file again. The cache may have no record of it.
+    pub fn forget(&self, file: &str) {
+        _ = std::fs::remove_file(self.version_path(file));
+    }
+
+    fn version_path(&self, file: &str) -> PathBuf {
+        self.cache.join("versions").join(file)
+    }
+
     /// Downloads a file into the cache. The cached copy is used if it is up to date, or if the source
     /// cannot be reached and the copy is in step with the other files.
     fn fetch_remote(&mut self, file: &str, is_required: bool) -> Result<Option<PathBuf>> {
         let path = self.cache.join("files").join(file);
-        let version_path = self.cache.join("versions").join(file);
+        let version_path = self.version_path(file);
         let cached =
             || std::fs::read_to_string(&version_path).ok().filter(|version| version == MISSING || path.exists());
         let found = |version: &str| (version != MISSING).then(|| path.clone());

@@ -81,6 +81,8 @@ impl Source {
                 return Ok(source);
             }
         }
+        // The hub also answers so for a private repository that the token does not cover, which may be put right.
+        candidates.iter().for_each(|candidate| source.folder.forget(candidate));
         bail!(
             "there is no {} in {}; check --model, or name the ONNX file with --file",
             candidates.join(" or "),

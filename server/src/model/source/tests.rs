@@ -71,6 +71,14 @@ fn a_cache_that_an_update_left_half_done_is_not_used_without_its_source() {
 }
 
 #[test]
+fn a_commit_that_seemed_to_have_no_graph_is_asked_for_again() {
+    let site = Site::start();
+    let uri = format!("hf://team/model@{}", "1".repeat(40));
+    assert_eq!(site.load(&uri, [(StatusCode::NOT_FOUND, "missing"); 2]), None);
+    assert_eq!(site.load(&uri, [OLD, OLD]).unwrap(), "old old");
+}
+
+#[test]
 fn a_root_is_looked_for_above_the_onnx_folder_and_never_above_a_bucket() {
     assert_eq!(split_root("/models/e5/onnx/"), Some(("/models/e5", "onnx")));
     assert_eq!(split_root("s3://bucket/e5/onnx/fp16"), Some(("s3://bucket/e5", "onnx/fp16")));
