@@ -50,7 +50,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         match command {
             Command::Serve(options) => serve::run(options, component).await,
             Command::Batch(options) => batch::run(*options, component).await,
-            Command::Resolve(options) => resolve::run(options).await,
+            Command::Resolve(options) => resolve::run(options, component).await,
             Command::Export(options) => export::run(options, component).await,
         }
     });

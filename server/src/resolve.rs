@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Args;
+use gleaner_telemetry::Component;
 
 use crate::model;
 
@@ -16,8 +17,10 @@ pub struct Options {
     model: model::Options,
 }
 
-pub async fn run(Options { report, model }: Options) -> Result<()> {
-    let commit = tokio::task::spawn_blocking(move || model.commit()).await??;
+pub async fn run(Options { report, model }: Options, component: Component) -> Result<()> {
+    let asking = tokio::task::spawn_blocking(move || model.commit());
+    let commit =
+        component.shutdown.run_until_cancelled(asking).await.context("stopped before the hub answered")???;
     println!("{commit}");
     let Some(path) = report else { return Ok(()) };
     std::fs::write(&path, commit).with_context(|| format!("cannot write {}", path.display()))
