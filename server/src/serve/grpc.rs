@@ -182,12 +182,15 @@ fn pack(datatype: DataType, contents: Contents) -> Option<Bytes> {
 
 impl From<Failure> for Status {
     fn from(failure: Failure) -> Self {
-        let code = match failure {
+        let code = match &failure {
             Failure::BadInput(_) => Code::InvalidArgument,
             Failure::TooLarge(_) | Failure::OverCap(_) => Code::OutOfRange,
             Failure::NotFound(_) => Code::NotFound,
             Failure::Overloaded { .. } | Failure::Full(_) | Failure::Loading => Code::Unavailable,
-            Failure::Internal(_) => Code::Internal,
+            Failure::Internal(cause) => {
+                tracing::error!(cause, "a request failed");
+                Code::Internal
+            }
         };
         let mut status = Self::new(code, format!("{:.1000}", failure.to_string()));
         if let Some(seconds) = failure.retry_after() {
