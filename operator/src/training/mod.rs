@@ -115,7 +115,10 @@ fn lending(snapshot: &Snapshot, job: &TrainingJob) -> ConditionUpdate {
     match (Selector::try_from(selector(job)), job.spec.mode.min(snapshot.config.mode), best_report) {
         (Err(error), ..) => not("InvalidSelector", &error.to_string()),
         (_, Mode::Disabled, _) => not("Disabled", "the mode is Disabled, here or in GleanerConfig"),
-        _ if lending.is_empty() => not("NoPods", "no pod of this job is on a node"),
+        _ if selected_pods(snapshot, job).next().is_none() => not("NoPods", "no pod of this job is on a node"),
+        _ if lending.is_empty() => {
+            not("NoPods", &format!("every pod of this job has the annotation {}: \"false\"", names::LEND_ANNOTATION))
+        }
         _ if lending.iter().all(|pod| snapshot.node_of(pod).is_some_and(|it| !snapshot.is_selected(it))) => {
             not("Disabled", "this job's nodes are outside GleanerConfig's nodeSelector")
         }
@@ -123,5 +126,21 @@ fn lending(snapshot: &Snapshot, job: &TrainingJob) -> ConditionUpdate {
         (_, Mode::Observe, _) => not("Observing", "each NodePlan shows what would be lent"),
         (.., None) => not("NoAgent", "no cores agent reports from this job's nodes"),
         (.., Some(report)) => ConditionUpdate::new("Lending", report.status == "True", &report.reason, &report.message),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_whose_pods_all_decline_to_lend_is_told_so() {
+        let snapshot = Snapshot::from_yaml(
+            "{kind: TrainingJob, metadata: {name: t, namespace: a}, spec: {selector: {matchLabels: {app: train}}}}\n---
+             {kind: Pod, spec: {nodeName: n},
+               metadata: {name: p, namespace: a, labels: {app: train}, annotations: {gleaner.dev/lend: 'false'}}}",
+        );
+        let condition = lending(&snapshot, &snapshot.all.training_jobs[0]);
+        assert!(condition.reason == "NoPods" && condition.message.contains("gleaner.dev/lend"), "{condition:?}");
     }
 }
