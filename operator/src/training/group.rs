@@ -66,7 +66,8 @@ fn decide<'a>(snapshot: &'a Snapshot, owner: &TrainingJob, status: &mut Training
             if is_own_fault && status.failures >= owner.spec.max_restarts {
                 return (JobState::Failed("WorkerFailed", why), Action::Wait);
             }
-            (status.restarts, status.failures) = (status.restarts + 1, status.failures + i32::from(is_own_fault));
+            status.restarts += 1;
+            status.failures += i32::from(is_own_fault);
             (restarting(why), Action::Wait)
         }
         (_, JobState::Running, Some(job)) if let Some(held) = kueue::held_job(job) => (held, Action::Wait),

@@ -15,7 +15,8 @@ pub(super) struct Overlaps<'a>(HashMap<&'a Option<String>, (&'a Pod, &'a Trainin
 
 impl<'a> Overlaps<'a> {
     pub fn find(snapshot: &'a Snapshot) -> Self {
-        let (mut first_jobs, mut overlaps) = (HashMap::<_, &TrainingJob>::new(), HashMap::new());
+        let mut first_jobs = HashMap::<_, &TrainingJob>::new();
+        let mut overlaps = HashMap::new();
         for job in live(&snapshot.all.training_jobs) {
             for pod in selected_pods(snapshot, job) {
                 let first = *first_jobs.entry(&pod.metadata.uid).or_insert(job);

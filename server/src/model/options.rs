@@ -25,6 +25,12 @@ pub enum Task {
     Tensors,
 }
 
+impl Task {
+    pub fn takes_text(self) -> bool {
+        !matches!(self, Self::ImageClassification | Self::Tensors)
+    }
+}
+
 impl std::fmt::Display for Task {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.to_possible_value().map_or(Ok(()), |value| f.write_str(value.get_name()))
@@ -124,7 +130,7 @@ impl Options {
     /// Refuses flags that would do nothing for the task.
     pub(super) fn check(&self) -> anyhow::Result<()> {
         let is_embedding = self.task == Task::Embedding;
-        let takes_text = !matches!(self.task, Task::ImageClassification | Task::Tensors);
+        let takes_text = self.task.takes_text();
         let unused = [
             ("pooling", self.pooling.is_some() && !is_embedding),
             ("matryoshka", self.matryoshka && !is_embedding),

@@ -62,7 +62,7 @@ pub fn prepare(
     }
     let wanted = if wanted.is_empty() { offered } else { wanted };
 
-    let takes_text = !matches!(model.task, Task::Tensors | Task::ImageClassification);
+    let takes_text = model.task.takes_text();
     require!(takes_text || prompt_name.is_none(), "prompt_name does not apply to the task {}", model.task);
     if model.task == Task::Tensors {
         signatures.iter().zip(&tensors).try_for_each(|(signature, tensor)| signature.check_shape(&tensor.shape))?;

@@ -69,7 +69,8 @@ pub fn parse(body: &Bytes, json_length: Option<usize>) -> Result<InferRequest> {
         "the body is cut short: it has {} bytes, and its JSON alone should have {json_length}",
         body.len()
     );
-    let (header, mut binary): (Header, _) = (parse_json(&body[..json_length])?, body.slice(json_length..));
+    let header: Header = parse_json(&body[..json_length])?;
+    let mut binary = body.slice(json_length..);
     require!(header.inputs.len() <= MAX_TENSORS, "the request has over {MAX_TENSORS} inputs");
 
     let mut inputs = Vec::new();

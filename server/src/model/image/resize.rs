@@ -36,7 +36,8 @@ impl Filter {
     }
 
     fn weight(self, offset: f64) -> f64 {
-        let (x, sinc) = (offset.abs(), |x: f64| if x == 0.0 { 1.0 } else { (PI * x).sin() / (PI * x) });
+        let x = offset.abs();
+        let sinc = |x: f64| if x == 0.0 { 1.0 } else { (PI * x).sin() / (PI * x) };
         match self {
             Self::Nearest | Self::Box => f64::from(offset > -0.5 && offset <= 0.5),
             _ if x >= self.radius() => 0.0,
