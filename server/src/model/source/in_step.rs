@@ -10,7 +10,7 @@ use anyhow::Result;
 use crate::storage::write_atomically;
 
 pub struct InStep {
-    /// This file has a line for each file that is in step. All are until one is replaced, and it does not exist till then.
+    /// This file has a line for each file that is in step. Until one is replaced there is no list, and all are.
     list: PathBuf,
     /// This process has found these files to be as the source has them.
     confirmed: Vec<String>,
