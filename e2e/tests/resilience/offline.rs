@@ -89,12 +89,25 @@ fn every_row_is_answered_once_however_workers_are_stopped() -> Result<()> {
             Ok(())
         })?;
 
+        wait_for_the_rows(namespace)?;
         let status = namespace.wait_for("offlineinference corpus", "Complete=True")?["status"].take();
         assert_eq!((status["rowsDone"].as_u64(), status["rowsRejected"].as_u64()), (Some(ROWS), Some(1)));
         let id = |line| serde_json::from_str::<Value>(line).ok()?["id"].as_u64();
         let output = s3.read_all("data/out", "part-")?;
         assert_eq!(output.lines().map(id).collect::<Option<Vec<_>>>(), Some(Vec::from_iter(0..ROWS)));
         s3.read("data/out/_SUCCESS").map(drop)
+    })
+}
+
+/// Gives every ten rows a wait of their own. An emulated CPU can take seconds over one row, so a single wait for them
+/// all would mistake slowness for a hang.
+fn wait_for_the_rows(namespace: Namespace) -> Result<()> {
+    (10..=ROWS).step_by(10).try_for_each(|rows| {
+        eventually(&format!("{rows} of {ROWS} rows are done"), || {
+            let status = namespace.get("offlineinference corpus")?["status"].take();
+            ensure!(status["rowsDone"].as_u64() >= Some(rows), "{status}");
+            Ok(())
+        })
     })
 }
 
