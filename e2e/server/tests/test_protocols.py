@@ -128,6 +128,13 @@ def test_raw_tensors_of_every_type_come_back_unchanged(echo, protocol):
         np.testing.assert_array_equal(strings(returned[0]) if name == "object" else returned[0], array[0])
 
 
+def test_doubles_in_json_come_back_to_their_last_bit(echo):
+    arrays = {it.name: strings(["", ""]).reshape(1, 2) if it.kind == "O" else np.zeros((1, 2), it) for it in TYPES}
+    for pair in np.random.default_rng(1).random((20, 1, 2)):
+        returned = infer(echo, "json", arrays | {"float64": pair}, ["same_float64"], binary_output=False)
+        np.testing.assert_array_equal(returned.as_numpy("same_float64"), pair)
+
+
 def tensor(**changes):
     return {"inputs": [{"name": "index", "datatype": "INT32", "shape": [1, 2], "data": [[0, 2]]} | changes]}
 
