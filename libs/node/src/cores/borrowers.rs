@@ -93,6 +93,10 @@ impl Borrowers {
                 self.setback = Some((now + FAULT_PAUSE, Obstacle::CgroupWriteFailed(error.to_string())));
             }
         }
+        // One that has left the plan holds its memory all the same.
+        if orders.pressure == Pressure::Critical {
+            self.confinement.groups().for_each(|pod| caps::kill(&host.cgroups, &pod));
+        }
         let is_best_effort = |uid: &String| pods.get(uid).is_some_and(PodGroup::is_best_effort);
         let has_weak_trainer = plan.trainers.iter().any(|trainer| is_best_effort(&trainer.uid));
         for (borrower, grant, pod) in planned {
@@ -125,9 +129,6 @@ impl Borrowers {
     fn enforce_one(&mut self, host: &Host, orders: &Orders, borrower: &BorrowerPlan, pod: &PodGroup, state: State) {
         let now = orders.now;
         let uid = &borrower.uid;
-        if orders.pressure == Pressure::Critical {
-            caps::kill(&host.cgroups, pod);
-        }
         let known = self.known.entry(uid.clone()).or_default();
         known.last_planned = now;
         let is_stopped = known.fault.as_ref().is_some_and(|(end, _)| now < *end);

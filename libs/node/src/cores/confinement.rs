@@ -111,6 +111,11 @@ impl Confinement {
         pod.map_or(Ok(()), |pod| self.stop(uid, &pod, Run::Throttled))
     }
 
+    /// Returns the cgroup of every borrower, in the plan or not.
+    pub(super) fn groups(&self) -> impl Iterator<Item = PodGroup> {
+        self.journal.entries.values().filter_map(|entry| self.cgroups.pod_group(&entry.group))
+    }
+
     /// Returns the file that shows a borrower to have other CPUs than it was given, as when an ancestor
     /// cgroup has been narrowed.
     pub(super) fn overruled(&self, pod: &PodGroup, cpus: CpuSet) -> Option<PathBuf> {

@@ -52,6 +52,16 @@ fn as_memory_runs_out_borrowers_are_stopped_and_evicted_and_then_killed() {
 }
 
 #[test]
+fn a_borrower_that_has_left_the_plan_is_killed_too() {
+    let mut rig = Rig::lending(Version::V2);
+    rig.plan.borrowers.remove(0);
+    rig.run(0.05);
+    rig.set_available_memory(2);
+    rig.run(0.05);
+    assert_eq!(["podtrain", "podonline"].map(|pod| rig.read(&format!("{pod}/cgroup.kill"))), ["", "1"]);
+}
+
+#[test]
 fn a_burstable_borrower_is_the_first_to_be_killed() {
     let mut rig = Rig::lending(Version::V2);
     rig.write_proc("77/oom_score_adj", "900");
