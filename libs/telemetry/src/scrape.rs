@@ -172,9 +172,21 @@ fn has_label(line: &str, name: &str, value: &str) -> bool {
     ['{', ','].iter().any(|before| line.contains(&format!("{before}{name}={value:?}")))
 }
 
-fn label_value<'a>(labels: &'a str, name: &str) -> Option<&'a str> {
-    let mut pairs = labels.split(',').filter_map(|pair| pair.trim().split_once('='));
-    Some(pairs.rfind(|(label, _)| *label == name)?.1.trim_matches('"'))
+/// Returns a label's value, still escaped. Any character may stand in a value, so the labels are read in order.
+fn label_value<'a>(mut labels: &'a str, name: &str) -> Option<&'a str> {
+    loop {
+        let (label, rest) = labels.split_once("=\"")?;
+        let mut is_escaped = false;
+        let end = rest.bytes().position(|byte| {
+            let is_end = byte == b'"' && !is_escaped;
+            is_escaped = byte == b'\\' && !is_escaped;
+            is_end
+        })?;
+        if label.trim_matches([',', ' ']) == name {
+            return Some(&rest[..end]);
+        }
+        labels = &rest[end + 1..];
+    }
 }
 
 #[cfg(test)]
@@ -194,6 +206,13 @@ mod tests {
         assert_eq!(page.sum("vllm:queue").unwrap(), 17.0);
         assert_eq!(page.sum("vllm").unwrap_err().to_string(), "the metrics page has no vllm");
         assert_eq!(page.with_labels(&[("model".into(), "a} 9".into())].into()).sum("vllm:queue").unwrap(), 2.0);
+    }
+
+    #[test]
+    fn a_value_may_have_commas_quotes_and_what_looks_like_a_label() {
+        let labels = r#"model="a,le=", path="b\",le=\"1\\",le="2","#;
+        let values = ["model", "le", "other"].map(|name| label_value(labels, name));
+        assert_eq!(values, [Some("a,le="), Some("2"), None]);
     }
 
     #[test]
