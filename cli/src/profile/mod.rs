@@ -23,6 +23,7 @@ use self::{load::Sender, samples::Samples};
 use crate::{
     connection::Connection,
     objects::{self, in_words},
+    output,
 };
 
 /// A sweep starts after this delay, so that the plan can reach the agent and the routers can drain the replica.
@@ -93,13 +94,16 @@ pub async fn run(options: &Options, connection: &Connection) -> Result<()> {
         eprintln!("warning: cannot remove the annotation, though the sweep ends by itself: {error}");
     }
     let measured = GpuProfile { product: product.clone(), ..measured? };
-    print_table(&measured);
+    let table = table(&measured);
 
+    // The profile is stored first, so that a closed pipe does not lose the measurements.
     let name = options.name.as_ref().or(service.spec.profile.as_ref()).unwrap_or(&options.service);
-    store(&client, name, measured).await.map_err(in_words)?;
-    println!("modelprofile/{name} has the figures for {product}");
+    let stored = store(&client, name, measured).await;
+    output::write(&table)?;
+    stored.map_err(in_words)?;
+    output::write(&format!("modelprofile/{name} has the figures for {product}\n"))?;
     if service.spec.profile.as_ref() != Some(name) {
-        println!("To use it, set spec.profile of onlineinference/{} to {name}", options.service);
+        output::write(&format!("To use it, set spec.profile of onlineinference/{} to {name}\n", options.service))?;
     }
     Ok(())
 }
@@ -165,26 +169,28 @@ async fn store(client: &Client, name: &str, measured: GpuProfile) -> kube::Resul
     }
 }
 
-fn print_table(profile: &GpuProfile) {
+fn table(profile: &GpuProfile) -> String {
     match profile.to_policy() {
         Profile::Batch(batch) => {
-            println!("  MHz  requests/s     latency   watts  idle watts  joules/request");
-            for OperatingPoint { clock_mhz, capacity, latency, watts, idle_watts } in batch.points {
+            let row = |OperatingPoint { clock_mhz, capacity, latency, watts, idle_watts }| {
                 let joules = watts / capacity;
-                println!(
-                    "{clock_mhz:>5} {capacity:>11.1} {latency:>11.1?} {watts:>7.1} {idle_watts:>11.1} {joules:>15.3}"
-                );
-            }
+                format!(
+                    "{clock_mhz:>5} {capacity:>11.1} {latency:>11.1?} {watts:>7.1} {idle_watts:>11.1} {joules:>15.3}\n"
+                )
+            };
+            let header = "  MHz  requests/s     latency   watts  idle watts  joules/request";
+            format!("{header}\n{}", String::from_iter(batch.points.into_iter().map(row)))
         }
         Profile::Llm(llm) => {
-            println!("  MHz  decode ms  per sequence  full step ms  prompt tokens/s   watts  idle watts");
-            for Steps { clock_mhz, decode, per_sequence, longest, per_prompt_token, watts, idle_watts } in llm.clocks {
+            let row = |Steps { clock_mhz, decode, per_sequence, longest, per_prompt_token, watts, idle_watts }| {
                 let [decode, each, full] = [decode, per_sequence, longest].map(|seconds| seconds * 1e3);
                 let speed = per_prompt_token.recip();
-                println!(
-                    "{clock_mhz:>5} {decode:>10.1} {each:>13.3} {full:>13.1} {speed:>16.0} {watts:>7.1} {idle_watts:>11.1}"
-                );
-            }
+                format!(
+                    "{clock_mhz:>5} {decode:>10.1} {each:>13.3} {full:>13.1} {speed:>16.0} {watts:>7.1} {idle_watts:>11.1}\n"
+                )
+            };
+            let header = "  MHz  decode ms  per sequence  full step ms  prompt tokens/s   watts  idle watts";
+            format!("{header}\n{}", String::from_iter(llm.clocks.into_iter().map(row)))
         }
     }
 }

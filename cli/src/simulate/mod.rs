@@ -21,7 +21,7 @@ pub use self::{
     scenario::{Scenario, Tuning},
     world::{Outcome, run as run_policy},
 };
-use crate::output::Format;
+use crate::output::{self, Format};
 
 #[derive(Args)]
 pub struct Options {
@@ -68,25 +68,19 @@ pub fn run(options: &Options) -> Result<()> {
                 "exceededShare": it.exceeded_share,
             })
         };
-        println!("{:#}", json!({"policies": compared.map(|(name, it)| (name, entry(it))).collect::<BTreeMap<_, _>>()}));
-        return Ok(());
+        let policies: BTreeMap<_, _> = compared.map(|(name, it)| (name, entry(it))).collect();
+        return output::write(&format!("{:#}\n", json!({"policies": policies})));
     }
-    println!("{}, simulated over {:.1} hours", scenario.name, scenario.scored_hours());
-    println!(
-        "policy              kWh  against autoscale    served  starts{}",
-        if has_limit { "  over a limit" } else { "" }
-    );
+    let mut text = format!("{}, simulated over {:.1} hours\n", scenario.name, scenario.scored_hours());
+    text += "policy              kWh  against autoscale    served  starts";
+    text += if has_limit { "  over a limit\n" } else { "\n" };
     for (name, it) in compared {
         let change = 100.0 * (it.kwh / outcomes[&Policy::Autoscale].kwh - 1.0);
+        let served = 100.0 * it.served_share;
         let over = if has_limit { format!(" {:>12.2}%", 100.0 * it.exceeded_share) } else { String::new() };
-        println!(
-            "{name:<14} {:>8.1} {change:>+17.1}% {:>8.3}% {:>7}{over}",
-            it.kwh,
-            100.0 * it.served_share,
-            it.starts
-        );
+        text += &format!("{name:<14} {:>8.1} {change:>+17.1}% {served:>8.3}% {:>7}{over}\n", it.kwh, it.starts);
     }
-    Ok(())
+    output::write(&text)
 }
 
 pub fn run_all(scenario: &Scenario, policies: &[Policy]) -> BTreeMap<Policy, Outcome> {

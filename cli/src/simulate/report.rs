@@ -20,20 +20,24 @@ pub fn page(scenario: &Scenario, outcomes: &BTreeMap<Policy, Outcome>) -> String
     let servers =
         servers.map(|(index, (gpu, _))| (gpu.clone(), over_time(ours, &|step| step.servers_on[index].into())));
     let plot = |lines: &[page::Line]| page::plot(lines, f64::INFINITY, |hours| format!("{hours} h"));
+    let if_limited = |cell: String| scenario.power_budget.as_ref().map_or(String::new(), |_| cell);
     let row = |policy: &Policy| {
-        let Outcome { kwh, served_share, starts, .. } = outcomes[policy];
+        let Outcome { kwh, served_share, starts, exceeded_share, .. } = outcomes[policy];
         let change = 100.0 * (kwh / outcomes[&Policy::Autoscale].kwh - 1.0);
         let name = policy.name();
-        format!("<tr class={name}><th>{name}<td>{kwh:.1}<td>{change:+.1}%<td>{:.3}%<td>{starts}", 100.0 * served_share)
+        let served = 100.0 * served_share;
+        let over = if_limited(format!("<td>{:.2}%", 100.0 * exceeded_share));
+        format!("<tr class={name}><th>{name}<td>{kwh:.1}<td>{change:+.1}%<td>{served:.3}%<td>{starts}{over}")
     };
     let body = format!(
         "<h1>{name}</h1><p>A simulation of {hours:.1} hours, not a measurement. <i>optimum</i> and <i>floor</i> are bounds for GPUs alone:
 they know the rate and boot at once.
-<table><tr><th>Policy<th>kWh<th>Against autoscale<th>Served<th>Starts{rows}</table>
+<table><tr><th>Policy<th>kWh<th>Against autoscale<th>Served<th>Starts{over}{rows}</table>
 <h2>Each level's share of the saving against static</h2>{levels}
 <h2>Load, in requests a second</h2>{load}<h2>Power, in kW</h2>{power}<h2>Servers on under Gleaner, by type</h2>{servers}",
         name = escape(&scenario.name),
         hours = scenario.scored_hours(),
+        over = if_limited("<th>Over a limit".into()),
         rows = Policy::COMPARED.iter().map(row).collect::<String>(),
         levels = levels(outcomes),
         load = plot(&load.collect::<Vec<_>>()),
