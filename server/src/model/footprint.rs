@@ -16,7 +16,7 @@ impl Layer {
     /// Reads the sizes from `config.json`. Where it has none, they are BERT-base's.
     pub fn of(config: &Value) -> Self {
         let size =
-            |names: &[&str]| names.iter().find_map(|name| config[name].as_u64()).map(|size| size as u16 as usize);
+            |names: &[&str]| names.iter().find_map(|name| config[name].as_u64()).map(|size| size.min(1 << 20) as usize);
         let width = size(&["hidden_size", "dim", "d_model", "n_embd"]).unwrap_or(768);
         Self {
             width,
