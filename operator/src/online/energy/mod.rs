@@ -145,6 +145,7 @@ impl Planner {
         self.follow_sites(snapshot, &fleet, &sites, [&plan, &counts], &emptying, &avoided);
 
         let plans = [&plan, &counts];
+        let full_limits: BTreeSet<_> = verdict.short_of_gpus.values().map(|it| it.limit.as_str()).collect();
         let assignments = services.iter().zip(&fleet.services).zip(plan.iter().zip(&counts)).zip(avoided).map(
             |(((planned, service), (plan, counts)), avoided)| {
                 let groups = || service.offers.iter().zip(counts);
@@ -155,21 +156,23 @@ impl Planner {
                 let is_outgrown = service.shortfall(counts) < service.shortfall(plan);
                 let plan = if is_outgrown { counts } else { plan };
                 let mut condition = explain::condition(&fleet, service, plan, &sites, is_held);
-                let could_grow = condition.holds == Some(false)
-                    && verdict.short_of_gpus.is_empty()
-                    && service.replicas(plan) < service.most;
+                let could_grow = condition.holds == Some(false) && service.replicas(plan) < service.most;
                 if could_grow && sites::has_room_outside_the_selector(&sites, planned) {
                     condition.message += "; GleanerConfig's nodeSelector leaves out nodes that have free GPUs";
                 }
-                let scale_up = (could_grow && !past.failed_starts.suspects_template(now)).then(|| {
-                    let awaited = scale_up::awaited_by_others(service, &fleet, plans, &sites);
-                    scale_up::requirements(planned, &avoided.iter().map(String::as_str).chain(awaited).collect())
-                });
+                let held_back = verdict.short_of_gpus.get(&planned.context.service.metadata.uid);
+                let asks_for_node = could_grow && held_back.is_none() && !past.failed_starts.suspects_template(now);
+                let scale_up =
+                    asks_for_node.then(|| scale_up::outside_limits(snapshot, &full_limits)).flatten().map(|outside| {
+                        let awaited = scale_up::awaited_by_others(service, &fleet, plans, &sites);
+                        let closed = avoided.iter().map(String::as_str).chain(awaited).collect();
+                        [scale_up::requirements(planned, &closed), outside].concat()
+                    });
                 condition.message += &past.failed_starts.explain(now);
                 if planned.request.count == 0 && condition.holds == Some(false) {
                     condition = explain::unknown_claims();
                 }
-                if let Some(held) = verdict.short_of_gpus.get(&planned.context.service.metadata.uid) {
+                if let Some(held) = held_back {
                     condition = ConditionUpdate::new("Planned", false, "PowerLimit", held);
                 }
                 let is_unplanned = is_held || planned.core_seconds.is_none();

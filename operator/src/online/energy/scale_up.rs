@@ -13,15 +13,18 @@ use gleaner_policy::fleet::{
 };
 use k8s_openapi::{
     api::core::v1::{Node, NodeSelectorRequirement},
-    apimachinery::pkg::apis::meta::v1::LabelSelector,
+    apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement},
 };
-use kube::ResourceExt;
+use kube::{
+    ResourceExt,
+    core::{Selector, SelectorExt},
+};
 
 use super::{
     Planned,
     sites::{self, Site},
 };
-use crate::cluster::nodes;
+use crate::cluster::{Snapshot, nodes};
 
 const HOSTNAME: &str = "kubernetes.io/hostname";
 /// Both autoscalers know the first of these before a node exists, so they add no node of a refused type.
@@ -66,6 +69,31 @@ pub(super) fn requirements(planned: &Planned, closed: &BTreeSet<&str>) -> Vec<No
     let refusals =
         refused.into_iter().map(|(key, values)| rule(key, "NotIn", Some(values.into_iter().cloned().collect())));
     snapshot.config.node_selector.iter().flat_map(rules_of).chain(refusals).collect()
+}
+
+/// Returns rules that keep the pod out of the groups with these power limits, where one more host would take yet more
+/// watts from the services that are cut. Returns `None` if one of the limits covers every node.
+pub(super) fn outside_limits(snapshot: &Snapshot, limits: &BTreeSet<&str>) -> Option<Vec<NodeSelectorRequirement>> {
+    let outside = |limit: &&str| {
+        let group = snapshot.power_budget()?.groups.iter().find(|group| group.name == *limit)?;
+        // A node is outside a group if it breaks any one rule, and the narrowest rule leaves the most nodes open.
+        let narrowest = rules_of(&group.node_selector).min_by_key(|rule| count_nodes(snapshot, rule))?;
+        let opposite = match narrowest.operator.as_str() {
+            "In" => "NotIn",
+            "NotIn" => "In",
+            "Exists" => "DoesNotExist",
+            _ => "Exists",
+        };
+        Some(rule(&narrowest.key, opposite, narrowest.values))
+    };
+    limits.iter().map(outside).collect()
+}
+
+fn count_nodes(snapshot: &Snapshot, rule: &NodeSelectorRequirement) -> usize {
+    let NodeSelectorRequirement { key, operator, values } = rule.clone();
+    let match_expressions = Some(vec![LabelSelectorRequirement { key, operator, values }]);
+    let Ok(selector) = Selector::try_from(LabelSelector { match_expressions, match_labels: None }) else { return 0 };
+    snapshot.all.nodes.iter().filter(|node| selector.matches(node.labels())).count()
 }
 
 fn lacks_memory(planned: &Planned, node: &Node) -> bool {

@@ -141,9 +141,39 @@ async fn scale_up_rules(documents: &[String]) -> String {
     let (defaults, revisions) = (&Defaults::example(), [Default::default(), Default::default()]);
     let services = snapshot.all.services.iter().zip(&revisions);
     let contexts = services.map(|(service, revisions)| Context { snapshot, defaults, service, revisions, loads: None });
-    let mut assignments = Planner::default().assign(snapshot, &Vec::from_iter(contexts)).await;
-    let rules = assignments.remove(&Some("s".into())).unwrap().scale_up.unwrap().into_iter();
-    Vec::from_iter(rules.map(|it| format!("{} {} {}", it.key, it.operator, it.values.unwrap().join(",")))).join("; ")
+    let mut planner = Planner::default();
+    planner.budget.readings = Some(std::sync::Arc::new(Answers::new([("agent", Vec::new())])));
+    let mut assignments = planner.assign(snapshot, &Vec::from_iter(contexts)).await;
+    let Some(rules) = assignments.remove(&Some("s".into())).unwrap().scale_up else { return "no pod".into() };
+    let rules = rules.into_iter().map(|it| format!("{} {} {}", it.key, it.operator, it.values.unwrap().join(",")));
+    Vec::from_iter(rules).join("; ")
+}
+
+#[tokio::test]
+async fn a_power_limit_that_cuts_one_service_stops_scale_up_only_where_it_applies() {
+    let only_on = |product: &str, gpu: &str| {
+        let selector = format!("nodeSelector: {{nvidia.com/gpu.product: {product}}}, containers:");
+        service(gpu).replace("containers:", &selector)
+    };
+    let in_rack = |name: &str, product: &str, rack: &str| {
+        node(name, product, 1, "").replace("labels: {", &format!("labels: {{pool: gpus, rack: {rack}, "))
+    };
+    let under = |budget: &str| {
+        let spec = format!("energy: {{hostWatts: 0}}, powerBudget: {{{budget}}}");
+        [
+            format!("{{kind: GleanerConfig, metadata: {{name: default}}, spec: {{{spec}}}}}"),
+            only_on("lean", "minReplicas: 2"),
+            only_on("hungry", "").split_once("---").unwrap().1.replace("name: s,", "name: t,"),
+            in_rack("h", "hungry", "east"),
+            in_rack("l", "lean", "west"),
+        ]
+    };
+    let full = |rack: &str| {
+        under(&format!("groups: [{{name: g, watts: 1, nodeSelector: {{matchLabels: {{pool: gpus, rack: {rack}}}}}}}]"))
+    };
+    assert_eq!(scale_up_rules(&full("east")).await, "rack NotIn east");
+    assert_eq!(scale_up_rules(&full("west")).await, "no pod");
+    assert_eq!(scale_up_rules(&under("watts: 300")).await, "no pod");
 }
 
 #[tokio::test]
