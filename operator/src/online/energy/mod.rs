@@ -31,6 +31,7 @@ use self::{
     budget::{CpuAllowances, PowerBudgeter, Step},
     demand::Demand,
     failed_starts::FailedStarts,
+    scale_up::ScaleUp,
     sites::Site,
     solver::Solver,
 };
@@ -146,6 +147,8 @@ impl Planner {
 
         let plans = [&plan, &counts];
         let full_limits: BTreeSet<_> = verdict.short_of_gpus.values().map(|it| it.limit.as_str()).collect();
+        let mut pending_pods: Option<ScaleUp> = None;
+        let mut room_outside_by_fit = HashMap::<String, bool>::new();
         let assignments = services.iter().zip(&fleet.services).zip(plan.iter().zip(&counts)).zip(avoided).map(
             |(((planned, service), (plan, counts)), avoided)| {
                 let groups = || service.offers.iter().zip(counts);
@@ -157,17 +160,18 @@ impl Planner {
                 let plan = if is_outgrown { counts } else { plan };
                 let mut condition = explain::condition(&fleet, service, plan, &sites, is_held);
                 let could_grow = condition.holds == Some(false) && service.replicas(plan) < service.most;
-                if could_grow && sites::has_room_outside_the_selector(&sites, planned) {
+                let has_room_outside = || sites::has_room_outside_the_selector(&sites, planned);
+                if could_grow && *room_outside_by_fit.entry(planned.fit.clone()).or_insert_with(has_room_outside) {
                     condition.message += "; GleanerConfig's nodeSelector leaves out nodes that have free GPUs";
                 }
                 let held_back = verdict.short_of_gpus.get(&planned.context.service.metadata.uid);
                 let asks_for_node = could_grow && held_back.is_none() && !past.failed_starts.suspects_template(now);
-                let scale_up =
-                    asks_for_node.then(|| scale_up::outside_limits(snapshot, &full_limits)).flatten().map(|outside| {
-                        let awaited = scale_up::awaited_by_others(service, &fleet, plans, &sites);
-                        let closed = avoided.iter().map(String::as_str).chain(awaited).collect();
-                        [scale_up::requirements(planned, &closed), outside].concat()
-                    });
+                let scale_up = if asks_for_node {
+                    let new = || ScaleUp::new(snapshot, &sites, &fleet, plans, &full_limits);
+                    pending_pods.get_or_insert_with(new).requirements(planned, service, &avoided)
+                } else {
+                    None
+                };
                 condition.message += &past.failed_starts.explain(now);
                 if planned.request.count == 0 && condition.holds == Some(false) {
                     condition = explain::unknown_claims();

@@ -2,7 +2,7 @@
 //! the plan has refused it, and Karpenter ignores a pod that names a host.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     time::Duration,
 };
 
@@ -33,27 +33,91 @@ const KARPENTER_LABEL: &str = "karpenter.sh/nodepool";
 /// A node may be this old before its GPUs are described. Refusing it sooner would have another node added.
 const DESCRIBED_WITHIN: Duration = Duration::from_mins(15);
 
-/// Returns the nodes that some other service is waiting for. A pending pod would take each GPU that is freed for it.
-pub(super) fn awaited_by_others<'a>(
-    own: &Service,
-    fleet: &Fleet,
-    plans: [&Counts; 2],
-    sites: &'a [Site],
-) -> impl Iterator<Item = &'a str> + use<'a> {
-    let services = plans.into_iter().flat_map(|plan| fleet.services.iter().zip(plan));
-    let offers = services.filter(|(it, _)| !std::ptr::eq(*it, own)).flat_map(|(it, plan)| it.offers.iter().zip(plan));
-    let pools: BTreeSet<_> = offers.filter(|(it, planned)| **planned > it.running).map(|(it, _)| it.pool).collect();
-    pools.into_iter().filter_map(|pool| sites.get(pool)).flat_map(|site| site.node_names.iter().map(String::as_str))
+/// This holds what the short services of one pass share, so that not each of them looks at every node.
+pub(super) struct ScaleUp<'a> {
+    sites: &'a [Site<'a>],
+    /// Each pool has the services that wait for its GPUs. A pending pod would take each GPU that is freed for them.
+    waiting: BTreeMap<usize, Vec<&'a Service>>,
+    one_of_each_type: BTreeMap<Option<&'a str>, &'a Node>,
+    outside_full_limits: Option<Vec<NodeSelectorRequirement>>,
+    known: HashMap<Needs<'a>, Vec<NodeSelectorRequirement>>,
 }
 
-/// Returns what the pod requires of a node. `closed` has the nodes that would suit it, but that it must keep off.
-pub(super) fn requirements(planned: &Planned, closed: &BTreeSet<&str>) -> Vec<NodeSelectorRequirement> {
+/// Services with the same needs refuse the same nodes.
+#[derive(PartialEq, Eq, Hash)]
+struct Needs<'a> {
+    fit: String,
+    too_slow: BTreeSet<Option<&'a str>>,
+    avoided: BTreeSet<String>,
+    /// Other services are waiting for the GPUs of these pools.
+    awaited: Vec<usize>,
+}
+
+impl<'a> ScaleUp<'a> {
+    /// `full_limits` names the power limits that cut some service's GPU replicas.
+    pub fn new(
+        snapshot: &'a Snapshot,
+        sites: &'a [Site<'a>],
+        fleet: &'a Fleet,
+        plans: [&Counts; 2],
+        full_limits: &BTreeSet<&str>,
+    ) -> Self {
+        let mut waiting = BTreeMap::<usize, Vec<&Service>>::new();
+        for (service, counts) in plans.into_iter().flat_map(|plan| fleet.services.iter().zip(plan)) {
+            for (offer, _) in service.offers.iter().zip(counts).filter(|(offer, count)| **count > offer.running) {
+                waiting.entry(offer.pool).or_default().push(service);
+            }
+        }
+        Self {
+            sites,
+            waiting,
+            one_of_each_type: snapshot.all.nodes.iter().map(|it| (snapshot.gpu_product(it), &**it)).collect(),
+            outside_full_limits: outside_limits(snapshot, full_limits),
+            known: HashMap::new(),
+        }
+    }
+
+    /// Returns what the service's pod requires of a node, or `None` if no new node would have power.
+    pub fn requirements(
+        &mut self,
+        planned: &Planned,
+        own: &Service,
+        avoided: &BTreeSet<String>,
+    ) -> Option<Vec<NodeSelectorRequirement>> {
+        let outside = self.outside_full_limits.as_ref()?;
+        let awaited = self.waiting.iter().filter(|(_, services)| services.iter().any(|it| !std::ptr::eq(*it, own)));
+        let needs = Needs {
+            fit: planned.fit.clone(),
+            too_slow: self.types_that_miss_the_target(planned),
+            avoided: avoided.clone(),
+            awaited: awaited.map(|(pool, _)| *pool).collect(),
+        };
+        let sites = self.sites;
+        let rules = self.known.entry(needs).or_insert_with_key(|needs| rules_for(planned, needs, sites));
+        Some(rules.iter().chain(outside).cloned().collect())
+    }
+
+    /// Returns no type if all that have a profile miss the target, since the plan then uses them all.
+    fn types_that_miss_the_target(&self, planned: &Planned) -> BTreeSet<Option<&'a str>> {
+        let (snapshot, service) = (planned.context.snapshot, planned.context.service);
+        let targets = gleaner_crds::targets(&service.spec.slo);
+        let profiles =
+            self.one_of_each_type.iter().filter_map(|(it, node)| Some((*it, snapshot.gpu_profile(service, node)?)));
+        let (meeting, missing): (Vec<_>, Vec<_>) =
+            profiles.partition(|(_, profile)| profile.planned_rate(&targets, margins::UTILISATION).is_some());
+        missing.into_iter().map(|(product, _)| product).filter(|_| !meeting.is_empty()).collect()
+    }
+}
+
+fn rules_for(planned: &Planned, needs: &Needs, sites: &[Site]) -> Vec<NodeSelectorRequirement> {
     let snapshot = planned.context.snapshot;
     let has_karpenter = snapshot.all.nodes.iter().any(|node| node.labels().contains_key(KARPENTER_LABEL));
-    let too_slow = types_that_miss_the_target(planned);
+    let awaited = needs.awaited.iter().filter_map(|pool| sites.get(*pool)).flat_map(|site| site.node_names.iter());
+    // These nodes would suit the pod, but it must keep off them.
+    let closed: BTreeSet<_> = needs.avoided.iter().chain(awaited).map(String::as_str).collect();
     let mut refused = BTreeMap::<&str, BTreeSet<&String>>::new();
     for node in snapshot.all.nodes.iter().filter(|node| snapshot.is_selected(node)) {
-        let is_wrong_type = lacks_memory(planned, node) || too_slow.contains(&snapshot.gpu_product(node));
+        let is_wrong_type = lacks_memory(planned, node) || needs.too_slow.contains(&snapshot.gpu_product(node));
         // The scheduler takes each slice of a time-sliced card for a free GPU.
         let resource = &planned.request.resource;
         let is_sliced = nodes::allocatable(node, resource) > f64::from(snapshot.gpus_offered(node, resource));
@@ -73,7 +137,7 @@ pub(super) fn requirements(planned: &Planned, closed: &BTreeSet<&str>) -> Vec<No
 
 /// Returns rules that keep the pod out of the groups with these power limits, where one more host would take yet more
 /// watts from the services that are cut. Returns `None` if one of the limits covers every node.
-pub(super) fn outside_limits(snapshot: &Snapshot, limits: &BTreeSet<&str>) -> Option<Vec<NodeSelectorRequirement>> {
+fn outside_limits(snapshot: &Snapshot, limits: &BTreeSet<&str>) -> Option<Vec<NodeSelectorRequirement>> {
     let outside = |limit: &&str| {
         let group = snapshot.power_budget()?.groups.iter().find(|group| group.name == *limit)?;
         // A node is outside a group if it breaks any one rule, and the narrowest rule leaves the most nodes open.
@@ -104,17 +168,6 @@ fn lacks_memory(planned: &Planned, node: &Node) -> bool {
         Some(shown) => !sites::has_memory(shown, needed),
         None => !is_new && snapshot.gpus_offered(node, &planned.request.resource) > 0,
     }
-}
-
-/// Returns no type if all that have a profile miss the target, since the plan then uses them all.
-fn types_that_miss_the_target<'a>(planned: &Planned<'a>) -> BTreeSet<Option<&'a str>> {
-    let (snapshot, service) = (planned.context.snapshot, planned.context.service);
-    let targets = gleaner_crds::targets(&service.spec.slo);
-    let one_of_each: BTreeMap<_, _> = snapshot.all.nodes.iter().map(|it| (snapshot.gpu_product(it), it)).collect();
-    let profiles = one_of_each.into_iter().filter_map(|(it, node)| Some((it, snapshot.gpu_profile(service, node)?)));
-    let (meeting, missing): (Vec<_>, Vec<_>) =
-        profiles.partition(|(_, profile)| profile.planned_rate(&targets, margins::UTILISATION).is_some());
-    missing.into_iter().map(|(product, _)| product).filter(|_| !meeting.is_empty()).collect()
 }
 
 fn rules_of(selector: &LabelSelector) -> impl Iterator<Item = NodeSelectorRequirement> {
