@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    rc::Rc,
     time::Duration,
 };
 
@@ -16,7 +17,7 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
 use super::{
-    CpuAllowance, Step, Uid,
+    CpuAllowance, OpenNodes, Step, Uid,
     meter::{self, SETTLING, ServiceDraw},
     zones::Zones,
 };
@@ -27,6 +28,7 @@ use crate::{
         energy::{Planned, sites::Site},
         pools,
     },
+    writer::digest,
 };
 
 /// A cap on the clocks is taken to save this share of a GPU's draw, until the readings show what it does save.
@@ -37,6 +39,10 @@ const CAPPED_LOAD: f64 = 0.9;
 const RISE: Duration = Duration::from_secs(10);
 /// It follows a fall slowly. Where a profile is wrong, a replica would otherwise be stopped and started in turns.
 const FALL: Duration = Duration::from_mins(5);
+
+/// Each zone has the number of replicas that its lenders have room for. That takes a look at every lender, so it is kept
+/// under a digest of all that it depends on, and serves each service that is placed alike.
+type Rooms = HashMap<String, BTreeMap<usize, u32>>;
 
 pub(super) struct Claimant<'a> {
     pub context: Context<'a>,
@@ -98,8 +104,9 @@ pub(super) fn all<'a>(
         });
     }
     let first_zone = step.sites.len();
+    let mut rooms = Rooms::new();
     for context in contexts.iter().filter(|it| meter::can_yield(it)) {
-        claimants.extend(on_cpus(context, zones, first_zone));
+        claimants.extend(on_cpus(context, zones, first_zone, &mut rooms));
         let uid = context.service.uid();
         let Some(measured) = draw.services.get(&uid).filter(|it| context.only_governs_clocks() && it.watts() > 0.0)
         else {
@@ -217,7 +224,7 @@ fn shares_by_clock(context: &Context, watts: f64, uncapped: &mut Calibration) ->
 }
 
 /// Returns the claim of a service's replicas on lent cores.
-fn on_cpus<'a>(context: &Context<'a>, zones: &Zones, first_zone: usize) -> Option<Claimant<'a>> {
+fn on_cpus<'a>(context: &Context<'a>, zones: &Zones, first_zone: usize, rooms: &mut Rooms) -> Option<Claimant<'a>> {
     let Context { snapshot, service, .. } = *context;
     let cpu = service.spec.cpu.as_ref()?;
     let revision = context.revision(Role::Surplus)?;
@@ -241,10 +248,19 @@ fn on_cpus<'a>(context: &Context<'a>, zones: &Zones, first_zone: usize) -> Optio
     for node in replicas.iter().filter_map(|pod| snapshot.node(pods::intended_node(pod)?)) {
         by_zone.entry(zones.of(node)).or_default().push(node);
     }
-    let mut room = BTreeMap::<usize, u32>::new();
-    for (node, free) in snapshot.lenders().iter().filter(|(node, _)| nodes::admits(node, &revision.template.spec)) {
-        *room.entry(zones.of(node)).or_default() += free / cpu.cores_per_replica.min.unsigned_abs().max(1);
-        by_zone.entry(zones.of(node)).or_default();
+    let spec = &revision.template.spec;
+    let floor = cpu.cores_per_replica.min.unsigned_abs().max(1);
+    let node_affinity = spec.affinity.as_ref().and_then(|it| it.node_affinity.as_ref());
+    let placement = digest(&(&spec.node_selector, node_affinity, &spec.tolerations, floor));
+    let room = &*rooms.entry(placement).or_insert_with(|| {
+        let mut room = BTreeMap::<usize, u32>::new();
+        for (node, free) in snapshot.lenders().iter().filter(|(node, _)| nodes::admits(node, spec)) {
+            *room.entry(zones.of(node)).or_default() += free / floor;
+        }
+        room
+    });
+    for zone in room.keys() {
+        by_zone.entry(*zone).or_default();
     }
     let entry = |(zone, nodes): (&usize, &Vec<&Node>)| {
         let running = nodes.len() as u32;
@@ -265,10 +281,10 @@ fn on_cpus<'a>(context: &Context<'a>, zones: &Zones, first_zone: usize) -> Optio
 
 /// Returns where the service's CPU replicas may run, or `None` if it gets all that it wants.
 pub(super) fn cpu_allowance(
-    Claimant { context, claim, .. }: &Claimant,
+    claim: &Claim,
     by_zone: &BTreeMap<usize, Vec<&Node>>,
     counts: &[u32],
-    zones: &Zones,
+    lenders: &Rc<HashMap<String, usize>>,
 ) -> Option<CpuAllowance> {
     if claim.replicas.iter().map(|it| &it.wanted).eq(counts) {
         return None;
@@ -277,11 +293,9 @@ pub(super) fn cpu_allowance(
     let kept = allotted().flat_map(|((_, nodes), count)| nodes.iter().copied().take(count));
     let growing: Vec<_> =
         allotted().filter(|((_, nodes), count)| *count > nodes.len()).map(|((zone, _), _)| *zone).collect();
-    let lenders = context.snapshot.lenders().iter().map(|(node, _)| node.as_ref());
-    let open = lenders.filter(|node| growing.contains(&zones.of(node)));
     Some(CpuAllowance {
         replicas: counts.iter().sum::<u32>() as usize,
-        nodes: kept.chain(open).map(Node::name_any).collect(),
+        nodes: OpenNodes { kept: kept.map(Node::name_any).collect(), growing, lenders: lenders.clone() },
     })
 }
 

@@ -73,7 +73,22 @@ pub(in crate::online) type CpuAllowances = HashMap<Uid, Rc<CpuAllowance>>;
 /// The budget allows a service this many replicas on CPUs, on these nodes.
 pub(in crate::online) struct CpuAllowance {
     pub replicas: usize,
-    pub nodes: BTreeSet<String>,
+    pub nodes: OpenNodes,
+}
+
+pub(in crate::online) struct OpenNodes {
+    /// These nodes have replicas that may stay.
+    kept: BTreeSet<String>,
+    /// Every lender of these zones may get a new replica.
+    growing: Vec<usize>,
+    /// Each lender's name maps to its zone. All services share the one map.
+    lenders: Rc<HashMap<String, usize>>,
+}
+
+impl OpenNodes {
+    pub fn contains(&self, node: &str) -> bool {
+        self.kept.contains(node) || self.lenders.get(node).is_some_and(|zone| self.growing.contains(zone))
+    }
 }
 
 impl PowerBudgeter {
@@ -107,7 +122,7 @@ impl PowerBudgeter {
         });
 
         let names: Vec<_> = spec.limits().map(|limit| limit.name).collect();
-        let (verdict, mut held_back) = self.verdict(&claimants, &allotment, &names);
+        let (verdict, mut held_back) = self.verdict(snapshot, &claimants, &allotment, &names);
         let paused = offline::paused(&lenders, &allotment.refusals[first_lender..]);
         held_back.extend(offline::held_back(snapshot, &paused, &names));
         let paused = paused.into_keys().map(Into::into).collect();
@@ -126,7 +141,15 @@ impl PowerBudgeter {
     }
 
     /// Returns the verdict on the services, and an entry for each that is held back.
-    fn verdict(&self, claimants: &[Claimant], allotment: &Allotment, limits: &[&str]) -> (Verdict, Vec<HeldBack>) {
+    fn verdict(
+        &self,
+        snapshot: &Snapshot,
+        claimants: &[Claimant],
+        allotment: &Allotment,
+        limits: &[&str],
+    ) -> (Verdict, Vec<HeldBack>) {
+        let lenders = snapshot.lenders().iter().map(|(node, _)| (node.name_any(), self.zones.of(node)));
+        let lenders = Rc::new(lenders.collect::<HashMap<_, _>>());
         let mut verdict = Verdict::default();
         let mut held_back = HashMap::<Uid, HeldBack>::new();
         let mut clock_refusals = allotment.refusals.iter();
@@ -137,7 +160,7 @@ impl PowerBudgeter {
             match &claimant.lever {
                 Lever::GpuReplicas { .. } => _ = verdict.gpu_counts.insert(service.uid(), counts.clone()),
                 Lever::CpuReplicas { nodes } => {
-                    let allowance = claims::cpu_allowance(claimant, nodes, counts, &self.zones);
+                    let allowance = claims::cpu_allowance(&claimant.claim, nodes, counts, &lenders);
                     verdict.cpu_allowances.extend(allowance.map(|it| (service.uid(), it.into())));
                 }
                 Lever::Clocks => {}

@@ -109,3 +109,36 @@ async fn a_disabled_budget_leaves_no_status() {
     let disabled = under(1).replace("{watts:", "{mode: Disabled, watts:");
     assert_eq!(*passes.after(1, &disabled, [600.0, 400.0]).await, GleanerConfigStatus::default());
 }
+
+#[tokio::test]
+async fn cpu_replicas_leave_a_full_group_only_for_lenders_that_their_own_service_may_use() {
+    let config = "{kind: GleanerConfig, metadata: {name: default}, spec: {energy: {coreWatts: 5},
+        powerBudget: {groups: [{name: g, watts: 1, nodeSelector: {matchLabels: {rack: east}}}]}}}";
+    let lender = |name: &str| {
+        format!(
+            "{{kind: Node, metadata: {{name: {name}, labels: {{rack: {name}}}}}}}\n---
+             {{kind: NodePlan, metadata: {{name: {name}}}, spec: {{cores: {{mode: Enforce}}}}, status: {{cores: {{surplusCores: 4}}}}}}"
+        )
+    };
+    let service = |name: &str, selector: &str| {
+        format!(
+            "{{kind: OnlineInference, metadata: {{name: {name}, namespace: a}}, status: {{wantedReplicas: 1, wantedCores: 2}},
+              spec: {{slo: [{{target: 1s}}], model: {{uri: 'hf://a/b'}}, cpu: {{coresPerReplica: {{min: 2}}}},
+                pod: {{nodeSelector: {{{selector}}}}}}}}}"
+        )
+    };
+    let documents =
+        [config.to_owned(), lender("east"), lender("west"), service("free", ""), service("tied", "rack: east")];
+    let snapshot = &Snapshot::from_yaml(&documents.join("\n---\n"));
+    let (defaults, revisions) = (&Defaults::example(), [Default::default(), Default::default()]);
+    let services = snapshot.all.services.iter().zip(&revisions);
+    let contexts = services.map(|(service, revisions)| Context { snapshot, defaults, service, revisions, loads: None });
+    let mut planner = Planner::default();
+    planner.budget.readings = Some(Arc::new(Answers::new([("agent", Vec::new())])));
+    planner.assign(snapshot, &Vec::from_iter(contexts)).await;
+    let allowed = |name: &str| {
+        let allowance = &planner.cpu_allowances[&Some(name.to_owned())];
+        (allowance.replicas, ["east", "west"].map(|node| allowance.nodes.contains(node)))
+    };
+    assert_eq!([allowed("free"), allowed("tied")], [(1, [false, true]), (0, [false, false])]);
+}
