@@ -19,7 +19,7 @@ use std::{
 use gleaner_crds::{ConditionUpdate, GpuServing, Mode};
 use gleaner_policy::{
     fleet::{
-        energy::{Counts, Fleet, Pool, Service, next_counts},
+        energy::{Counts, Fleet, Offer, Pool, Service, next_counts},
         margins,
     },
     signal::peak::Peak,
@@ -63,6 +63,8 @@ struct Planned<'a> {
     gpu: &'a GpuServing,
     revision: &'a Revision,
     request: GpuRequest,
+    /// A replica requests these CPUs and bytes of memory.
+    host_requests: [f64; 2],
     /// This digest is the same for services that fit the same nodes.
     fit: String,
     rate: Option<f64>,
@@ -70,6 +72,15 @@ struct Planned<'a> {
     is_late: bool,
     fewest_active: usize,
     past: Past,
+}
+
+/// A share is one service's part of one site.
+#[derive(Clone)]
+struct Share<'a> {
+    offer: &'a Offer,
+    planned: u32,
+    starting: u32,
+    avoided: &'a BTreeSet<String>,
 }
 
 /// The planner remembers what each service was last assigned.
@@ -88,7 +99,8 @@ struct Past {
 impl Past {
     fn remember(&mut self, snapshot: &Snapshot, sites: &[Site], service: &Service, counts: &[u32]) {
         let (now, groups) = (snapshot.uptime, || service.offers.iter().zip(counts.iter().copied()));
-        self.replicas = groups().filter_map(|(offer, count)| Some((sites.get(offer.pool)?.name(), count))).collect();
+        self.replicas =
+            groups().filter_map(|(offer, count)| Some((sites.get(offer.pool)?.name().to_owned(), count))).collect();
         let (ready, cores) =
             groups().find(|(offer, _)| offer.is_core).map_or((0, 0), |(offer, count)| (offer.ready, count));
         (self.cores, self.cores_missing_since) =
@@ -222,6 +234,7 @@ impl Planner {
                 gpu,
                 revision,
                 request,
+                host_requests: sites::host_requests(&revision.template.spec),
                 fit,
                 rate,
                 core_seconds,
@@ -253,29 +266,22 @@ impl Planner {
         avoided: &[BTreeSet<String>],
     ) {
         self.nodes_to_wake.clear();
-        for (pool, site) in sites.iter().enumerate() {
-            let offers = fleet
-                .services
-                .iter()
-                .flat_map(|service| &service.offers)
-                .zip(plan.iter().flatten().zip(next.iter().flatten()));
-            let here: Vec<_> = offers.filter(|(offer, _)| offer.pool == pool).collect();
-            let replicas = here.iter().flat_map(|(offer, (_, next))| {
-                std::iter::repeat_n(offer.devices, next.saturating_sub(offer.running) as usize)
-            });
-            let is_starting_here = |(service, counts): (&Service, &Vec<u32>)| {
-                service.offers.iter().zip(counts).any(|(offer, count)| offer.pool == pool && *count > offer.running)
-            };
-            let starting = fleet
-                .services
-                .iter()
-                .zip(next)
-                .zip(avoided)
-                .filter(|(it, avoided)| !avoided.is_empty() && is_starting_here(*it));
-            let closed: BTreeSet<_> = starting.flat_map(|(_, avoided)| avoided).map(String::as_str).collect();
+        let mut by_pool: Vec<Vec<Share>> = vec![Vec::new(); fleet.pools.len()];
+        for ((service, avoided), (plan, next)) in fleet.services.iter().zip(avoided).zip(plan.iter().zip(next)) {
+            for (offer, (&planned, &next)) in service.offers.iter().zip(plan.iter().zip(next)) {
+                let starting = next.saturating_sub(offer.running);
+                by_pool[offer.pool].push(Share { offer, planned, starting, avoided });
+            }
+        }
+        for (site, here) in sites.iter().zip(&by_pool) {
+            let replicas = here.iter().flat_map(|it| std::iter::repeat_n(it.offer.devices, it.starting as usize));
+            let starting = here.iter().filter(|it| it.starting > 0);
+            let closed: BTreeSet<_> = starting.flat_map(|it| it.avoided).map(String::as_str).collect();
             self.nodes_to_wake.extend(site.to_wake(&replicas.collect::<Vec<_>>(), &closed));
-            let is_at_rest = here.iter().all(|(it, (planned, _))| {
-                it.ready == **planned && it.running == it.ready && (it.running == 0 || it.most > it.running)
+            let is_at_rest = here.iter().all(|Share { offer, planned, .. }| {
+                offer.ready == *planned
+                    && offer.running == offer.ready
+                    && (offer.running == 0 || offer.most > offer.running)
             });
             if is_at_rest && !site.is_emptying(emptying) && snapshot.config.mode == Mode::Enforce {
                 self.emptying.extend(site.to_empty().map(|node| (node, snapshot.uptime)));

@@ -1,6 +1,6 @@
 //! One service, as the planner sees it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gleaner_crds::Mode;
 use gleaner_policy::fleet::{
@@ -9,9 +9,12 @@ use gleaner_policy::fleet::{
 };
 use k8s_openapi::api::core::v1::Pod;
 
-use super::{Planned, sites::Site};
+use super::{
+    Planned,
+    sites::{self, Site},
+};
 use crate::{
-    cluster::{nodes, pods},
+    cluster::pods,
     online::{Role, pools, sizing},
 };
 
@@ -26,17 +29,16 @@ pub(super) fn service(
     let devices = request.count.max(1);
     let targets = gleaner_crds::targets(&context.service.spec.slo);
     let snapshot = context.snapshot;
-    let profiles: Vec<_> =
-        sites.iter().map(|site| snapshot.gpu_profile(context.service, site.members[0].node)).collect();
-    let curves: Vec<_> = profiles
+    let profiles = sites::profiles(sites, planned);
+    let curves: BTreeMap<&str, Curve> = profiles
         .iter()
-        .map(|profile| {
-            let profile = profile.as_ref()?;
+        .filter_map(|(product, profile)| {
             let capacity = profile.planned_rate(&targets, margins::UTILISATION)?;
-            Curve::new(capacity, |rate| f64::from(devices) * profile.watts(&targets, rate).unwrap_or(f64::NAN))
+            let watts = |rate: f64| f64::from(devices) * profile.watts(&targets, rate).unwrap_or(f64::NAN);
+            Some((*product, Curve::new(capacity, watts)?))
         })
         .collect();
-    let is_known = curves.iter().any(Option::is_some);
+    let is_known = !curves.is_empty();
     let is_enforced = context.mode() == Mode::Enforce;
     let rate = planned.rate.filter(|_| is_known && is_enforced);
 
@@ -45,7 +47,8 @@ pub(super) fn service(
         .filter(|pod| Role::of(pod) == Some(Role::Gpu) && !pods::is_terminating(pod) && !pods::has_finished(pod));
     let replicas: Vec<_> = replicas.filter(|pod| !context.cannot_start(pod)).collect();
     let is_suitable = |pool: usize| {
-        let misses_target = is_known && profiles[pool].is_some() && curves[pool].is_none();
+        let product = sites[pool].product;
+        let misses_target = is_known && profiles.contains_key(product) && !curves.contains_key(product);
         sites[pool].fits.contains(&planned.fit) && !misses_target
     };
     let suitable = (0..sites.len()).filter(|pool| is_suitable(*pool)).flat_map(|pool| &sites[pool].members);
@@ -55,14 +58,12 @@ pub(super) fn service(
         let here: Vec<_> = replicas.iter().filter(is_here).collect();
         // A replica and its successor count once, even between the end of one and the start of the other.
         let staying = here.iter().filter(|pod| revision.slot_of(pod).is_some() && !emptying(pod)).count();
-        let given = planned.past.replicas.get(&site.name()).filter(|_| staying < here.len());
+        let given = planned.past.replicas.get(site.name()).filter(|_| staying < here.len());
         let running = (staying.max(here.len() - staying) as u32).max(given.copied().unwrap_or(0));
-        let open = site.members.iter().filter(|member| !avoided.contains(nodes::name(member.node)));
-        let room = open.map(|member| member.usable_gpus / devices).sum::<u32>();
         let on_avoided = here.iter().filter(|pod| pods::intended_node(pod).is_some_and(|node| avoided.contains(node)));
-        let most = if is_suitable(pool) { room + on_avoided.count() as u32 } else { running };
+        let most = if is_suitable(pool) { site.room(devices, &avoided) + on_avoided.count() as u32 } else { running };
         let ready = running.min(here.iter().filter(|pod| pods::is_ready(pod)).count() as u32);
-        let curve = curves[pool].clone().unwrap_or_else(|| guess(&curves));
+        let curve = curves.get(site.product).cloned().unwrap_or_else(|| guess(&curves));
         (most > 0 || running > 0).then_some(Offer { pool, devices, curve, is_core: false, running, ready, most })
     };
     let mut offers: Vec<_> =
@@ -73,7 +74,7 @@ pub(super) fn service(
     let is_in_doubt = planned.rate.is_some_and(|rate| rate > 0.0) && !is_known;
     let held = if rate.is_some() { 0 } else { running.max((is_in_doubt || !is_enforced).into()) };
     // Another replica is no cure for a target that the profiles say none can keep.
-    let may_help = is_known || profiles.iter().all(Option::is_none);
+    let may_help = is_known || profiles.is_empty();
     let for_lateness = if is_enforced && may_help { planned.fewest_active as u32 } else { 0 };
     let fewest = context.fewest_gpu_replicas().max(held).max(for_lateness).min(most);
     if rate.is_none() && running >= fewest {
@@ -85,10 +86,9 @@ pub(super) fn service(
 
 /// Returns a curve for a GPU type that has not been measured. It is worse than any measured one, so that the type is
 /// the last resort.
-fn guess(curves: &[Option<Curve>]) -> Curve {
-    let known = || curves.iter().flatten();
-    let capacity = known().map(Curve::capacity).reduce(f64::min).unwrap_or(1.0);
-    let watts = known().map(|curve| curve.watts(curve.capacity())).fold(100.0, f64::max);
+fn guess(curves: &BTreeMap<&str, Curve>) -> Curve {
+    let capacity = curves.values().map(Curve::capacity).reduce(f64::min).unwrap_or(1.0);
+    let watts = curves.values().map(|curve| curve.watts(curve.capacity())).fold(100.0, f64::max);
     Curve::new(capacity, |_| watts * 1.5).expect("it is made from sound curves")
 }
 

@@ -1,15 +1,19 @@
 //! GPU nodes, in groups that the planner need not tell apart.
 
 use std::{
+    cell::LazyCell,
     collections::{BTreeMap, BTreeSet, HashSet},
     rc::Rc,
 };
 
 use gleaner_crds::{GpuServing, names, quantity_value};
-use gleaner_policy::fleet::{
-    energy::Pool,
-    placement::{self, Occupancy},
-    power::Phase,
+use gleaner_policy::{
+    clocks::profile::Profile,
+    fleet::{
+        energy::Pool,
+        placement::{self, Occupancy},
+        power::Phase,
+    },
 };
 use k8s_openapi::api::core::v1::{Node, Pod, PodSpec};
 use kube::ResourceExt;
@@ -29,6 +33,7 @@ pub(super) const NO_PRODUCT: &str = "GPUs of an unknown type";
 /// A card's nominal memory is a multiple of this, and the driver shows up to `RESERVED_MEMORY` less.
 const NOMINAL_MEMORY_STEP: f64 = (8_u64 << 30) as f64;
 const RESERVED_MEMORY: f64 = 0.07;
+const HOST_RESOURCES: [&str; 2] = ["cpu", "memory"];
 
 pub(super) struct Site<'a> {
     /// The site's devices are of this resource. A node that has whole GPUs and slices may be in a site for each.
@@ -39,6 +44,8 @@ pub(super) struct Site<'a> {
     pub node_names: Rc<BTreeSet<String>>,
     pub members: Vec<Member<'a>>,
     gpus_per_node: u32,
+    /// Each number of usable GPUs maps to the number of members that have it.
+    sizes: BTreeMap<u32, u32>,
 }
 
 pub(super) struct Member<'a> {
@@ -80,9 +87,10 @@ fn sites_of<'a>(snapshot: &'a Snapshot, services: &[Planned], resource: &str) ->
         if usable_gpus == 0 {
             continue;
         }
-        let admitted = one_of_each_fit
-            .values()
-            .filter(|service| snapshot.is_selected(node) && admits(node, &record, &others, service));
+        let is_selected = snapshot.is_selected(node);
+        let used = LazyCell::new(|| host_usage(node, &others));
+        let admitted =
+            one_of_each_fit.values().filter(|service| is_selected && admits(node, &record, || *used, service));
         let fits: Vec<_> = admitted.map(|service| &service.fit).collect();
         let is_on_anyway =
             usable_gpus != gpus || others.iter().any(|pod| drain_class(snapshot, pod) == DrainClass::Work);
@@ -98,6 +106,7 @@ fn sites_of<'a>(snapshot: &'a Snapshot, services: &[Planned], resource: &str) ->
                 product,
                 fits: fits.into_iter().cloned().collect(),
                 node_names,
+                sizes: sizes(&members),
                 members,
                 gpus_per_node,
             }
@@ -105,24 +114,51 @@ fn sites_of<'a>(snapshot: &'a Snapshot, services: &[Planned], resource: &str) ->
         .collect()
 }
 
-/// Returns a digest of all that [`admits`] reads from a service, so that one check serves many services.
-pub(super) fn fit(gpu: &GpuServing, spec: &PodSpec, request: &GpuRequest) -> String {
-    let requests = ["cpu", "memory"].map(|resource| pods::requested_by(spec, resource));
-    digest(&(&spec.node_selector, &spec.affinity, &spec.tolerations, requests, &gpu.memory, request))
+fn sizes(members: &[Member]) -> BTreeMap<u32, u32> {
+    let mut sizes = BTreeMap::<u32, u32>::new();
+    for member in members {
+        *sizes.entry(member.usable_gpus).or_default() += 1;
+    }
+    sizes
 }
 
-fn admits(node: &Node, record: &PowerRecord, others: &[&Pod], service: &Planned) -> bool {
+/// Returns the service's profile for each type of GPU that has one. Many sites may be of one type.
+pub(super) fn profiles<'a>(sites: &[Site<'a>], service: &Planned) -> BTreeMap<&'a str, Profile> {
+    let context = &service.context;
+    let one_of_each: BTreeMap<_, _> = sites.iter().map(|site| (site.product, site.members[0].node)).collect();
+    let profiles = one_of_each
+        .into_iter()
+        .filter_map(|(product, node)| Some((product, context.snapshot.gpu_profile(context.service, node)?)));
+    profiles.collect()
+}
+
+/// Returns a digest of all that [`admits`] reads from a service, so that one check serves many services.
+pub(super) fn fit(gpu: &GpuServing, spec: &PodSpec, request: &GpuRequest) -> String {
+    digest(&(&spec.node_selector, &spec.affinity, &spec.tolerations, host_requests(spec), &gpu.memory, request))
+}
+
+pub(super) fn host_requests(spec: &PodSpec) -> [f64; 2] {
+    HOST_RESOURCES.map(|resource| pods::requested_by(spec, resource))
+}
+
+/// Returns how much of each host resource these pods hold, and how much the node has.
+fn host_usage(node: &Node, holders: &[&Pod]) -> [(f64, f64); 2] {
+    HOST_RESOURCES.map(|resource| {
+        (holders.iter().map(|pod| pods::requested(pod, resource)).sum::<f64>(), nodes::allocatable(node, resource))
+    })
+}
+
+/// `usage` returns the node's [`host_usage`], and is called only if the service requests a host resource.
+fn admits(node: &Node, record: &PowerRecord, usage: impl Fn() -> [(f64, f64); 2], service: &Planned) -> bool {
     let spec = &service.revision.template.spec;
-    let has_room = |resource: &str| {
-        let wanted = pods::requested_by(spec, resource);
-        let held = others.iter().map(|pod| pods::requested(pod, resource));
-        wanted == 0.0 || wanted + held.sum::<f64>() <= nodes::allocatable(node, resource)
+    let has_room = || {
+        let mut resources = service.host_requests.into_iter().zip(usage());
+        resources.all(|(wanted, (held, allocatable))| wanted == 0.0 || wanted + held <= allocatable)
     };
     let needed_bytes = service.gpu.memory.as_ref().and_then(quantity_value);
     let snapshot = service.context.snapshot;
     record.admits_once_awake(node, spec)
-        && has_room("cpu")
-        && has_room("memory")
+        && (service.host_requests == [0.0; 2] || has_room())
         && snapshot.hands_out(node, &service.request)
         && needed_bytes.is_none_or(|needed| snapshot.gpu_memory_bytes(node).is_some_and(|it| has_memory(it, needed)))
 }
@@ -138,7 +174,7 @@ pub(super) fn has_room_outside_the_selector(sites: &[Site], service: &Planned) -
     let members = sites.iter().filter(|it| it.resource == service.request.resource).flat_map(|site| &site.members);
     members.filter(|it| !snapshot.is_selected(it.node)).any(|it| {
         it.usable_gpus - it.replicas.iter().sum::<u32>() >= service.request.count
-            && admits(it.node, &it.record, &Vec::from_iter(snapshot.pods_for(it.node)), service)
+            && admits(it.node, &it.record, || host_usage(it.node, &Vec::from_iter(snapshot.pods_for(it.node))), service)
     })
 }
 
@@ -162,6 +198,15 @@ impl Site<'_> {
         }
     }
 
+    /// Returns how many replicas of this many GPUs fit on the nodes that are not avoided.
+    pub fn room(&self, devices: u32, avoided: &BTreeSet<String>) -> u32 {
+        if avoided.is_empty() {
+            return self.sizes.iter().map(|(gpus, members)| members * (gpus / devices)).sum();
+        }
+        let open = self.members.iter().filter(|member| !avoided.contains(nodes::name(member.node)));
+        open.map(|member| member.usable_gpus / devices).sum()
+    }
+
     /// Splits the site into one for each key that its nodes have.
     pub fn split_by(mut self, key: impl Fn(&Node) -> usize) -> Vec<Self> {
         let mut parts = BTreeMap::<_, Vec<_>>::new();
@@ -170,6 +215,7 @@ impl Site<'_> {
             resource: self.resource.clone(),
             fits: self.fits.clone(),
             node_names: Rc::new(members.iter().map(|member: &Member| member.node.name_any()).collect()),
+            sizes: sizes(&members),
             members,
             ..self
         };
@@ -177,8 +223,8 @@ impl Site<'_> {
     }
 
     /// Returns the name of the site's first node, which identifies it among its resource's sites from one pass to the next.
-    pub fn name(&self) -> String {
-        self.members[0].node.name_any()
+    pub fn name(&self) -> &str {
+        nodes::name(self.members[0].node)
     }
 
     /// Returns the sleeping nodes that must wake to make room for new replicas. `replicas` has the GPU count of each.

@@ -9,7 +9,7 @@ use std::{
 use gleaner_policy::{
     clocks::Supported,
     fleet::energy::{
-        Offer, Service,
+        Service,
         budget::{Claim, Draw, Extra, Replicas},
     },
 };
@@ -25,7 +25,10 @@ use crate::{
     cluster::{Role, nodes, pods},
     online::{
         Context,
-        energy::{Planned, sites::Site},
+        energy::{
+            Planned,
+            sites::{self, Site},
+        },
         pools,
     },
     writer::digest,
@@ -136,17 +139,20 @@ fn on_gpus(
 ) -> (Claim, bool) {
     let context = &planned.context;
     let targets = gleaner_crds::targets(&context.service.spec.slo);
-    let profiled = |offer: &Offer| {
-        let profile = context.snapshot.gpu_profile(context.service, sites[offer.pool].members[0].node)?;
-        let capacity = profile.highest_rate(&targets)?;
-        let watts = |load: f64| f64::from(offer.devices) * profile.watts(&targets, load * capacity).unwrap_or(0.0);
-        Some((capacity, Draw::new(watts)))
-    };
+    let devices = f64::from(planned.request.count.max(1));
+    let profiled: BTreeMap<&str, (f64, Draw)> = sites::profiles(sites, planned)
+        .into_iter()
+        .filter_map(|(product, profile)| {
+            let capacity = profile.highest_rate(&targets)?;
+            let draw = Draw::new(|load| devices * profile.watts(&targets, load * capacity).unwrap_or(0.0));
+            Some((product, (capacity, draw)))
+        })
+        .collect();
     let (on_cores, on_gpus): (Vec<_>, Vec<_>) = service.offers.iter().zip(wanted).partition(|(offer, _)| offer.is_core);
-    let mut has_profile = false;
+    let has_profile = on_gpus.iter().any(|(offer, _)| profiled.contains_key(sites[offer.pool].product));
     let replicas = on_gpus.into_iter().map(|(offer, wanted)| {
         let guessed = || (offer.curve.capacity(), Draw::new(|_| offer.curve.watts(0.0)));
-        let (capacity, draw) = profiled(offer).inspect(|_| has_profile = true).unwrap_or_else(guessed);
+        let (capacity, draw) = profiled.get(sites[offer.pool].product).cloned().unwrap_or_else(guessed);
         Replicas::of(offer, *wanted, capacity, draw)
     });
     let Service { priority, fewest, most, .. } = *service;
