@@ -4,7 +4,7 @@
 //! needs, by priority; then standbys and other spare capacity; and last the extras, such as clocks and offline work. It
 //! starts from nothing each time, so a service of higher priority takes the place of a lower one that already runs.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BinaryHeap};
 
 use super::{Counts, Offer, Pool, interpolate};
 use crate::fleet::routing;
@@ -143,6 +143,11 @@ impl Draw {
         Self(points.collect())
     }
 
+    /// Returns a draw that is the same at any load.
+    pub fn flat(watts: f64) -> Self {
+        Self(vec![(0.0, watts.max(0.0))])
+    }
+
     pub fn watts(&self, load: f64) -> f64 {
         interpolate(&self.0, load)
     }
@@ -243,13 +248,16 @@ impl<'a> Ledger<'a> {
     fn share_among(&mut self, peers: &[usize], round: Round) {
         let services = &self.budget.services;
         let mut refused: Vec<_> = peers.iter().map(|index| vec![false; services[*index].replicas.len()]).collect();
-        let mut bids: Vec<_> = peers.iter().zip(&refused).map(|(index, it)| self.bid(*index, round, it)).collect();
-        loop {
-            let open = bids.iter().enumerate().filter_map(|(peer, bid)| Some((peer, (*bid)?)));
-            let Some((peer, (_, entry))) = open.min_by(|a, b| a.1.0.total_cmp(&b.1.0)) else { return };
+        // Floats that are not negative sort as their bits do.
+        let queued = |peer: usize, (share, entry): (f64, usize)| Reverse((share.to_bits(), peer, entry));
+        let mut bids = BinaryHeap::<Reverse<(u64, usize, usize)>>::new();
+        for (peer, index) in peers.iter().enumerate() {
+            bids.extend(self.bid(*index, round, &refused[peer]).map(|bid| queued(peer, bid)));
+        }
+        while let Some(Reverse((_, peer, entry))) = bids.pop() {
             let index = peers[peer];
             refused[peer][entry] = !self.give_one(index, entry);
-            bids[peer] = self.bid(index, round, &refused[peer]);
+            bids.extend(self.bid(index, round, &refused[peer]).map(|bid| queued(peer, bid)));
         }
     }
 

@@ -151,7 +151,7 @@ fn on_gpus(
     let (on_cores, on_gpus): (Vec<_>, Vec<_>) = service.offers.iter().zip(wanted).partition(|(offer, _)| offer.is_core);
     let has_profile = on_gpus.iter().any(|(offer, _)| profiled.contains_key(sites[offer.pool].product));
     let replicas = on_gpus.into_iter().map(|(offer, wanted)| {
-        let guessed = || (offer.curve.capacity(), Draw::new(|_| offer.curve.watts(0.0)));
+        let guessed = || (offer.curve.capacity(), Draw::flat(offer.curve.watts(0.0)));
         let (capacity, draw) = profiled.get(sites[offer.pool].product).cloned().unwrap_or_else(guessed);
         Replicas::of(offer, *wanted, capacity, draw)
     });
@@ -173,7 +173,7 @@ fn on_gpus(
         None => {
             claim.rate = claim.replicas.iter().map(|it| it.capacity * f64::from(it.wanted)).sum();
             let seen = calibration.at.map(|_| calibration.watts);
-            claim.replicas.iter_mut().for_each(|it| it.draw = Draw::new(|_| seen.unwrap_or(it.draw.watts(1.0))));
+            claim.replicas.iter_mut().for_each(|it| it.draw = Draw::flat(seen.unwrap_or(it.draw.watts(1.0))));
         }
     }
     (claim, rate.is_some())
@@ -307,7 +307,7 @@ pub(super) fn cpu_allowance(
 
 /// Describes things that each meet one unit of a service's needs, and draw the same at any load.
 fn units(place: usize, watts: f64, running: u32, wanted: u32, most: u32) -> Replicas {
-    let draw = Draw::new(|_| watts);
+    let draw = Draw::flat(watts);
     Replicas {
         place,
         devices: 0,
