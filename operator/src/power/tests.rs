@@ -95,6 +95,17 @@ fn nodes_come_on_for_a_pending_gpu_pod_the_minimum_and_the_mode() {
 }
 
 #[test]
+fn a_gang_wakes_as_many_nodes_as_its_cpus_need() {
+    let [a, b] = ["a", "b"].map(|name| node(name, OFF).replace("allocatable: {", "allocatable: {cpu: 4, "));
+    let two_pods_of = |cpus: u32| {
+        let spec = format!("containers: [{{name: c, resources: {{limits: {{nvidia.com/gpu: 1, cpu: {cpus}}}}}}}]");
+        let member = pod("", &spec);
+        moves("", EAGER, &[&a, &b, &member, &member])
+    };
+    assert_eq!([2, 3].map(two_pods_of), ["+a", "+a+b"]);
+}
+
+#[test]
 fn a_node_whose_gpus_come_from_dra_goes_off_and_comes_on_for_a_claim() {
     let with_no_plugin = |record| node("b", record).replace("nvidia.com/gpu: 2", "");
     assert_eq!(moves("", EAGER, &[&with_no_plugin(""), &slice("b", "L4", 2)]), "-b");
