@@ -19,7 +19,7 @@ use std::{
 use gleaner_crds::{ConditionUpdate, GpuServing, Mode};
 use gleaner_policy::{
     fleet::{
-        energy::{Counts, Fleet, Pool, Service, next_counts},
+        energy::{Counts, Fleet, Offer, Pool, Service, next_counts},
         margins,
     },
     signal::peak::Peak,
@@ -31,6 +31,7 @@ use self::{
     budget::{CpuAllowances, PowerBudgeter, Step},
     demand::Demand,
     failed_starts::FailedStarts,
+    scale_up::ScaleUp,
     sites::Site,
     solver::Solver,
 };
@@ -62,6 +63,8 @@ struct Planned<'a> {
     gpu: &'a GpuServing,
     revision: &'a Revision,
     request: GpuRequest,
+    /// A replica requests these CPUs and bytes of memory.
+    host_requests: [f64; 2],
     /// This digest is the same for services that fit the same nodes.
     fit: String,
     rate: Option<f64>,
@@ -69,6 +72,15 @@ struct Planned<'a> {
     is_late: bool,
     fewest_active: usize,
     past: Past,
+}
+
+/// A share is one service's part of one site.
+#[derive(Clone)]
+struct Share<'a> {
+    offer: &'a Offer,
+    planned: u32,
+    starting: u32,
+    avoided: &'a BTreeSet<String>,
 }
 
 /// The planner remembers what each service was last assigned.
@@ -87,7 +99,8 @@ struct Past {
 impl Past {
     fn remember(&mut self, snapshot: &Snapshot, sites: &[Site], service: &Service, counts: &[u32]) {
         let (now, groups) = (snapshot.uptime, || service.offers.iter().zip(counts.iter().copied()));
-        self.replicas = groups().filter_map(|(offer, count)| Some((sites.get(offer.pool)?.name(), count))).collect();
+        self.replicas =
+            groups().filter_map(|(offer, count)| Some((sites.get(offer.pool)?.name().to_owned(), count))).collect();
         let (ready, cores) =
             groups().find(|(offer, _)| offer.is_core).map_or((0, 0), |(offer, count)| (offer.ready, count));
         (self.cores, self.cores_missing_since) =
@@ -145,6 +158,9 @@ impl Planner {
         self.follow_sites(snapshot, &fleet, &sites, [&plan, &counts], &emptying, &avoided);
 
         let plans = [&plan, &counts];
+        let full_limits: BTreeSet<_> = verdict.short_of_gpus.values().map(|it| it.limit.as_str()).collect();
+        let mut pending_pods: Option<ScaleUp> = None;
+        let mut room_outside_by_fit = HashMap::<String, bool>::new();
         let assignments = services.iter().zip(&fleet.services).zip(plan.iter().zip(&counts)).zip(avoided).map(
             |(((planned, service), (plan, counts)), avoided)| {
                 let groups = || service.offers.iter().zip(counts);
@@ -155,21 +171,24 @@ impl Planner {
                 let is_outgrown = service.shortfall(counts) < service.shortfall(plan);
                 let plan = if is_outgrown { counts } else { plan };
                 let mut condition = explain::condition(&fleet, service, plan, &sites, is_held);
-                let could_grow = condition.holds == Some(false)
-                    && verdict.short_of_gpus.is_empty()
-                    && service.replicas(plan) < service.most;
-                if could_grow && sites::has_room_outside_the_selector(&sites, planned) {
+                let could_grow = condition.holds == Some(false) && service.replicas(plan) < service.most;
+                let has_room_outside = || sites::has_room_outside_the_selector(&sites, planned);
+                if could_grow && *room_outside_by_fit.entry(planned.fit.clone()).or_insert_with(has_room_outside) {
                     condition.message += "; GleanerConfig's nodeSelector leaves out nodes that have free GPUs";
                 }
-                let scale_up = (could_grow && !past.failed_starts.suspects_template(now)).then(|| {
-                    let awaited = scale_up::awaited_by_others(service, &fleet, plans, &sites);
-                    scale_up::requirements(planned, &avoided.iter().map(String::as_str).chain(awaited).collect())
-                });
+                let held_back = verdict.short_of_gpus.get(&planned.context.service.metadata.uid);
+                let asks_for_node = could_grow && held_back.is_none() && !past.failed_starts.suspects_template(now);
+                let scale_up = if asks_for_node {
+                    let new = || ScaleUp::new(snapshot, &sites, &fleet, plans, &full_limits);
+                    pending_pods.get_or_insert_with(new).requirements(planned, service, &avoided)
+                } else {
+                    None
+                };
                 condition.message += &past.failed_starts.explain(now);
                 if planned.request.count == 0 && condition.holds == Some(false) {
                     condition = explain::unknown_claims();
                 }
-                if let Some(held) = verdict.short_of_gpus.get(&planned.context.service.metadata.uid) {
+                if let Some(held) = held_back {
                     condition = ConditionUpdate::new("Planned", false, "PowerLimit", held);
                 }
                 let is_unplanned = is_held || planned.core_seconds.is_none();
@@ -215,6 +234,7 @@ impl Planner {
                 gpu,
                 revision,
                 request,
+                host_requests: sites::host_requests(&revision.template.spec),
                 fit,
                 rate,
                 core_seconds,
@@ -246,29 +266,22 @@ impl Planner {
         avoided: &[BTreeSet<String>],
     ) {
         self.nodes_to_wake.clear();
-        for (pool, site) in sites.iter().enumerate() {
-            let offers = fleet
-                .services
-                .iter()
-                .flat_map(|service| &service.offers)
-                .zip(plan.iter().flatten().zip(next.iter().flatten()));
-            let here: Vec<_> = offers.filter(|(offer, _)| offer.pool == pool).collect();
-            let replicas = here.iter().flat_map(|(offer, (_, next))| {
-                std::iter::repeat_n(offer.devices, next.saturating_sub(offer.running) as usize)
-            });
-            let is_starting_here = |(service, counts): (&Service, &Vec<u32>)| {
-                service.offers.iter().zip(counts).any(|(offer, count)| offer.pool == pool && *count > offer.running)
-            };
-            let starting = fleet
-                .services
-                .iter()
-                .zip(next)
-                .zip(avoided)
-                .filter(|(it, avoided)| !avoided.is_empty() && is_starting_here(*it));
-            let closed: BTreeSet<_> = starting.flat_map(|(_, avoided)| avoided).map(String::as_str).collect();
+        let mut by_pool: Vec<Vec<Share>> = vec![Vec::new(); fleet.pools.len()];
+        for ((service, avoided), (plan, next)) in fleet.services.iter().zip(avoided).zip(plan.iter().zip(next)) {
+            for (offer, (&planned, &next)) in service.offers.iter().zip(plan.iter().zip(next)) {
+                let starting = next.saturating_sub(offer.running);
+                by_pool[offer.pool].push(Share { offer, planned, starting, avoided });
+            }
+        }
+        for (site, here) in sites.iter().zip(&by_pool) {
+            let replicas = here.iter().flat_map(|it| std::iter::repeat_n(it.offer.devices, it.starting as usize));
+            let starting = here.iter().filter(|it| it.starting > 0);
+            let closed: BTreeSet<_> = starting.flat_map(|it| it.avoided).map(String::as_str).collect();
             self.nodes_to_wake.extend(site.to_wake(&replicas.collect::<Vec<_>>(), &closed));
-            let is_at_rest = here.iter().all(|(it, (planned, _))| {
-                it.ready == **planned && it.running == it.ready && (it.running == 0 || it.most > it.running)
+            let is_at_rest = here.iter().all(|Share { offer, planned, .. }| {
+                offer.ready == *planned
+                    && offer.running == offer.ready
+                    && (offer.running == 0 || offer.most > offer.running)
             });
             if is_at_rest && !site.is_emptying(emptying) && snapshot.config.mode == Mode::Enforce {
                 self.emptying.extend(site.to_empty().map(|node| (node, snapshot.uptime)));
