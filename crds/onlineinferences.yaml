@@ -8405,7 +8405,7 @@ spec:
                 type: integer
               conditions:
                 default: []
-                description: Ready and Available; Reconciling or Stalled during a rollout; with gpu, ClocksGoverned; with gpu.template, Planned; and AutoscalerConflict, Held, Late and Unpinned while they apply.
+                description: Ready and Available; Reconciling or Stalled during a rollout; with gpu, ClocksGoverned; with gpu.template, Planned; and AutoscalerConflict, Held, HeldBack, Late and Unpinned while they apply.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:

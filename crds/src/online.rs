@@ -300,7 +300,7 @@ pub struct OnlineInferenceStatus {
     /// The commits that model.uri and the last few before it were resolved to, if they name a branch or tag of the hub.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub models: Vec<PinnedModel>,
-    /// Ready and Available; Reconciling or Stalled during a rollout; with gpu, ClocksGoverned; with gpu.template, Planned; and AutoscalerConflict, Held, Late and Unpinned while they apply.
+    /// Ready and Available; Reconciling or Stalled during a rollout; with gpu, ClocksGoverned; with gpu.template, Planned; and AutoscalerConflict, Held, HeldBack, Late and Unpinned while they apply.
     pub conditions: Vec<Condition>,
 }
 
