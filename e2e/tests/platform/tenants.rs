@@ -101,6 +101,7 @@ fn cannot_reach_a_neighbours_pods(tenant: Namespace) -> Result<()> {
 
     is_refused(apply_as_tenant("GleanerConfig", "default", "lenders: [{groupBy: job}]"), "forbidden");
     is_refused(apply_as_tenant("NodePlan", NODE, ""), "forbidden");
+    is_refused(tenant.kubectl("--as tenant create configmap x.offlineinference-reader"), "only the operator may");
     is_refused(
         tenant.kubectl(r#"--as tenant patch gtj thief --subresource status --type merge -p {"status":{"pods":1}}"#),
         "forbidden",
