@@ -30,7 +30,7 @@ pub(super) const UNRESOLVED: &str = "unresolved";
 pub(super) struct Revision {
     pub role: Role,
     pub template: Template,
-    name: String,
+    pub name: String,
     /// A replica's name is this prefix and then its slot. The prefix changes whenever the replicas must be replaced.
     prefix: String,
 }

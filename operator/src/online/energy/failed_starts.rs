@@ -36,6 +36,8 @@ struct Backoff {
 pub(super) struct FailedStarts {
     /// Failures count only against this generation of the service, so an edit is tried everywhere at once.
     generation: Option<i64>,
+    /// A rollback changes the revision within a generation, and the good one is not to blame for the broken one.
+    revision: String,
     culprits: BTreeMap<Culprit, Backoff>,
 }
 
@@ -66,9 +68,10 @@ impl Backoff {
 
 impl FailedStarts {
     pub fn observe(&mut self, context: &Context, revision: &Revision) {
-        let (now, generation) = (context.now(), context.service.metadata.generation);
-        if self.generation != generation {
-            *self = Self { generation, ..Self::default() };
+        let now = context.now();
+        let generation = context.service.metadata.generation;
+        if self.generation != generation || self.revision != revision.name {
+            *self = Self { generation, revision: revision.name.clone(), ..Self::default() };
         }
         let nodes_of = |is_chosen: &dyn Fn(&Pod) -> bool| -> Vec<&Node> {
             let chosen = context.replicas().filter(|pod| Role::of(pod) == Some(Role::Gpu) && is_chosen(pod));

@@ -335,6 +335,16 @@ async fn a_type_on_which_replicas_crash_is_left_for_another_and_tried_ever_more_
 }
 
 #[tokio::test]
+async fn a_rollback_is_not_kept_from_where_the_broken_revision_crashed() {
+    let nodes = [node("h", "hungry", 2, ""), node("l", "lean", 2, "")].join("\n---\n");
+    let broken = service("").replace("{name: triton}", "{name: triton, image: broken}");
+    let mut planner = Planner::default();
+    let crashed = pass(&mut planner, &[&broken, &nodes], &["l!"], Some(100.0), Duration::from_mins(1)).await;
+    let rolled_back = pass(&mut planner, &[&service(""), &nodes], &[], Some(100.0), Duration::from_mins(2)).await;
+    assert!(crashed.message.contains("could not start") && !rolled_back.message.contains("could not start"));
+}
+
+#[tokio::test]
 async fn only_the_node_is_avoided_if_its_type_works_elsewhere() {
     let fleet =
         [service("minReplicas: 3"), node("a", "lean", 2, ""), node("b", "lean", 2, ""), node("c", "lean", 2, "")];
