@@ -11,6 +11,9 @@ const ROW_CLASSES: usize = 7;
 const MAX_BATCH_UNITS: usize = 1024;
 /// The search for the best batch size starts here. A run reads every weight once, which about this many units pay for.
 const FIRST_BATCH_UNITS: usize = 512;
+/// Longer items never try a larger batch than the first. They have little to gain, and attention's memory grows with
+/// the square of the length, so a long job would reach a peak that a short one does not.
+const LONGEST_TO_GROW: usize = 128;
 /// This share of a batch may be padding until the gain from batching is known.
 const FIRST_PADDING: f64 = 0.15;
 /// A cell's cost is trusted after this many samples.
@@ -94,7 +97,7 @@ impl Costs {
         let cells = &self.cells[class];
         let fitting = |units: usize| ((units / length.max(1)).max(1).ilog2() as usize).min(ROW_CLASSES - 1);
         let first = fitting(FIRST_BATCH_UNITS);
-        let largest = fitting(MAX_BATCH_UNITS);
+        let largest = if length > LONGEST_TO_GROW { first } else { fitting(MAX_BATCH_UNITS) };
         let cost = |index: usize| (cells[index].samples >= TRUSTED).then_some(cells[index].seconds_per_unit);
         let cheaper = |best: (usize, f64), next: (usize, f64)| if next.1 < best.1 * WORTHWHILE { next } else { best };
         // Under a light load only small batches are seen, and they must not win unopposed.
@@ -147,8 +150,14 @@ mod tests {
     #[test]
     fn finds_the_cheapest_batch_for_each_length() {
         let mut costs = Costs::default();
-        assert_eq!([8, 64, 300].map(|length| settle(&mut costs, length, machine)), [32, 4, 2]);
+        assert_eq!([8, 64, 300].map(|length| settle(&mut costs, length, machine)), [32, 4, 1]);
         assert!(costs.advise(8).padding > 0.1 && costs.advise(300).padding < 0.02);
+    }
+
+    #[test]
+    fn only_short_items_grow_past_the_first_batch() {
+        let rows = |length| settle(&mut Costs::default(), length, |units| 5000 + units);
+        assert_eq!([128, 256, 512].map(rows), [8, 2, 1]);
     }
 
     #[test]
