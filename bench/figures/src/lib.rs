@@ -29,9 +29,10 @@ impl Figures {
         self.values.insert(key.into(), (value * 1e4).round() / 1e4);
     }
 
-    /// Sets a figure that is the worst of several.
+    /// Sets a figure that is the worst of several. If any of them is no number, neither is the figure.
     pub fn keep(&mut self, worse: fn(f64, f64) -> f64, key: &str, value: f64) {
-        self.set(key, self.values.get(key).map_or(value, |known| worse(*known, value)));
+        let known = self.values.get(key).copied().unwrap_or(value);
+        self.set(key, if known.is_nan() || value.is_nan() { f64::NAN } else { worse(known, value) });
     }
 
     /// Writes the figures, and then fails if a target's figure is missed or absent.
@@ -92,4 +93,15 @@ fn a_figure_fails_if_it_is_missed_is_no_number_or_should_have_been_measured() {
         [("met", 1.0), ("missed", 1.1), ("nan", f64::NAN)].into_iter().for_each(|(key, value)| figures.set(key, value));
         assert_eq!(figures.judge(&targets), expected);
     }
+}
+
+#[test]
+fn a_part_that_is_no_number_is_not_hidden_by_the_others() {
+    let worst = |values: [f64; 3]| {
+        let mut figures = Figures::default();
+        values.into_iter().for_each(|value| figures.keep(f64::max, "worst", value));
+        figures.values["worst"]
+    };
+    assert_eq!(worst([1.0, 3.0, 2.0]), 3.0);
+    assert!(worst([1.0, f64::NAN, 2.0]).is_nan());
 }
