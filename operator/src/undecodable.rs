@@ -11,7 +11,7 @@ use crate::{
     writer::{self, Writer},
 };
 
-const WITH_CONDITIONS: [&str; 3] = ["TrainingJob", "OnlineInference", "OfflineInference"];
+const WITH_CONDITIONS: [&str; 4] = ["TrainingJob", "OnlineInference", "OfflineInference", "ScheduledInference"];
 
 /// Each object is reported once for each generation. The set holds the UIDs and generations that have been reported.
 #[derive(Default)]
