@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, collections::HashMap};
 
-use gleaner_crds::{OnlineInference, TrainingJob, names};
+use gleaner_crds::{OnlineInference, SloMetric::*, TrainingJob, names};
 use gleaner_telemetry::Component;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -24,7 +24,10 @@ const OF_JOBS: [(&str, &str); 7] = [
 ];
 const OF_SERVICES: [(&str, &str); 4] = [
     ("gleaner_service_latency_target_seconds", "The service's tightest Latency target."),
-    ("gleaner_service_late_budget_ratio", "The share of requests that may miss that target."),
+    (
+        "gleaner_service_late_budget_ratio",
+        "The share of requests that may be late or fail, by that target or else by one on tokens.",
+    ),
     ("gleaner_service_ready_replicas", "Replicas that can take requests."),
     ("gleaner_service_wanted_cores", "The cores that the load calls for."),
 ];
@@ -156,10 +159,12 @@ impl Metrics {
     }
 
     fn set_service(&self, service: &OnlineInference) {
-        let tightest = service.spec.latencies().min_by_key(|objective| objective.target.0);
+        let tightest = |metric| service.spec.slo.iter().filter(|it| it.metric == metric).min_by_key(|it| it.target.0);
+        // Routers count a late first token as a late request, and a failure under any target.
+        let budgeted = [Latency, TimeToFirstToken, InterTokenLatency].into_iter().find_map(tightest);
         let values = [
-            tightest.map(|objective| objective.target.0.as_secs_f64()),
-            tightest.map(|objective| (100.0 - objective.percentile) / 100.0),
+            tightest(Latency).map(|objective| objective.target.0.as_secs_f64()),
+            budgeted.map(|objective| (100.0 - objective.percentile) / 100.0),
             service.status.as_ref().map(|status| status.ready_replicas.into()),
             service.status.as_ref().map(|status| status.wanted_cores.into()),
         ];
@@ -176,6 +181,16 @@ fn set<const N: usize>(gauges: &[GaugeVec; N], labels: &[String], values: [Optio
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_service_with_only_token_targets_has_a_budget_for_late_requests() {
+        let metrics = Metrics::new(&Component::default());
+        metrics.update(&Snapshot::from_yaml(
+            "{kind: OnlineInference, metadata: {name: s, namespace: a}, spec: {slo: [
+              {metric: InterTokenLatency, target: 50ms}, {metric: TimeToFirstToken, target: 1s, percentile: 95}]}}",
+        ));
+        assert_eq!(metrics.services[1].with_label_values(&["a", "s"]).get(), 0.05);
+    }
 
     #[test]
     fn rows_are_counted_once_and_never_those_from_before_the_election() {
