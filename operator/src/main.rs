@@ -64,12 +64,12 @@ async fn run(options: &'static Options) -> anyhow::Result<()> {
     let mut config = Config::infer().await?;
     // kube would spend minutes on an eviction that a disruption budget refuses. Each write has its own backoff.
     config.default_retry = false;
-    let client = Client::try_from(config)?;
+    let client = Client::try_from(config.clone())?;
     let mut election = Election::new(Api::default_namespaced(client.clone()), &options.election);
     let work = async {
         match &options.command {
             Some(Command::Uninstall(uninstall)) => uninstall::run(client, uninstall, &options.defaults).await,
-            None => stand_by_and_lead(client, options, &component, &mut election).await,
+            None => stand_by_and_lead(config, options, &component, &mut election).await,
         }
     };
     let outcome = component.shutdown.run_until_cancelled(work).await.unwrap_or(Ok(()));
@@ -80,11 +80,12 @@ async fn run(options: &'static Options) -> anyhow::Result<()> {
 /// Waits to win the election, and then runs the loops. The caches are filled only after the election, so that they show
 /// all that the last leader did.
 async fn stand_by_and_lead(
-    client: Client,
+    config: Config,
     options: &'static Options,
     component: &Component,
     election: &mut Election<'_>,
 ) -> anyhow::Result<()> {
+    let client = election.leaders_client(config)?;
     let is_leader = component.plain_gauge("gleaner_operator_leader", "1 on the replica that acts.");
     component.serve_routes(options.metrics_listen).await?;
     component.set_ready(true);

@@ -9,8 +9,12 @@ use std::time::Duration;
 use clap::Args;
 use gleaner_crds::names;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
-use kube::{Api, api::PostParams};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use kube::{Api, Client, Config, api::PostParams, client::ClientBuilder};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout, timeout_at},
+};
+use tower::filter::FilterLayer;
 
 use self::candidate::{Candidate, Observed, renewal_deadline};
 
@@ -46,7 +50,7 @@ pub struct Election<'a> {
     candidate: Candidate,
     start: Instant,
     /// The leader must stop acting at this time, unless the lease is renewed first.
-    deadline: Instant,
+    deadline: watch::Sender<Instant>,
     /// A leader renews the Lease as it last wrote it. Reading it first would double the wait for a slow API server.
     written: Option<Lease>,
 }
@@ -54,7 +58,25 @@ pub struct Election<'a> {
 impl<'a> Election<'a> {
     pub fn new(leases: Api<Lease>, options: &'a Options) -> Self {
         let start = Instant::now();
-        Self { leases, options, candidate: Candidate::default(), start, deadline: start, written: None }
+        Self {
+            leases,
+            options,
+            candidate: Candidate::default(),
+            start,
+            deadline: watch::Sender::new(start),
+            written: None,
+        }
+    }
+
+    /// Returns a client that sends requests only while this replica leads. After a pause, a task may run before the
+    /// election has noticed that the Lease has lapsed.
+    pub fn leaders_client(&self, config: Config) -> kube::Result<Client> {
+        let deadline = self.deadline.subscribe();
+        let while_leading = FilterLayer::new(move |request| match Instant::now() < *deadline.borrow() {
+            true => Ok(request),
+            false => Err("this replica does not lead"),
+        });
+        Ok(ClientBuilder::try_from(config)?.with_layer(&while_leading).build())
     }
 
     pub async fn win(&mut self) {
@@ -67,7 +89,7 @@ impl<'a> Election<'a> {
     /// Keeps renewing the lease, and returns once another replica may be leading.
     pub async fn keep(&mut self) {
         loop {
-            let deadline = self.deadline;
+            let deadline = *self.deadline.borrow();
             let renewal = async {
                 sleep(RETRY_PERIOD).await;
                 self.claim().await
@@ -80,6 +102,7 @@ impl<'a> Election<'a> {
 
     /// Releases the lease, so that a successor need not wait for it to expire. A failure is harmless, and is ignored.
     pub async fn resign(&self) {
+        self.deadline.send_replace(Instant::now());
         let release = async {
             let mut lease = self.leases.get(names::OPERATOR).await.ok()?;
             lease.spec.as_mut()?.holder_identity.take_if(|holder| *holder == self.options.identity)?;
@@ -92,7 +115,7 @@ impl<'a> Election<'a> {
         let asked_at = Instant::now();
         match self.try_to_write().await {
             Ok(true) => {
-                self.deadline = asked_at + renewal_deadline(self.options.lease_duration);
+                self.deadline.send_replace(asked_at + renewal_deadline(self.options.lease_duration));
                 Claim::Ours
             }
             Ok(false) => Claim::Theirs,
@@ -132,5 +155,27 @@ impl<'a> Election<'a> {
             None => self.leases.create(&PostParams::default(), &lease).await?,
         });
         Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn the_leaders_client_sends_nothing_before_or_after_its_term() {
+        #[allow(deprecated, reason = "the program itself uses ring")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        // Nothing listens on port 0, so a request that is sent fails for another cause.
+        let config = Config { default_retry: false, ..Config::new("http://127.0.0.1:0".parse().unwrap()) };
+        let options = Options { identity: "a".into(), lease_duration: Duration::from_secs(15) };
+        let election = Election::new(Api::default_namespaced(Client::try_from(config.clone()).unwrap()), &options);
+        let client = election.leaders_client(config).unwrap();
+        let is_held_back = async || client.apiserver_version().await.unwrap_err().to_string().contains("does not lead");
+        assert!(is_held_back().await);
+        election.deadline.send_replace(Instant::now() + Duration::from_hours(1));
+        assert!(!is_held_back().await);
+        election.resign().await;
+        assert!(is_held_back().await);
     }
 }

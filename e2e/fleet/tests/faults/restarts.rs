@@ -65,13 +65,12 @@ fn crash_a_trainer(namespace: Namespace) -> Result<()> {
         .map(drop)
 }
 
-/// Runs every chapter, and calls `disturb` once each has begun. Returns the time that the slowest took.
-fn retell(namespace: Namespace, mut disturb: impl FnMut(usize) -> Result<()>) -> Result<Duration> {
+/// Runs every chapter through `tell`, which is given its number. Returns the time that the slowest took.
+fn retell(namespace: Namespace, mut tell: impl FnMut(usize, Chapter) -> Result<()>) -> Result<Duration> {
     let mut slowest = Duration::ZERO;
     for (number, (chapter, world)) in CHAPTERS.iter().zip(&UNDISTURBED.0).enumerate() {
         let start = Instant::now();
-        chapter(namespace)?;
-        disturb(number)?;
+        tell(number, *chapter)?;
         world.wait_for(namespace, &format!("chapter {number} ends as it did undisturbed"))?;
         slowest = slowest.max(start.elapsed());
     }
@@ -92,8 +91,9 @@ fn an_operator_killed_after_every_write_ends_as_an_undisturbed_one() -> Result<(
         deaths.fetch_add(operator.has_made_its_one_write().into(), Relaxed);
         Ok(())
     };
-    let slowest =
-        in_namespace("killed", |namespace| repeating(1, Duration::ZERO, one_life, || retell(namespace, |_| Ok(()))))?;
+    let slowest = in_namespace("killed", |namespace| {
+        repeating(1, Duration::ZERO, one_life, || retell(namespace, |_, chapter| chapter(namespace)))
+    })?;
     assert!(deaths.load(Relaxed) > 40);
     report(&format!("the operator is killed after each of {} writes", deaths.into_inner()), slowest);
     Ok(())
@@ -105,7 +105,7 @@ fn an_operator_with_stale_caches_ends_as_an_undisturbed_one() -> Result<()> {
     let lags = &[("/pods", 2), ("/onlineinferences", 1), ("/trainingjobs", 3), ("/configmaps", 1)];
     in_namespace("lagging", |namespace| {
         let _operator = operator(Faults { lags, ..Faults::default() })?;
-        report("the operator's watches run up to 3 s late", retell(namespace, |_| Ok(()))?);
+        report("the operator's watches run up to 3 s late", retell(namespace, |_, chapter| chapter(namespace))?);
         Ok(())
     })
 }
@@ -123,11 +123,14 @@ fn of_two_operators_one_that_was_paused_writes_nothing_more() -> Result<()> {
         };
         leads(&first)?;
         let second = Operator::start(&FLEET, "rival", Faults::default())?;
-        let slowest = retell(namespace, |chapter| {
-            if chapter != 2 {
-                return Ok(());
+        let slowest = retell(namespace, |number, chapter| {
+            if number != 2 {
+                return chapter(namespace);
             }
+            // No leader can call back a write that is on its way, so this one is paused at rest, and wakes to much work.
+            World::at_rest(namespace)?;
             first.signal(Signal::STOP)?;
+            chapter(namespace)?;
             assert_eq!(second.writes(), 0);
             leads(&second)?;
             let writes = first.writes();
