@@ -167,7 +167,8 @@ mod tests {
         #[allow(deprecated, reason = "the program itself uses ring")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         // Nothing listens on port 0, so a request that is sent fails for another cause.
-        let config = Config { default_retry: false, ..Config::new("http://127.0.0.1:0".parse().unwrap()) };
+        let mut config = Config::new("http://127.0.0.1:0".parse().unwrap());
+        config.default_retry = false;
         let options = Options { identity: "a".into(), lease_duration: Duration::from_secs(15) };
         let election = Election::new(Api::default_namespaced(Client::try_from(config.clone()).unwrap()), &options);
         let client = election.leaders_client(config).unwrap();
