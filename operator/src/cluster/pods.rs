@@ -201,7 +201,7 @@ pub fn requested_by_container(container: &Container, resource: &str) -> Option<f
 
 /// Returns the request. A limit with no request counts as one.
 fn request(resources: &ResourceRequirements, resource: &str) -> Option<f64> {
-    amount(&resources.requests, resource).or(amount(&resources.limits, resource))
+    amount(&resources.requests, resource).or_else(|| amount(&resources.limits, resource))
 }
 
 /// Returns the amount that the pod is entitled to. During a resize, that is the greater of the old and the new request.

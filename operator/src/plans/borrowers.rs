@@ -13,9 +13,9 @@ use crate::cluster::{Snapshot, pods};
 const MAX_CORES: u32 = 1024;
 
 /// Returns each node's borrowers that `GleanerConfig` admits, highest priority first and then oldest first.
-pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedBorrower>> {
+pub(super) fn by_node(snapshot: &Snapshot, all: &[&Pod]) -> HashMap<String, Vec<PlannedBorrower>> {
     let mut by_namespace = BTreeMap::<String, Vec<&Pod>>::new();
-    for pod in snapshot.all.pods.iter().filter(|pod| pods::is_placed(pod) && pods::is_borrower(pod)) {
+    for pod in all {
         by_namespace.entry(pod.namespace().unwrap_or_default()).or_default().push(pod);
     }
 
@@ -26,7 +26,7 @@ pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedBorrowe
             let priority = annotation::<i32>(pod, names::PRIORITY_ANNOTATION).unwrap_or(0);
             (Reverse(priority.min(rule.max_priority.unwrap_or(i32::MAX))), pod.creation_timestamp())
         };
-        borrowers.sort_by_key(|pod| rank(pod));
+        borrowers.sort_by_cached_key(|pod| rank(pod));
         let requests: Vec<_> = borrowers.iter().map(|pod| request(pod)).collect();
         let allowance = rule.allowance();
         let ceilings = borrowers.into_iter().zip(admit(&requests, allowance));

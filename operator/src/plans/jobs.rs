@@ -4,22 +4,23 @@ use gleaner_crds::{PlannedJob, names};
 use gleaner_policy::cores::guard::{Dose, Regime};
 use kube::ResourceExt;
 
+use super::JobPods;
 use crate::{
-    cluster::{Snapshot, live, pods},
-    training::{self, guard},
+    cluster::{Snapshot, pods},
+    training::guard,
 };
 
 /// Returns each node's training jobs. Every node of a job gets the same regime, so that they pause together, but
 /// for those on which the power budget stops offline work.
-pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedJob>> {
+pub(super) fn by_node(snapshot: &Snapshot, all: &[JobPods]) -> HashMap<String, Vec<PlannedJob>> {
     let mut jobs = BTreeMap::<(&str, String), PlannedJob>::new();
-    for job in live(&snapshot.all.training_jobs) {
+    for members @ JobPods { job, selected } in all {
         let uid = job.uid().unwrap_or_default();
         let progress = job.spec.progress.as_ref().filter(|_| guard::is_enforced(snapshot, job));
         let counter = progress.and_then(|progress| progress.prometheus.as_ref());
-        let gpus = training::selected_pods(snapshot, job).map(|pod| snapshot.gpus_held(pod, names::NVIDIA_GPU));
+        let gpus = selected.iter().map(|pod| snapshot.gpus_held(pod, names::NVIDIA_GPU));
         let has_one_gpu = gpus.eq([1]);
-        for pod in training::lending_pods(snapshot, job) {
+        for pod in members.lending() {
             let Some(node) = pods::node(pod) else { continue };
             let planned = jobs.entry((node, uid.clone())).or_insert_with(|| PlannedJob {
                 name: format!("{}/{}", job.namespace().unwrap_or_default(), job.name_any()),
@@ -31,7 +32,7 @@ pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedJob>> {
                 },
                 pods: Vec::new(),
                 host_network: false,
-                spans_nodes: training::selected_pods(snapshot, job).any(|other| pods::node(other) != Some(node)),
+                spans_nodes: selected.iter().any(|other| pods::node(other) != Some(node)),
                 log: progress.and_then(|progress| progress.log.clone()),
                 counter: counter.cloned(),
                 addresses: Vec::new(),

@@ -27,9 +27,10 @@ fn config(spec: &str) -> String {
 /// Returns the node's plan, and the names of the pods to evict.
 fn plan(documents: &[&str]) -> (NodePlanSpec, Vec<String>) {
     let snapshot = Snapshot::from_yaml(&[&[NODE], documents].concat().join("\n---\n"));
-    let spec = specs(&snapshot).remove("n").unwrap();
-    let evicted =
-        evictions(&snapshot, &snapshot.all.nodes[0], &spec.cores).iter().map(|(pod, _)| pod.name_any()).collect();
+    let parties = Parties::of(&snapshot);
+    let specs = specs(&snapshot, &parties);
+    let spec = specs["n"].clone();
+    let evicted = evictions(&snapshot, &parties.borrowers, &specs).iter().map(|(pod, _)| pod.name_any()).collect();
     (spec, evicted)
 }
 

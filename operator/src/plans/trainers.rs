@@ -2,16 +2,17 @@ use std::collections::{BTreeMap, HashMap};
 
 use gleaner_crds::PlannedTrainer;
 
+use super::JobPods;
 use crate::{
-    cluster::{Snapshot, live, pods},
+    cluster::{Snapshot, pods},
     training,
 };
 
 /// Returns each node's trainers. Where several jobs select one pod, the strictest of each setting applies.
-pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedTrainer>> {
-    let mut trainers = BTreeMap::<(&str, String), PlannedTrainer>::new();
-    for job in live(&snapshot.all.training_jobs) {
-        for pod in training::lending_pods(snapshot, job) {
+pub(super) fn by_node(snapshot: &Snapshot, jobs: &[JobPods]) -> HashMap<String, Vec<PlannedTrainer>> {
+    let mut trainers = BTreeMap::<_, PlannedTrainer>::new();
+    for members @ JobPods { job, .. } in jobs {
+        for pod in members.lending() {
             let Some((node_name, node)) = pods::node(pod).and_then(|name| Some((name, snapshot.node(name)?))) else {
                 continue;
             };
@@ -23,10 +24,11 @@ pub(super) fn by_node(snapshot: &Snapshot) -> HashMap<String, Vec<PlannedTrainer
                 memory_bytes: pods::reserved(pod, "memory") as i64,
                 warming_up: training::is_warming_up(snapshot, job, pod),
             };
-            let known = trainers.entry((node_name, trainer.pod.to_string())).or_insert_with(|| trainer.clone());
-            known.mode = known.mode.min(trainer.mode);
-            known.min_cores = known.min_cores.max(trainer.min_cores);
-            known.warming_up |= trainer.warming_up;
+            let PlannedTrainer { mode, min_cores, warming_up, .. } = trainer;
+            let known = trainers.entry((node_name, trainer.pod.to_string())).or_insert(trainer);
+            known.mode = known.mode.min(mode);
+            known.min_cores = known.min_cores.max(min_cores);
+            known.warming_up |= warming_up;
         }
     }
     let mut by_node = HashMap::<_, Vec<_>>::new();

@@ -53,9 +53,8 @@ pub fn selected_pods<'a>(snapshot: &'a Snapshot, job: &TrainingJob) -> impl Iter
         .filter(move |pod| pods::is_placed(pod) && !pods::is_borrower(pod) && !helpers::is_left_out(pod, &selector))
 }
 
-pub fn lending_pods<'a>(snapshot: &'a Snapshot, job: &TrainingJob) -> impl Iterator<Item = &'a Pod> + use<'a> {
-    selected_pods(snapshot, job)
-        .filter(|pod| pod.annotations().get(names::LEND_ANNOTATION).is_none_or(|lend| lend != "false"))
+pub fn is_willing_to_lend(pod: &Pod) -> bool {
+    pod.annotations().get(names::LEND_ANNOTATION).is_none_or(|lend| lend != "false")
 }
 
 pub fn is_warming_up(snapshot: &Snapshot, job: &TrainingJob, pod: &Pod) -> bool {
@@ -108,7 +107,7 @@ async fn reconcile_one(
 
 fn lending(snapshot: &Snapshot, job: &TrainingJob) -> ConditionUpdate {
     let not = |reason, message: &str| ConditionUpdate::new("Lending", false, reason, message);
-    let lending: Vec<_> = lending_pods(snapshot, job).collect();
+    let lending: Vec<_> = selected_pods(snapshot, job).filter(|pod| is_willing_to_lend(pod)).collect();
     let warm: Vec<_> = lending.iter().filter(|pod| !is_warming_up(snapshot, job, pod)).collect();
     let reports = warm.iter().filter_map(|pod| snapshot.plan(pods::node(pod)?)?.cores_status()?.conditions.first());
     let best_report = reports.max_by_key(|report| report.status == "True");
