@@ -81,6 +81,12 @@ fn no_request_fails_while_a_replica_is_killed_reclaimed_and_rolled() -> Result<(
 
             set_cores_kept(namespace, 4)?;
             eventually("a reserved replica stands in", || namespace.ready_pod("gleaner.dev/role=reserved"))?;
+            // If the cores came back first, the frozen replica would answer its own requests.
+            eventually("the frozen replica's requests are sent again", || {
+                let router = namespace.ready_pod("gleaner.dev/role=router")?;
+                ensure!(client::metric(&router, "gleaner_router_retries_total{cause=\"stalled\"}")? > 0.0);
+                Ok(())
+            })?;
             set_cores_kept(namespace, 1)?;
             replicas_are(namespace, &["surplus"])?;
 
@@ -95,10 +101,7 @@ fn no_request_fails_while_a_replica_is_killed_reclaimed_and_rolled() -> Result<(
                 Ok(())
             })?;
             replicas_are(namespace, &["surplus"])
-        })?;
-        let router = namespace.ready_pod("gleaner.dev/role=router")?;
-        assert!(client::metric(&router, "gleaner_router_retries_total{cause=\"stalled\"}")? > 0.0);
-        Ok(())
+        })
     })
 }
 
