@@ -27,6 +27,18 @@ enum Outcome {
 type Edit = (&'static str, &'static str, Outcome);
 
 const TEMPLATE: &str = "{spec: {containers: [{name: other, image: other}]}}";
+/// Replicas that name a missing claim stay pending, and a world with a pending pod cannot be read.
+const CACHE_CLAIM: &str = "
+apiVersion: v1
+kind: PersistentVolume
+metadata: {name: models}
+spec: {capacity: {storage: 1Gi}, accessModes: [ReadWriteMany], hostPath: {path: /models}}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: models}
+spec: {volumeName: models, accessModes: [ReadWriteMany], resources: {requests: {storage: 1Gi}}}
+";
 const EDITS: [(&str, &str, &[Edit]); 7] = [
     (
         "trainingjobs",
@@ -156,6 +168,7 @@ fn each_edit_takes_effect_or_is_refused_and_undoing_it_equals_a_fresh_install() 
         let _operator = operator(Faults::default())?;
         namespace
             .apply("{apiVersion: gleaner.dev/v1alpha1, kind: GleanerConfig, metadata: {name: default}, spec: {}}")?;
+        namespace.apply(CACHE_CLAIM)?;
         World::at_rest(namespace)?;
         FLEET.apply(workloads(namespace))?;
         let fresh = World::at_rest(namespace)?;

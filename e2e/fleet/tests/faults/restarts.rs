@@ -127,7 +127,7 @@ fn of_two_operators_one_that_was_paused_writes_nothing_more() -> Result<()> {
             if number != 2 {
                 return chapter(namespace);
             }
-            // No leader can call back a write that is on its way, so this one is paused at rest, and wakes to much work.
+            // No leader can call back a write that is on its way, so this one is paused at rest and wakes to much work.
             World::at_rest(namespace)?;
             first.signal(Signal::STOP)?;
             chapter(namespace)?;
