@@ -8,7 +8,7 @@ use gleaner_e2e::{
     stage::{self, CPU_REPLICA, GPU_REPLICA, NAMESPACE},
 };
 
-use crate::{no_clock_is_locked, on_stage, recovers, shell, with_load};
+use crate::{no_clock_is_locked, on_stage, recovers, shell, with_gpu_load, with_load};
 
 const SERVICE: &str = "onlineinference ranker";
 /// This pod needs both GPUs, and its first act is to look at their clocks.
@@ -76,20 +76,20 @@ fn bad_metrics_and_a_jump_of_the_wall_clock_release_clocks_and_move_no_replica()
         let set_fault =
             |name| client::get(&format!("http://{}:8000/fault/{name}", text(&server, "/status/podIP"))).map(drop);
         with_load(|| {
-            for (fault, reason) in [
-                ("missing", "NoMetrics"),
-                ("renamed", "NoMetrics"),
-                ("nonsense", "BadMetrics"),
-                ("stuck", "StuckMetrics"),
-            ] {
+            let try_fault = |fault: &'static str, reason: &str| {
                 eventually("the GPU is governed", is_governed)?;
                 recovers(
                     &format!("a GPU server's metrics are {fault}"),
                     || set_fault(fault),
                     || is_released_for(reason),
                 )?;
-                set_fault("none")?;
-            }
+                set_fault("none")
+            };
+            try_fault("missing", "NoMetrics")?;
+            try_fault("renamed", "NoMetrics")?;
+            try_fault("nonsense", "BadMetrics")?;
+            // With one client the GPU is so seldom busy that the agent may find the figures implausible first.
+            with_gpu_load(|| try_fault("stuck", "StuckMetrics"))?;
             eventually("the GPU is governed", is_governed)?;
             let resets = gleaner_e2e::driver::calls("reset")?;
             recovers(
