@@ -12,6 +12,9 @@ const ERROR_WEIGHT: f64 = 0.03;
 /// The margins are in mean errors. At least the first is added to a forecast, and the rate to plan for comes down once
 /// it is more than the second above it.
 const MARGINS: (f64, f64) = (0.25, 1.25);
+/// At least this share of the present rate is expected. After a sharp fall a guesser's level can be below zero, and a
+/// rate of zero would stop the replica that a waiting request needs.
+const LEAST_SHARE: f64 = 0.1;
 
 #[derive(Clone, Debug)]
 pub struct Forecast {
@@ -64,7 +67,7 @@ impl Forecast {
         let needed = best.map_or(self.needed.clamp(rate, rate * NOISE_ALLOWANCE), |best| {
             let expected = best.level + best.trend.max(0.0) * self.lead_steps as f64;
             // A jump is believed at once, whichever guesser has done best so far.
-            let expected = expected.max(rate * (1.0 - 3.0 * best.mean_error)).max(0.0);
+            let expected = expected.max(rate * (1.0 - 3.0 * best.mean_error).max(LEAST_SHARE));
             let with = |margin: f64| expected * (1.0 + margin * best.mean_error);
             self.needed.min(with(MARGINS.1)).max(with(MARGINS.0))
         });
@@ -125,5 +128,17 @@ mod tests {
         assert!(after(noise.iter().copied().chain([300.0]), 0) > 240.0);
         assert_eq!([3, 4].map(|steps| after([5.0].into_iter().chain(vec![0.0; steps]), 0)), [5.0, 0.0]);
         assert_eq!(after([5.0, f64::NAN], 0), 5.0);
+    }
+
+    #[test]
+    fn a_trickle_after_surges_is_never_planned_as_no_load() {
+        for (lead_steps, period) in (1..30).flat_map(|lead| (2..40).map(move |period| (lead, period))) {
+            let mut forecast = Forecast::new(lead_steps);
+            for step in 0..200 {
+                let rate = if step % period < period / 2 { 10.0 } else { 1e-3 };
+                let planned = forecast.observe(Duration::from_secs(step), rate, Duration::ZERO);
+                assert!(planned > 0.0, "with a lead of {lead_steps} and a period of {period}, at step {step}");
+            }
+        }
     }
 }
