@@ -107,6 +107,16 @@ fn status_adds_up_finished_and_running_shards() {
 }
 
 #[test]
+fn only_a_report_of_the_whole_output_lowers_the_count_of_rows() {
+    for (report, rows) in [(r#"{"rows": 9}"#, (12, 2)), (r#"{"rows": 9, "rejected": 1, "isWhole": true}"#, (8, 1))] {
+        let last = pod("last", "b-batch", 1, &exited(0, report));
+        check(&[batch(OURS, "rowsDone: 12, rowsRejected: 2"), job("b-batch", 2), last], |it| {
+            assert_eq!((it.status.rows_done, it.status.rows_rejected), rows);
+        });
+    }
+}
+
+#[test]
 fn a_job_is_not_complete_if_no_worker_found_the_output_whole() {
     let ended = |last: &str| {
         let first = pod("first", "b-batch", 0, &exited(0, r#"{"rows": 5}"#));

@@ -97,11 +97,13 @@ impl<'a> Workers<'a> {
 
         status.workers = self.running() as i32;
         status.completed_shards = status.completed_shards.max(finished);
-        // The counts never fall, though a worker's count is lost with it and its successor's starts from the last part.
+        // A worker's count is lost with it, and its successor's starts from the last part, so the highest stands. Only
+        // a report of the whole output may lower it, as two workers can have counted one shard.
+        let latest = |known: i64, count: u64| if whole.is_some() { count as i64 } else { known.max(count as i64) };
         let rows = sum(|it| it.rows);
         let rejected = sum(|it| it.rejected);
-        status.rows_done = status.rows_done.max(rows.saturating_sub(rejected) as i64);
-        status.rows_rejected = status.rows_rejected.max(rejected as i64);
+        status.rows_done = latest(status.rows_done, rows.saturating_sub(rejected));
+        status.rows_rejected = latest(status.rows_rejected, rejected);
         status.rows_total = shards::total_rows(rows, share).map(|rows| rows as i64).or(status.rows_total);
         status.rows_reused = whole.and_then(|report| report.reused).map(|rows| rows as i64).or(status.rows_reused);
         status.rows_per_second = (rate > 0.0).then(|| (rate * 10.0).round() / 10.0);
