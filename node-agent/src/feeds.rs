@@ -1,8 +1,13 @@
 //! The agent's inputs. Each keeps its last value while its source is unreachable.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
 
-use futures::StreamExt;
+use futures::{Stream, StreamExt};
 use gleaner_crds::{NodePlan, NodePlanSpec};
 use gleaner_kubelet::pod_resources::{Lister, PodResources};
 use gleaner_node::stored;
@@ -15,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 const KUBELET_POLL_PERIOD: Duration = Duration::from_secs(1);
+const STORE_RETRY_PERIOD: Duration = Duration::from_secs(10);
 
 /// Holds a `NodePlan` without its status. The default, for a node that has none, changes nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -41,25 +47,44 @@ pub fn plans(api: Api<NodePlan>, node_name: &str, state_folder: &Path) -> PlanFe
     let path = state_folder.join("plan.json");
     let last = stored::read::<Planned>(&path).inspect_err(|error| tracing::warn!(%error, "ignoring the stored plan"));
     let (sender, receiver) = watch::channel(Arc::new(last.ok().flatten().unwrap_or_default()));
-    let updates = watch_object(api, node_name).default_backoff().for_each(move |update| {
-        match update {
-            Err(error) => tracing::warn!(%error, "cannot watch the NodePlan; keeping the last one"),
-            Ok(plan) => {
-                let planned = plan.map(Planned::from).unwrap_or_default();
+    let plans = watch_object(api, node_name).default_backoff().filter_map(|update| async {
+        let plan =
+            update.inspect_err(|error| tracing::warn!(%error, "cannot watch the NodePlan; keeping the last one"));
+        Some(plan.ok()?.map(Planned::from).unwrap_or_default())
+    });
+    tokio::spawn(store_and_send(plans, path, sender, STORE_RETRY_PERIOD));
+    receiver
+}
+
+/// Passes each new plan on, even if it cannot be stored. Storing it is then tried again until that works.
+async fn store_and_send(
+    plans: impl Stream<Item = Planned>,
+    path: PathBuf,
+    sender: watch::Sender<Arc<Planned>>,
+    retry_period: Duration,
+) {
+    let mut plans = pin!(plans.fuse());
+    let mut is_stored = true;
+    loop {
+        tokio::select! {
+            Some(planned) = plans.next() => {
                 if **sender.borrow() != planned {
-                    if let Err(error) = stored::write(&path, &planned) {
-                        tracing::warn!(%error, "cannot store the plan");
-                        // Starting with no plan is safer than starting with a stale one.
-                        stored::remove(&path);
-                    }
+                    is_stored = store(&path, &planned);
                     sender.send_replace(Arc::new(planned));
                 }
             }
+            () = tokio::time::sleep(retry_period), if !is_stored => is_stored = store(&path, &sender.borrow()),
+            else => return,
         }
-        std::future::ready(())
-    });
-    tokio::spawn(updates);
-    receiver
+    }
+}
+
+fn store(path: &Path, planned: &Planned) -> bool {
+    let Err(error) = stored::write(path, planned) else { return true };
+    tracing::warn!(%error, "cannot store the plan");
+    // Starting with no plan is safer than starting with a stale one.
+    stored::remove(path);
+    false
 }
 
 pub fn allocations(kubelet_root: &Path) -> anyhow::Result<AllocationFeed> {
@@ -102,4 +127,23 @@ fn the_plans_that_the_first_release_stored_are_read() {
             [spec.cores.trainers.len(), spec.cores.jobs.len(), spec.cores.borrowers.len(), spec.gpu_servers.len()];
         assert_eq!((generation, counts), (87, [2, 2, 2, 1]));
     }
+}
+
+#[tokio::test]
+async fn a_plan_that_could_not_be_stored_is_stored_once_it_can_be() {
+    let folder = tempfile::tempdir().unwrap();
+    let obstacle = folder.path().join("state");
+    std::fs::write(&obstacle, "").unwrap();
+    let path = obstacle.join("plan.json");
+    let planned = Planned { generation: 7, ..Planned::default() };
+    let (sender, mut receiver) = watch::channel(Arc::default());
+    let plans = futures::stream::iter([planned.clone()]);
+    let storing = tokio::spawn(store_and_send(plans, path.clone(), sender, Duration::from_millis(1)));
+
+    receiver.changed().await.unwrap();
+    assert_eq!(**receiver.borrow(), planned);
+    std::fs::remove_file(&obstacle).unwrap();
+    std::fs::create_dir(&obstacle).unwrap();
+    storing.await.unwrap();
+    assert_eq!(stored::read(&path).unwrap(), Some(planned));
 }
