@@ -89,9 +89,11 @@ fn gpu_metrics(node: &str, plan: &NodePlanSpec, watts: GpuWatts) -> String {
 fn load(service: &str, is_noisy: bool) -> RouterLoad {
     let error = (0..3).map(|_| fastrand::f64() - 0.5).sum::<f64>() / 5.0;
     let rate = if is_noisy { (10.0 + 190.0 * share(service)) * (1.0 + error) } else { 50.0 };
+    // A third router adds its load during a rollout. With no noise, the service must come back to its size after that.
+    let core_seconds = Some(if is_noisy { 0.02 } else { 0.018 });
     match service.starts_with("gpu") {
         true => RouterLoad { gpu_requests_per_second: rate, ..RouterLoad::default() },
-        false => RouterLoad { requests_per_second: rate, core_seconds: Some(0.02), ..RouterLoad::default() },
+        false => RouterLoad { requests_per_second: rate, core_seconds, ..RouterLoad::default() },
     }
 }
 
