@@ -29,10 +29,6 @@ use tokio::task::LocalSet;
 
 use self::{cluster::Cluster, election::Election, workload::Defaults};
 
-/// A pass makes many small allocations, and with glibc's allocator they took a fifth of the operator's time.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 #[derive(Parser)]
 #[command(name = "gleaner-operator", version, about = "Gleaner's operator")]
 struct Options {
