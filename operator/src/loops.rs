@@ -82,11 +82,12 @@ pub async fn run(client: &Client, cluster: &Cluster, defaults: &'static Defaults
         memory.planner.budget.report(pass).await;
         nodes_to_wake.replace(memory.planner.nodes_to_wake.clone());
     });
+    let mut guards = training::Memory::default();
     let mut batches = offline::Memory::default();
     let jobs = loops.repeat("jobs", Pace::SLOW, async |pass| {
         let Polled { agents, workers, .. } = polled.borrow().clone();
         component.between_scrapes(|| metrics.update(&pass.snapshot));
-        training::reconcile(pass, agents.as_deref()).await;
+        training::reconcile(pass, agents.as_deref(), &mut guards).await;
         offline::reconcile(pass, defaults, workers, &mut batches).await;
         scheduled::reconcile(pass, defaults).await;
         rejected::clear_away(pass).await;

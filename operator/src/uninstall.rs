@@ -67,7 +67,7 @@ async fn drain(client: &Client, options: &Options, defaults: &'static Defaults) 
         let is_drained =
             !has_borrowers(&snapshot) && snapshot.all.nodes.iter().all(|node| PowerRecord::of(node).phase == Phase::On);
         let pass = reconciler.run(snapshot, async |pass| {
-            training::reconcile(pass, None).await;
+            training::reconcile(pass, None, &mut Default::default()).await;
             online::reconcile(pass, defaults, None, &mut memory).await;
             offline::reconcile(pass, defaults, None, &mut offline::Memory::default()).await;
             plans::reconcile(pass).await;

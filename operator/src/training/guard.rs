@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use gleaner_crds::{ConditionUpdate, GuardStatus, Mode, TrainingJob};
-use gleaner_policy::cores::guard::{Dose, Observations, Phase, Regime};
+use gleaner_policy::cores::guard::{Dose, Evidence, Observations, Phase, Regime};
 
 use crate::cluster::Snapshot;
 
-/// Agents keep 64 windows, and those that the status does not yet include must still be among them.
-const WINDOWS_BETWEEN_WRITES: u32 = 48;
+/// Agents keep 64 windows, and those that the evidence does not yet include must still be among them.
+const WINDOWS_BETWEEN_CHECKPOINTS: u32 = 48;
+/// A new leader lacks at most this much of the evidence, none of which had moved the estimate.
+const LONGEST_UNWRITTEN: Duration = Duration::from_hours(6);
 const CAUTIOUS: &str = "so at most a quarter of the idle cores, or four, are lent";
 
 pub fn is_enforced(snapshot: &Snapshot, job: &TrainingJob) -> bool {
@@ -23,14 +25,45 @@ pub fn regime(job: &TrainingJob) -> Regime {
     stored(job).map(|guard| guard.regime.to_policy()).unwrap_or_default()
 }
 
+/// A checkpoint holds evidence that is newer than a job's status, so that a steady job costs no writes.
+pub(super) struct Checkpoint {
+    /// It continues the stored evidence that ends at this time, and no other.
+    follows: Duration,
+    evidence: Evidence,
+}
+
+/// Returns the guard's status as it should be stored, and the checkpoint for the next call.
+pub(super) fn update(
+    snapshot: &Snapshot,
+    job: &TrainingJob,
+    checkpoint: Option<Checkpoint>,
+    nodes: &[Observations],
+) -> (Option<GuardStatus>, Option<Checkpoint>) {
+    let written = stored(job).map(GuardStatus::evidence).unwrap_or_default();
+    let follows = written.until;
+    let checkpoint = checkpoint.filter(|checkpoint| checkpoint.follows == follows);
+    let known = checkpoint.as_ref().map_or(written, |checkpoint| checkpoint.evidence.clone());
+    let known_until = known.until;
+    let next = next(snapshot, job, known, nodes);
+    match stored(job).zip(next.as_ref()) {
+        Some((old, new)) if !is_worth_writing(job, old, new) => {
+            let evidence = new.evidence();
+            let newer_by = evidence.until.abs_diff(known_until);
+            let is_due = regime(job).window.is_some_and(|window| newer_by >= window * WINDOWS_BETWEEN_CHECKPOINTS);
+            (Some(old.clone()), if is_due { Some(Checkpoint { follows, evidence }) } else { checkpoint })
+        }
+        // The checkpoint stays, since the write may fail.
+        _ => (next, checkpoint),
+    }
+}
+
 /// Returns the guard's next status. It is `None` unless the mode is `Enforce`, and for a job that has no signal and of
 /// which nothing has been learned.
-pub(super) fn next(snapshot: &Snapshot, job: &TrainingJob, nodes: &[Observations]) -> Option<GuardStatus> {
+fn next(snapshot: &Snapshot, job: &TrainingJob, mut evidence: Evidence, nodes: &[Observations]) -> Option<GuardStatus> {
     if !is_enforced(snapshot, job) {
         return None;
     }
     let now = Duration::from_secs(snapshot.now.as_second().max(0) as u64);
-    let mut evidence = stored(job).map(GuardStatus::evidence).unwrap_or_default();
     let regime = regime(job).next(now, job.spec.max_slowdown.share(), &mut evidence, nodes);
     let has_learned = regime != Regime::default() || !evidence.until.is_zero();
     let signal = nodes.iter().filter_map(|node| node.signal).map(|(signal, _)| signal).min();
@@ -49,8 +82,7 @@ pub(super) fn next(snapshot: &Snapshot, job: &TrainingJob, nodes: &[Observations
 
 /// Returns true if the new status should be written. While a regime holds, an estimate that moves within its own margin
 /// is not worth a write.
-pub(super) fn is_worth_writing(job: &TrainingJob, old: Option<&GuardStatus>, new: Option<&GuardStatus>) -> bool {
-    let Some((old, new)) = old.zip(new) else { return true };
+fn is_worth_writing(job: &TrainingJob, old: &GuardStatus, new: &GuardStatus) -> bool {
     let regime = new.regime.to_policy();
     let unwritten = new.evidence().until.abs_diff(old.evidence().until);
     let has_moved = match (old.slowdown_percent.zip(old.margin_percent), new.slowdown_percent) {
@@ -61,7 +93,7 @@ pub(super) fn is_worth_writing(job: &TrainingJob, old: Option<&GuardStatus>, new
         || (old.signal, &old.regime) != (new.signal, &new.regime)
         || judge(job, old).reason != judge(job, new).reason
         || (new.trials != old.trials && (regime.phase != Phase::Holding || new.trials >= old.trials.saturating_mul(2)))
-        || regime.window.is_some_and(|window| unwritten >= window * WINDOWS_BETWEEN_WRITES)
+        || unwritten >= LONGEST_UNWRITTEN
 }
 
 fn within_budget(holds: impl Into<Option<bool>>, reason: &str, message: impl ToString) -> ConditionUpdate {
@@ -147,7 +179,7 @@ mod tests {
 
         /// Runs one pass of the operator, through the stored form of the status, and returns the condition.
         fn pass(&mut self, nodes: &[Observations]) -> ConditionUpdate {
-            let guard = next(&self.0, &self.1, nodes);
+            let guard = next(&self.0, &self.1, stored(&self.1).map(GuardStatus::evidence).unwrap_or_default(), nodes);
             let status = serde_json::to_string(&TrainingJobStatus { guard, ..TrainingJobStatus::default() }).unwrap();
             self.1.status = serde_json::from_str(&status).unwrap();
             condition(&self.0, &self.1, stored(&self.1))
@@ -210,7 +242,7 @@ mod tests {
         );
         assert_eq!(status.regime.duty_percent, Some(97.5));
         job.pass(&[job.node(30, 0.005)]);
-        assert!(stored(&job.1).unwrap().trials == 30 && !is_worth_writing(&job.1, Some(&status), stored(&job.1)));
+        assert!(stored(&job.1).unwrap().trials == 30 && !is_worth_writing(&job.1, &status, stored(&job.1).unwrap()));
 
         assert!((0.17..0.2).contains(&regime(&Job::after(30, 0.1, 1).0.1).dose.duty));
         let (job, condition) = Job::after(3, 0.7, 1);
@@ -218,6 +250,38 @@ mod tests {
             (stored(&job.1).unwrap().regime.level, condition.reason.as_str()),
             (GuardLevel::NoOffline, "OfflineStopped")
         );
+    }
+
+    #[test]
+    fn a_steady_job_is_seldom_written_and_loses_no_trial() {
+        const PASSES: i32 = 600;
+        let (mut job, _) = Job::after(32, 0.005, 1);
+        let (mut checkpoint, mut writes) = (None, 0);
+        let start = job.0.now;
+        for pass in 1..=PASSES {
+            // Each pass sees four new trials.
+            job.0.now = start + WINDOW * 8 * pass as u32;
+            let mut node = job.node(32, 0.005);
+            let first = Duration::from_secs(start.as_second() as u64) + WINDOW * 8 * pass as u32 - WINDOW * 64;
+            (0..).zip(&mut node.windows).for_each(|(number, window)| window.start = first + WINDOW * number);
+            let guard;
+            (guard, checkpoint) = update(&job.0, &job.1, checkpoint, &[node]);
+            writes += i32::from(guard.as_ref() != stored(&job.1));
+            job.1.status = Some(TrainingJobStatus { guard, ..TrainingJobStatus::default() });
+        }
+        let guard = stored(&job.1).unwrap();
+        let passes_written = (guard.evidence().until.as_secs() - start.as_second() as u64).div_ceil(131) as i32;
+        assert!(writes <= 10, "{writes} writes");
+        assert!(PASSES - passes_written <= 165, "the status is over six hours old");
+        assert!((guard.trials - 32 - 4 * passes_written).abs() <= 4, "{} trials", guard.trials);
+    }
+
+    #[test]
+    fn a_checkpoint_of_other_evidence_than_the_stored_is_dropped() {
+        let (job, _) = Job::after(30, 0.1, 1);
+        let stale = Checkpoint { follows: Duration::ZERO, evidence: Evidence::default() };
+        let (guard, checkpoint) = update(&job.0, &job.1, Some(stale), &[job.node(30, 0.1)]);
+        assert!(guard.as_ref() == stored(&job.1) && checkpoint.is_none());
     }
 
     #[test]

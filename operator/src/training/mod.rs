@@ -9,13 +9,13 @@ mod lenders;
 mod overlaps;
 mod ranks;
 
-use gleaner_crds::{
-    ConditionUpdate, GuardSamples, JobSamples, Mode, TrainingJob, TrainingJobStatus, conditions, names,
-};
+use std::collections::HashMap;
+
+use gleaner_crds::{ConditionUpdate, GuardSamples, Mode, TrainingJob, TrainingJobStatus, conditions, names};
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::LabelSelector};
 use kube::{Resource, ResourceExt, core::Selector};
 
-use self::overlaps::Overlaps;
+use self::{guard::Checkpoint, overlaps::Overlaps};
 use crate::{
     cluster::{Snapshot, live_shared, pods},
     pass::Pass,
@@ -24,18 +24,28 @@ use crate::{
     writer::{self, Writer},
 };
 
-pub async fn reconcile(pass: &mut Pass<'_>, samples: Option<&Answers<GuardSamples>>) {
+/// The memory holds the guards' checkpoints, by their jobs' UIDs.
+#[derive(Default)]
+pub struct Memory(HashMap<String, Checkpoint>);
+
+pub async fn reconcile(pass: &mut Pass<'_>, samples: Option<&Answers<GuardSamples>>, memory: &mut Memory) {
     lenders::reconcile(pass).await;
     let snapshot = pass.snapshot.clone();
     let overlaps = Overlaps::find(&snapshot);
     let samples = samples.map(Answers::by_job);
+    let Memory(mut checkpoints) = std::mem::take(memory);
     for job in live_shared(&snapshot.all.training_jobs) {
+        let uid = job.metadata.uid.as_deref().unwrap_or_default();
+        let mut checkpoint = checkpoints.remove(uid);
         let mut status = job.status.clone().unwrap_or_default();
         // Until the agents have been polled, what is known of the job stands.
         if let Some(samples) = &samples {
-            let uid = job.metadata.uid.as_deref().unwrap_or_default();
-            weigh_samples(&snapshot, job, samples.get(uid).map_or(&[], Vec::as_slice), &mut status);
+            let nodes = samples.get(uid).map_or(&[][..], Vec::as_slice);
+            let observations: Vec<_> = nodes.iter().map(|node| node.to_policy()).collect();
+            (status.guard, checkpoint) = guard::update(&snapshot, job, checkpoint, &observations);
+            ranks::update(&snapshot, &mut status, nodes);
         }
+        memory.0.extend(checkpoint.map(|checkpoint| (uid.to_owned(), checkpoint)));
         let overlap = overlaps.condition(job);
         pass.start("reconcile", job.clone(), async |writer, snapshot, job| {
             reconcile_one(writer, snapshot, job, status, overlap).await
@@ -66,14 +76,6 @@ fn selector(job: &TrainingJob) -> LabelSelector {
         match_labels: Some([(names::TRAINING_JOB_LABEL.into(), job.name_any())].into()),
         match_expressions: None,
     })
-}
-
-fn weigh_samples(snapshot: &Snapshot, job: &TrainingJob, nodes: &[&JobSamples], status: &mut TrainingJobStatus) {
-    let next = guard::next(snapshot, job, &nodes.iter().map(|node| node.to_policy()).collect::<Vec<_>>());
-    if guard::is_worth_writing(job, status.guard.as_ref(), next.as_ref()) {
-        status.guard = next;
-    }
-    ranks::update(snapshot, status, nodes);
 }
 
 async fn reconcile_one(
