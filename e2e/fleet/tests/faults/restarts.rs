@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 use gleaner_e2e::{
     chaos::report,
     client::repeating,
-    cluster::{Namespace, text},
+    cluster::{Namespace, kubectl, text},
 };
 use gleaner_fleet::{Faults, Operator, until};
 use rustix::process::Signal;
@@ -146,6 +146,22 @@ fn of_two_operators_one_that_was_paused_writes_nothing_more() -> Result<()> {
         // The leader resigns, which spares the next test the wait.
         second.signal(Signal::TERM)?;
         std::thread::sleep(Duration::from_millis(500));
+        Ok(())
+    })
+}
+
+#[test]
+fn the_lease_is_renewed_outside_the_queue_of_the_operators_other_requests() -> Result<()> {
+    const SERIES: &str = "apiserver_flowcontrol_dispatched_requests_total\
+        {flow_schema=\"gleaner-operator-lease\",priority_level=\"leader-election\"} ";
+    let renewals = || -> Result<f64> {
+        let metrics = kubectl("get --raw /metrics")?;
+        Ok(metrics.lines().find_map(|line| line.strip_prefix(SERIES)).unwrap_or("0").parse()?)
+    };
+    let _operator = operator(Faults::default())?;
+    let before = renewals()?;
+    until("the API server has given two renewals the priority of an election", Duration::from_millis(500), || {
+        ensure!(renewals()? >= before + 2.0);
         Ok(())
     })
 }
