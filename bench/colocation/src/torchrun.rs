@@ -29,7 +29,8 @@ const NODE: &str = "native";
 /// The lab's own network namespace answers at this address.
 const AGENT_IP: &str = "10.78.0.1";
 const GPU_SECONDS: f64 = 0.04;
-const TRIALS: u64 = 6;
+/// These give the first estimate. Later trials are not each written to the status.
+const TRIALS: u64 = 3;
 
 pub fn run(setup: &Setup) -> Result<()> {
     let folder = tempfile::tempdir_in("/dev/shm")?;
