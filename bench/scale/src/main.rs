@@ -8,7 +8,7 @@ use std::{path::PathBuf, process::ExitCode, time::Duration};
 use anyhow::Result;
 use clap::Parser;
 use gleaner_bench::{Bound::*, Figures, Target};
-use gleaner_fleet::{Faults, Fleet, Operator, until};
+use gleaner_fleet::{Faults, Fleet, Operator};
 
 use self::population::Population;
 
@@ -53,13 +53,6 @@ fn run(options: &Options) -> Result<()> {
         // The control plane shares this machine, and would spend minutes on the reports of a thousand new nodes.
         fleet.state().are_surpluses_noisy = false;
         population.grow(&fleet, nodes)?;
-        until("every job lends and every service answers", Duration::from_secs(5), || {
-            // So many new objects can stall the control plane past the Lease. A kubelet would restart the operator too.
-            if operator.has_exited()? {
-                operator = Operator::start(&fleet, "first", Faults::default())?;
-            }
-            population.has_converged()
-        })?;
         fleet.state().are_surpluses_noisy = true;
         let mut figures = trials::steady(&fleet, &operator, options.window)?;
         figures.extend(trials::replans(&fleet, &population, options.reclaims)?);

@@ -1,10 +1,10 @@
 //! Two training jobs for each node, and a service for every two. One service in five is on GPUs.
 
-use std::ops::Range;
+use std::{ops::Range, time::Duration};
 
 use anyhow::{Result, ensure};
 use gleaner_e2e::cluster::kubectl;
-use gleaner_fleet::{Fleet, manifests};
+use gleaner_fleet::{Fleet, manifests, until};
 use serde_json::Value;
 
 const NODES_PER_TEAM: usize = 50;
@@ -34,7 +34,8 @@ impl Population {
             let name = format!("job-{number}");
             [manifests::trainer(&team(number / 2), &name, &name, number / 2), job(number)]
         }))?;
-        fleet.apply((before / 2..nodes / 2).map(service))
+        fleet.apply((before / 2..nodes / 2).map(service))?;
+        until("every job lends and every service answers", Duration::from_secs(5), || self.has_converged())
     }
 
     /// Succeeds if each object's status describes its present spec, and is good.
