@@ -82,7 +82,10 @@ pub fn metric(pod: &Value, prefix: &str) -> Result<f64> {
 }
 
 pub fn metric_at(address: &str, prefix: &str) -> Result<f64> {
-    let page = get(&format!("http://{address}/metrics"))?;
+    metric_in(&get(&format!("http://{address}/metrics"))?, prefix)
+}
+
+pub fn metric_in(page: &str, prefix: &str) -> Result<f64> {
     let line = page.lines().find(|line| line.starts_with(prefix)).with_context(|| format!("no series {prefix}"))?;
     Ok(line.rsplit(' ').next().unwrap_or_default().parse()?)
 }

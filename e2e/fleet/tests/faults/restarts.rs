@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Result, ensure};
 use gleaner_e2e::{
     chaos::report,
-    client::repeating,
+    client::{metric_in, repeating},
     cluster::{Namespace, kubectl, text},
 };
 use gleaner_fleet::{Faults, Operator, until};
@@ -154,12 +154,9 @@ fn of_two_operators_one_that_was_paused_writes_nothing_more() -> Result<()> {
 fn the_lease_is_renewed_outside_the_queue_of_the_operators_other_requests() -> Result<()> {
     const SERIES: &str = "apiserver_flowcontrol_dispatched_requests_total\
         {flow_schema=\"gleaner-operator-lease\",priority_level=\"leader-election\"} ";
-    let renewals = || -> Result<f64> {
-        let metrics = kubectl("get --raw /metrics")?;
-        Ok(metrics.lines().find_map(|line| line.strip_prefix(SERIES)).unwrap_or("0").parse()?)
-    };
+    let renewals = || metric_in(&kubectl("get --raw /metrics")?, SERIES);
     let _operator = operator(Faults::default())?;
-    let before = renewals()?;
+    let before = until("the operator has written its Lease", Duration::from_millis(500), renewals)?;
     until("the API server has given two renewals the priority of an election", Duration::from_millis(500), || {
         ensure!(renewals()? >= before + 2.0);
         Ok(())
