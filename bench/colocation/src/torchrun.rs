@@ -14,6 +14,7 @@ use gleaner_e2e::{
     eventually,
     process::run as run_program,
 };
+use gleaner_fleet::until;
 use serde_json::{Value, json};
 
 use crate::{
@@ -29,8 +30,7 @@ const NODE: &str = "native";
 /// The lab's own network namespace answers at this address.
 const AGENT_IP: &str = "10.78.0.1";
 const GPU_SECONDS: f64 = 0.04;
-/// These give the first estimate. Later trials are not each written to the status.
-const TRIALS: u64 = 3;
+const TRIALS: u64 = 6;
 
 pub fn run(setup: &Setup) -> Result<()> {
     let folder = tempfile::tempdir_in("/dev/shm")?;
@@ -71,8 +71,9 @@ pub fn run(setup: &Setup) -> Result<()> {
     let borrower = format!("kubepods/besteffort/pod{uid}");
     tree.adopt(&borrower, worker.id())?;
     tree.set_shares("kubepods/besteffort", 2)?;
+    // Once the dose holds, the status is written only when the trials have doubled, which takes minutes.
     for trials in 1..=TRIALS {
-        eventually(&format!("the job's status counts {trials} trials"), || {
+        until(&format!("the job's status counts {trials} trials"), Duration::from_secs(2), || {
             setup.sleep(Duration::from_secs(2))?;
             let guard = NAMESPACE.get("trainingjob ddp")?["status"]["guard"].take();
             ensure!(guard["trials"].as_u64() >= Some(trials), "{guard}");
