@@ -36,6 +36,12 @@ pub fn install_with(program: &str, chart: &str) -> Result<()> {
     })
 }
 
+/// Sets the cluster's `GleanerConfig`. `spec` has its fields, as in a YAML flow mapping.
+pub fn configure(spec: &str) -> Result<()> {
+    let head = "apiVersion: gleaner.dev/v1alpha1, kind: GleanerConfig, metadata: {name: default}";
+    SYSTEM.apply(&format!("{{{head}, spec: {{{spec}}}}}")).map(drop)
+}
+
 pub fn uninstall() -> Result<()> {
     helm("helm", "uninstall gleaner --ignore-not-found")?;
     eventually("Gleaner's pods have gone", || {

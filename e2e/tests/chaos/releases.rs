@@ -35,11 +35,10 @@ fn an_upgrade_under_load_fails_no_request() -> Result<()> {
 #[test]
 fn disabled_leaves_the_node_as_it_was_found() -> Result<()> {
     on_stage(|lending| {
-        let config = "{apiVersion: gleaner.dev/v1alpha1, kind: GleanerConfig, metadata: {name: default}, spec: {mode: Disabled}}";
         let outcome = with_gpu_load(|| {
             recovers(
                 "the mode becomes Disabled",
-                || NAMESPACE.apply(config).map(drop),
+                || cluster::configure("mode: Disabled"),
                 || {
                     ensure!(NAMESPACE.pods(CPU_REPLICA)?.is_empty() && NAMESPACE.ready_pod(WORKER).is_err());
                     shell("! ls /run/gleaner/*/journal.json")?;

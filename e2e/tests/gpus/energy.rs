@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use gleaner_e2e::{
     client::{self, Load},
-    cluster::{self, Namespace, SYSTEM, kubectl},
+    cluster::{self, Namespace, SYSTEM, configure, kubectl},
     eventually, lender,
 };
 
@@ -13,12 +13,6 @@ use crate::stand_ins::StandIns;
 
 const QUICK: &str = "energy: {leadTime: 12s, hold: 15s}";
 const ON_STAND_INS: &str = "nodeSelector: {pool: stand-ins}";
-
-fn configure(spec: &str) -> Result<String> {
-    SYSTEM.apply(&format!(
-        "{{apiVersion: gleaner.dev/v1alpha1, kind: GleanerConfig, metadata: {{name: default}}, spec: {{{spec}}}}}"
-    ))
-}
 
 /// Applies a service that draws `slow_watts` on a slow GPU, and 60 W on a fast one.
 fn apply_service(namespace: Namespace, name: &str, slow_watts: u32) -> Result<String> {

@@ -39,7 +39,17 @@ kind: PersistentVolumeClaim
 metadata: {name: models}
 spec: {volumeName: models, accessModes: [ReadWriteMany], resources: {requests: {storage: 1Gi}}}
 ";
-const EDITS: [(&str, &str, &[Edit]); 7] = [
+/// Its times are years apart, so that no job starts during the test.
+const SCHEDULE: &str = "
+apiVersion: gleaner.dev/v1alpha1
+kind: ScheduledInference
+metadata: {name: rare}
+spec:
+  schedule: 0 12 29 2 *
+  jobTemplate:
+    spec: {input: {uri: 's3://in'}, output: {uri: 's3://out'}, template: {spec: {containers: [{name: main, image: main}]}}}
+";
+const EDITS: [(&str, &str, &[Edit]); 8] = [
     (
         "trainingjobs",
         "adopted",
@@ -130,6 +140,20 @@ const EDITS: [(&str, &str, &[Edit]); 7] = [
         ],
     ),
     (
+        "scheduledinferences",
+        "rare",
+        &[
+            ("schedule", "0 13 29 2 *", Shows),
+            ("timeZone", "Asia/Tokyo", Shows),
+            ("suspend", "true", Shows),
+            ("startingDeadlineSeconds", "60", Waits),
+            ("successfulJobsHistoryLimit", "0", Waits),
+            ("failedJobsHistoryLimit", "0", Waits),
+            ("jobTemplate.spec.shards", "5", Waits),
+            ("jobTemplate.spec.output.incremental", "false", Refused),
+        ],
+    ),
+    (
         "modelprofiles",
         "model",
         &[
@@ -166,11 +190,11 @@ fn each_edit_takes_effect_or_is_refused_and_undoing_it_equals_a_fresh_install() 
     in_namespace("edited", |namespace| {
         EDITS.iter().try_for_each(|(kind, ..)| has_an_edit_for_every_field(kind))?;
         let _operator = operator(Faults::default())?;
-        namespace
-            .apply("{apiVersion: gleaner.dev/v1alpha1, kind: GleanerConfig, metadata: {name: default}, spec: {}}")?;
+        cluster::configure("")?;
         namespace.apply(CACHE_CLAIM)?;
         World::at_rest(namespace)?;
         FLEET.apply(workloads(namespace))?;
+        namespace.apply(SCHEDULE)?;
         let fresh = World::at_rest(namespace)?;
         let mut slowest = Duration::ZERO;
         for (kind, name, edits) in EDITS {

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use crate::FLEET;
 
-const KINDS: &str = "pods,jobs,deployments,services,configmaps,roles,trainingjobs,onlineinferences,offlineinferences";
+const KINDS: &str = "pods,jobs,deployments,services,configmaps,roles,\
+    trainingjobs,onlineinferences,offlineinferences,scheduledinferences";
 /// These fields hold names, places, times and measurements, which differ between runs.
 const INCIDENTAL: [&str; 30] = [
     "address",
