@@ -7,6 +7,7 @@ mod borrowers;
 mod gpus;
 mod journals;
 mod kubelets;
+mod power_budget;
 mod releases;
 
 use std::time::{Duration, Instant};
