@@ -14,7 +14,7 @@ mod repairs;
 
 mod with_the_none_policy_in_an_open_namespace {
     use anyhow::Result;
-    use gleaner_e2e::prometheus::Prometheus;
+    use gleaner_e2e::{cluster::kubectl, prometheus::Prometheus};
 
     use crate::{gpus, guard, journey::Setting::Open, lifecycle, monitoring};
 
@@ -27,12 +27,14 @@ mod with_the_none_policy_in_an_open_namespace {
     fn step_2_prometheus_sees_the_clocks_and_the_guard() -> Result<()> {
         Open.test(|namespace, lending| {
             let prometheus = Prometheus::start()?;
+            monitoring::set_a_generous_power_budget()?;
             gpus::the_clock_follows_the_load(namespace)?;
             monitoring::observe_a_service_for_a_while(namespace, &prometheus)?;
             guard::measures_a_job_by_its_counter(namespace, lending, &prometheus)?;
             monitoring::every_dashboard_query_has_data(namespace, &prometheus)?;
             monitoring::the_alerts_see_their_series_and_none_fires(&prometheus)?;
-            monitoring::the_report_sums_it_up(namespace)
+            monitoring::the_report_sums_it_up(namespace)?;
+            kubectl("delete gleanerconfig default").map(drop)
         })
     }
 

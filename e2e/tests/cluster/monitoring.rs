@@ -3,12 +3,17 @@
 use anyhow::{Context, Result, ensure};
 use gleaner_e2e::{
     client::{self, Load},
-    cluster::{NODE, Namespace, SYSTEM, text},
+    cluster::{self, NODE, Namespace, SYSTEM, text},
     eventually,
     process::gleaner,
     prometheus::{self, Prometheus, list},
 };
 use serde_json::Value;
+
+/// Sets a limit that holds nothing back, so that the budget has figures to show.
+pub fn set_a_generous_power_budget() -> Result<()> {
+    cluster::configure("powerBudget: {watts: 100000}")
+}
 
 /// Runs a service in `Observe` for a while, so that the figures of that mode have something to show too.
 pub fn observe_a_service_for_a_while(namespace: Namespace, prometheus: &Prometheus) -> Result<()> {
@@ -69,6 +74,7 @@ pub fn the_alerts_see_their_series_and_none_fires(prometheus: &Prometheus) -> Re
         r#"gleaner_watchdog_stale_journal{job="gleaner-agent-gpus", node="lab-node"} == 0"#,
         r#"gleaner_agent_ready{agent="agent-cores", node="lab-node"} == 1"#,
         "gleaner_operator_leader == 1",
+        "gleaner_power_drawn_watts - gleaner_power_limit_watts < 0",
     ] {
         assert!(!prometheus.query(&format!("count_over_time(({series})[1h:5s])"))?.is_empty(), "{series}");
     }
