@@ -72,6 +72,7 @@ class StatusSink(ThreadingHTTPServer):
     """An API server that keeps the agent's last status and refuses all else, so the agent runs on its stored plan."""
 
     devices: Sequence[Mapping[str, str]] = ()
+    profiles: Sequence[Mapping[str, Any]] = ()
 
     class Handler(BaseHTTPRequestHandler):
         server: "StatusSink"
@@ -79,6 +80,7 @@ class StatusSink(ThreadingHTTPServer):
         def do_PATCH(self) -> None:
             plan = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             self.server.devices = plan["status"]["gpus"]["devices"]
+            self.server.profiles = plan["status"]["gpus"].get("profiles", ())
             self.send_response(200)
             self.end_headers()
             self.wfile.write(json.dumps(plan | {"metadata": {"name": "node"}, "spec": {}}).encode())
@@ -100,6 +102,9 @@ class Agent:
 
     def reason(self, replica: Replica) -> str | None:
         return next((it["reason"] for it in self.sink.devices if it["uuid"] == uuid(replica.index)), None)
+
+    def learned(self, replica: Replica) -> Mapping[str, Any] | None:
+        return next((it.get("learned") for it in self.sink.profiles if it["pod"]["name"] == replica.pod), None)
 
 
 def planned_server(replica: Replica, slo: Sequence[Objective]) -> dict[str, Any]:

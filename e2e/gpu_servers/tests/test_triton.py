@@ -1,6 +1,7 @@
 import contextlib
 import json
 import queue
+import signal
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -65,6 +66,25 @@ def test_a_batched_model_gets_a_lower_clock_and_keeps_its_target(node):
         assert p99 <= 2
         assert mhz < 0.75 * STOCK_MHZ
     assert node.lock(replica) is None
+
+
+def test_a_load_test_of_800_requests_leaves_a_profile_though_readings_are_missed(node):
+    slo = [{"metric": "Latency", "percentile": 99, "target": "300ms"}]
+    with Triton(node, 2, "batched") as triton, agent(node, [replica := triton.ready()], slo) as governor:
+
+        def send(number):
+            if number == 450:
+                triton.process.send_signal(signal.SIGSTOP)
+                wait_until(lambda: governor.reason(replica) == "NoMetrics", "a reading is missed")
+                triton.process.send_signal(signal.SIGCONT)
+            infer(replica.port, "batched")
+
+        with ThreadPoolExecutor(32) as pool:
+            list(pool.map(send, range(800)))
+        top = wait_until(lambda: governor.learned(replica), "a profile is reported", 70)["points"][-1]
+        # At the top clock, a full batch of four takes 70 ms. Too high a capacity would make answers late.
+        assert top["clockMHz"] == STOCK_MHZ
+        assert 0 < top["requestsPerSecond"] < 1.2 * 4 / 0.07
 
 
 def test_an_ensemble_counts_each_request_once_and_its_steps_queue_raises_the_clock(node):

@@ -8,16 +8,26 @@ use gleaner_policy::clocks::{
 };
 
 const TOP_MHZ: u32 = 1400;
+const STALL: Duration = Duration::from_secs(3);
 
 /// In a load test, each client sends its next request as soon as it has an answer.
 #[derive(Clone, Copy, Debug)]
 struct LoadTest {
     clients: usize,
-    /// A request takes this long at the top clock, and the server runs one at a time.
+    /// The server runs up to this many requests together, which takes this long at the top clock.
+    batch: usize,
     seconds: f64,
     target: Duration,
+    fault: Fault,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    None,
     /// One reading in this many fails, until the load is about to end.
-    gap_every: u32,
+    MissedReadings(u32),
+    /// After so many answers, the server stands still for `STALL`, and cannot be read.
+    Stall(f64),
 }
 
 /// Returns the time of a request at the top clock, as it has been learned a minute after the last answer.
@@ -29,22 +39,39 @@ fn learned_seconds(test: LoadTest, answers: usize) -> Option<f64> {
     let start = 1.003;
     let mut sent_at = VecDeque::from(vec![start; test.clients]);
     let mut unsent = answers - test.clients;
+    let mut running = test.batch.min(test.clients);
     let mut next_answer = start + test.seconds;
+    let mut stalled_until = None;
     let mut totals = Reading::default();
     let mut clock = Clock::Default;
     for tick in 1.. {
         let now = period * tick;
         let clock_mhz = clock.locked_mhz().unwrap_or(TOP_MHZ);
-        while let Some(sent) = sent_at.pop_front_if(|_| next_answer <= now.as_secs_f64()) {
-            totals.requests += 1.0;
-            totals.latency_seconds += next_answer - sent;
-            sent_at.extend((unsent > 0).then_some(next_answer));
-            unsent = unsent.saturating_sub(1);
+        while running > 0 && next_answer <= now.as_secs_f64() {
+            totals.requests += running as f64;
+            totals.latency_seconds += sent_at.drain(..running).map(|sent| next_answer - sent).sum::<f64>();
+            let sent = running.min(unsent);
+            unsent -= sent;
+            sent_at.extend(vec![next_answer; sent]);
+            running = test.batch.min(sent_at.len());
             next_answer += test.seconds * f64::from(TOP_MHZ) / f64::from(clock_mhz);
         }
-        totals.queue = if now.as_secs_f64() < start { 0.0 } else { sent_at.len().saturating_sub(1) as f64 };
+        // A reading can catch answered clients before they have sent again.
+        let away = if test.batch > 1 && tick % 3 == 0 { running } else { 0 };
+        totals.queue =
+            if now.as_secs_f64() < start { 0.0 } else { sent_at.len().saturating_sub(running + away) as f64 };
         totals.timings = vec![Timing { count: totals.requests, seconds: totals.latency_seconds, ..Timing::default() }];
-        if tick % test.gap_every == 0 && unsent > 2 * test.clients {
+        let is_missed = match test.fault {
+            Fault::MissedReadings(every) => tick % every == 0 && unsent > 2 * test.clients,
+            Fault::Stall(after) if totals.requests >= after => {
+                now < *stalled_until.get_or_insert_with(|| {
+                    next_answer += STALL.as_secs_f64();
+                    now + STALL
+                })
+            }
+            _ => false,
+        };
+        if is_missed {
             governor.lose_track();
             clock = Clock::Default;
         } else {
@@ -60,13 +87,19 @@ fn learned_seconds(test: LoadTest, answers: usize) -> Option<f64> {
 
 #[test]
 fn a_load_test_of_800_requests_leaves_a_profile() {
+    let faults =
+        [Fault::None, Fault::MissedReadings(97)].into_iter().chain([100.0, 330.0, 450.0, 640.0].map(Fault::Stall));
     let mut wrong = Vec::new();
-    for clients in [1, 2, 4, 8, 16, 32, 64] {
-        for seconds in [0.011, 0.1] {
-            for target in [200, 4000].map(Duration::from_millis) {
-                for gap_every in [u32::MAX, 97] {
-                    let test = LoadTest { clients, seconds, target, gap_every };
-                    let ratio = learned_seconds(test, 800).map(|learned| learned / seconds);
+    for fault in faults {
+        for clients in [1, 2, 4, 8, 16, 32, 64] {
+            for (batch, seconds) in [(1, 0.011), (1, 0.1), (4, 0.07), (8, 0.23)] {
+                for target in [200, 4000].map(Duration::from_millis) {
+                    let test = LoadTest { clients, batch, seconds, target, fault };
+                    // The requests that a stall catches in service do take that much longer.
+                    let stalled =
+                        if matches!(fault, Fault::Stall(_)) { batch.min(clients) as f64 / 800.0 } else { 0.0 };
+                    let mean = seconds + stalled * STALL.as_secs_f64();
+                    let ratio = learned_seconds(test, 800).map(|learned| learned / mean);
                     // A test of few readings makes the server look slow, which errs on the safe side.
                     if !ratio.is_some_and(|ratio| (0.7..3.0).contains(&ratio)) {
                         wrong.push(format!("{test:?}: {ratio:?}"));

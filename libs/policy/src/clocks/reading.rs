@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+/// A queue is not taken to have stood through a longer gap in the readings.
+const LONGEST_GAP: Duration = Duration::from_secs(10);
+
 /// A reading holds a server's running totals, and its queue.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reading {
@@ -108,6 +111,17 @@ impl Interval {
             queue_seconds,
             queue: after.queue,
         })
+    }
+
+    /// Returns the interval across a gap in the readings, if a like queue stood at both its ends. The totals are exact,
+    /// and the queue is taken to have been the shorter one throughout, so an error makes the server look slow.
+    pub fn across_gap(before: &Reading, after: &Reading, elapsed: Duration) -> Option<Self> {
+        let interval = Self::between(before, after, elapsed).filter(|_| elapsed <= LONGEST_GAP)?;
+        let shorter = before.queue.min(after.queue);
+        let queue_seconds = shorter * interval.seconds;
+        let service_seconds = after.latency_seconds - before.latency_seconds - queue_seconds;
+        let is_alike = shorter > 0.0 && before.queue.max(after.queue) <= 2.0 * shorter;
+        is_alike.then_some(Self { service_seconds, queue_seconds, ..interval })
     }
 
     /// Returns how far the latencies may reach from their mean, in seconds. Requests that were answered together, as a

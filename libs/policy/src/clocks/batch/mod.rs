@@ -73,7 +73,7 @@ impl Server for BatchServer {
         let at = |mhz| points.get(self.model.nearest(mhz)).map(joules);
         let saving = ModelledSaving::of(points.last().map(joules), at(gpu.clock_mhz), wanted.locked_mhz().and_then(at));
 
-        self.model.observe(now, &interval, gpu);
+        self.model.observe(now, after, interval, gpu);
         self.arrivals.observe(interval.arrived, interval.seconds);
         self.queue = interval.queue;
         Some(Observation { is_active: interval.answered > 0.0 || interval.queue > 0.0, is_late, saving })

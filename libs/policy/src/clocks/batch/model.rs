@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::profile::{BatchProfile, OperatingPoint};
 use crate::clocks::{
-    GpuReading, Prior, Supported, blend, correction::Correction, profile::Profile, reading::Interval,
+    GpuReading, Prior, Reading, Supported, blend, correction::Correction, profile::Profile, reading::Interval,
     supported::voltage,
 };
 
@@ -13,8 +13,6 @@ const FEWEST_ANSWERS: f64 = 500.0;
 /// A batch of measurements ends with at least so many answers and seconds, or with a minute of anything.
 const BATCH: (f64, f64) = (16.0, 2.0);
 const LONGEST_BATCH_SECONDS: f64 = 60.0;
-/// A batch outlasts a gap in the readings unless that could put its service time out by this share.
-const GAP_ERROR: f64 = 0.1;
 /// A throttled clock is taken to be the highest that can be reached for this long.
 const THROTTLE_MEMORY: Duration = Duration::from_secs(60);
 
@@ -24,8 +22,8 @@ pub(super) struct Model {
     /// Without a profile, the estimate is `None` until something has been measured.
     estimate: Option<Estimate>,
     batch: Batch,
+    last_reading: Option<(Duration, Reading)>,
     last_joules: Option<f64>,
-    last_queue: f64,
     is_after_gap: bool,
     /// The GPU was last seen throttled at this time, to this clock.
     ceiling: Option<(Duration, u32)>,
@@ -86,7 +84,16 @@ impl Model {
             at_once.filter(|_| is_learned).map(|at_once| Concurrency { at_once, ..Concurrency::default() });
         guess.iter_mut().filter(|_| is_learned).for_each(|point| point.set_capacity(1.0 / point.latency.as_secs_f64()));
         let estimate = (!guess.is_empty()).then(|| Estimate::new(guess, concurrency));
-        Self { clocks, estimate, batch, last_joules: None, last_queue: 0.0, is_after_gap: false, ceiling: None, points }
+        Self {
+            clocks,
+            estimate,
+            batch,
+            last_reading: None,
+            last_joules: None,
+            is_after_gap: false,
+            ceiling: None,
+            points,
+        }
     }
 
     /// Returns the operating points by rising clock, allowing for any throttling. There are none while nothing is
@@ -108,16 +115,22 @@ impl Model {
         self.is_after_gap = true;
     }
 
-    pub fn observe(&mut self, now: Duration, interval: &Interval, gpu: GpuReading) {
+    /// `interval` ends with the reading `server`.
+    pub fn observe(&mut self, now: Duration, server: &Reading, mut interval: Interval, gpu: GpuReading) {
         let index = self.nearest(gpu.clock_mhz);
         let before = std::mem::replace(&mut self.last_joules, gpu.joules);
-        let queue_before = std::mem::replace(&mut self.last_queue, interval.queue);
+        let last_reading = self.last_reading.replace((now, server.clone()));
         if std::mem::take(&mut self.is_after_gap) {
-            if !self.batch.outlasts_gap(queue_before, interval.queue) {
-                self.batch = Batch::new(self.clocks.len());
-            }
-            // The energy of this interval is not known, so it is left out with the gap.
-            return;
+            let Some((then, last)) = last_reading else { return };
+            // Under a standing queue a batch is long, and would never end if each gap began it anew.
+            let Some(whole_gap) = Interval::across_gap(&last, server, now.saturating_sub(then)) else {
+                // With a queue at either end, the batch's waits and its latencies are of different requests.
+                if last.queue + server.queue > 0.0 {
+                    self.batch = Batch::new(self.clocks.len());
+                }
+                return;
+            };
+            interval = whole_gap;
         }
         if gpu.clock_mhz > self.clocks[index] + self.clocks[index] / 20 && index + 1 == self.clocks.len() {
             // The default clock is beyond this profile.
@@ -177,13 +190,6 @@ impl Batch {
 
     fn totals(&self) -> (f64, f64) {
         (self.answers.iter().sum(), self.seconds.iter().sum())
-    }
-
-    /// Returns true if the batch can go on after a gap. Under a standing queue a batch is long, and would never end if
-    /// each gap began it anew. The requests in a queue of `n` have waited for `n² / 2` service times. The batch has the
-    /// waits of those before the gap and the latencies of those after it, so like queues cancel out.
-    fn outlasts_gap(&self, queue_before: f64, queue_after: f64) -> bool {
-        (queue_before.powi(2) - queue_after.powi(2)).abs() / 2.0 <= GAP_ERROR * self.totals().0
     }
 
     /// Returns true if the batch can end. The queue must be nearly empty, so that every wait in the batch belongs to a
