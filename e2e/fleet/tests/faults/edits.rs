@@ -7,6 +7,7 @@ use gleaner_crds::yaml;
 use gleaner_e2e::{
     chaos::report,
     cluster::{self, Namespace},
+    process::run,
 };
 use gleaner_fleet::{Faults, until};
 use serde_json::{Value, json};
@@ -199,7 +200,7 @@ fn each_edit_takes_effect_or_is_refused_and_undoing_it_equals_a_fresh_install() 
         let mut slowest = Duration::ZERO;
         for (kind, name, edits) in EDITS {
             for edit in edits {
-                let undoing = change_and_change_back(namespace, &format!("{kind} {name}"), edit, &fresh);
+                let undoing = change_and_change_back(namespace, &format!("{kind}/{name}"), edit, &fresh);
                 slowest = slowest.max(undoing.with_context(|| format!("{} of {kind}/{name}", edit.0))?);
                 forget_evictions(namespace, &fresh)?;
             }
@@ -228,8 +229,8 @@ fn change_and_change_back(
         Ok(())
     })?;
     let start = Instant::now();
-    let back = json!([{"op": "replace", "path": "/spec", "value": original}]);
-    namespace.kubectl(&format!("patch {object} --type json --patch {back}"))?;
+    let back = json!([{"op": "replace", "path": "/spec", "value": original}]).to_string();
+    run("kubectl", &["--namespace", namespace.0, "patch", object, "--type", "json", "--patch", &back], "")?;
     fresh.wait_for(namespace, "all is as it was").map(|()| start.elapsed())
 }
 
