@@ -55,16 +55,17 @@ join_guest() {
 
 # As after a power cut, except that the disk is whole. A warm reset can leave an emulated CPU without its timer.
 reboot_guest() {
-    local qemu
-    qemu=$(<"$STATE/qemu.pid")
     on_node sync
     on_node -O exit 2>/dev/null
-    kill -KILL "$qemu"
-    wait_for "the end of the old node" 60 test ! -e "/proc/$qemu/fd/0"
+    kill -KILL "$(<"$STATE/qemu.pid")"
+    wait_for "the end of the old node" 60 is_tap_free
     start_guest
     wait_for "the node, after its reboot," 400 on_node true
     on_node systemctl start kubelet kube-proxy
 }
+
+# QEMU's last thread holds the device for some time after its first has gone.
+is_tap_free() { [[ $(in_lab ip link show tap0) == *NO-CARRIER* ]]; }
 
 has_guest_crashed() { grep -qs 'Kernel panic' "$STATE/logs/console.log"; }
 
