@@ -1,12 +1,13 @@
 use anyhow::{Result, ensure};
 use gleaner_e2e::{
+    client::{self, Load},
     cluster, eventually, node,
     process::lab,
     stage::{self, NAMESPACE},
 };
 use serde_json::Value;
 
-use crate::{no_rejected_pod_is_left, on_stage, recovers, shell, with_gpu_load};
+use crate::{no_rejected_pod_is_left, on_stage, recovers, shell};
 
 /// Returns the Gleaner devices that pods hold. Fails unless the kubelet also has each as registered.
 pub fn held_devices() -> Result<Vec<String>> {
@@ -26,7 +27,11 @@ fn after_three_restarts_the_same_pods_hold_the_same_devices() -> Result<()> {
     on_stage(|lending| {
         let held = eventually("the devices are registered", held_devices)?;
         let sockets = || node::shell("ls /var/lib/kubelet/device-plugins/gleaner*");
-        with_gpu_load(|| {
+        // Before Kubernetes 1.35, a kubelet that starts marks its pods unready for a moment, so a Service whose only router
+        // is on its node refuses connections. The router itself must go on answering.
+        let router = NAMESPACE.ready_pod("gleaner.dev/role=router,gleaner.dev/online-inference=ranker")?;
+        let url = format!("http://{}:8000", cluster::text(&router, "/status/podIP"));
+        client::under_load(&url, Load::Low, || {
             for _ in 0..2 {
                 shell("systemctl restart kubelet && sleep 10")?;
             }
