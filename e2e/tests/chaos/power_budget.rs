@@ -65,7 +65,9 @@ fn impose_and_lift(lending: &Lending, gpu: &str) -> Result<()> {
     })?;
 
     let has_yielded = || {
-        ensure!(NAMESPACE.pods(CPU_REPLICA)?.is_empty() && NAMESPACE.pods(GPU_REPLICA)?.is_empty());
+        // An earlier case may have left a replica on the stand-in, where no kubelet ends it.
+        let replicas = [NAMESPACE.pods(CPU_REPLICA)?, NAMESPACE.pods(GPU_REPLICA)?].concat();
+        ensure!(replicas.iter().all(|pod| text(pod, "/spec/nodeName") != NODE), "a replica is left");
         let mhz = clock()?;
         ensure!(mhz.abs_diff(node::DEFAULT_MHZ * 2 / 3) < 30, "the busy GPU is at {mhz} MHz");
         // A worker that stays paused is evicted.
