@@ -86,8 +86,8 @@ fn measured(limits: &[PowerLimitStatus]) -> ConditionUpdate {
         }
         (count, _) => {
             let message = format!(
-                "{count} GPUs report no draw, so they count like others of their type, or not at all if there are none; \
-                 check that the GPUs agent runs on their nodes"
+                "there is no reading from {count} of the GPUs, so each counts like others of its type, or not at all if \
+                 there are none; check that the GPUs agent runs on every GPU node"
             );
             update(false, "GpusUnmeasured", message)
         }
