@@ -73,8 +73,11 @@ fn follow(namespace: Namespace) -> Result<()> {
         eventually("the clock is lower under load", || {
             let mhz = *node::clock_locks()?.get(&gpu).context("no lock")?;
             ensure!(mhz < node::DEFAULT_MHZ);
+            // The report ends on a whole second, and would miss a saving that was scraped just after that.
             ensure!(
-                !prometheus.query("increase(gleaner_service_gpu_modelled_saving_joules_total[5m]) > 0")?.is_empty()
+                !prometheus
+                    .query("increase(gleaner_service_gpu_modelled_saving_joules_total[5m] offset 2s) > 0")?
+                    .is_empty()
             );
             Ok(())
         })?;
