@@ -1,5 +1,7 @@
 //! The example service, with two replicas.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, ensure};
 use gleaner_e2e::{
     client::{self, Load},
@@ -22,11 +24,19 @@ fn a_standby_is_parked_and_woken_and_a_replica_is_profiled() -> Result<()> {
             wait_for_active(namespace, 2)?;
             clocks_are("both GPUs work", |low, high| low >= 510 && high > 810)
         })?;
-        client::under_load(&url, Load::Low, || {
-            the_saving_is_measured_in_stock_windows(namespace)?;
-            a_sweep_measures_the_simulated_gpu(namespace)
-        })
+        once_a_second(&url, || the_saving_is_measured_in_stock_windows(namespace))?;
+        client::under_load(&url, Load::Low, || a_sweep_measures_the_simulated_gpu(namespace))
     })
+}
+
+/// Runs `body` under a load that no clock changes. A client that paused after each answer would send more at the stock
+/// clock, and windows with unlike loads are not compared.
+fn once_a_second(url: &str, body: impl FnOnce() -> Result<()>) -> Result<()> {
+    let request = || {
+        let next = Instant::now() + Duration::from_secs(1);
+        client::infer(url).inspect(|()| std::thread::sleep(next.saturating_duration_since(Instant::now())))
+    };
+    client::repeating(1, Duration::ZERO, request, body)
 }
 
 fn wait_for_active(namespace: Namespace, count: u32) -> Result<()> {
