@@ -11,7 +11,7 @@ use gleaner_fleet::{Faults, GpuWatts, manifests, until};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use crate::{FLEET, NODES, in_namespace, operator, workloads};
+use crate::{FLEET, NODES, config, in_namespace, operator, workloads};
 
 const WATTS: GpuWatts = GpuWatts { trainer: 300.0, server: 150.0 };
 const FIXED: u32 = 3 * (250 + 3 * 300);
@@ -130,7 +130,7 @@ fn start(namespace: Namespace, others: impl IntoIterator<Item = Value>) -> Resul
 fn set_budget(budget: Value) -> Result<()> {
     let mut spec = json!({"energy": {"leadTime": "6s"}, "powerBudget": budget});
     spec.as_object_mut().into_iter().for_each(|spec| spec.retain(|_, value| !value.is_null()));
-    FLEET.apply([json!({"apiVersion": "gleaner.dev/v1alpha1", "kind": "GleanerConfig", "metadata": {"name": "default"}, "spec": spec})])
+    FLEET.apply([config(spec)])
 }
 
 /// Waits until `gpu-high` and `gpu-low` have so many replicas, and the current status names just these as held back.

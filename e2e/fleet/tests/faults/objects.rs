@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use gleaner_crds::Mode;
 use gleaner_e2e::{
     chaos::report,
-    cluster::{Namespace, kubectl},
+    cluster::{self, Namespace, kubectl},
 };
 use gleaner_fleet::{Faults, manifests, until};
 use serde_json::json;
@@ -60,8 +60,7 @@ fn an_object_that_cannot_be_decoded_holds_up_no_other() -> Result<()> {
         namespace.patch("onlineinference odd", "{mode: Enforce}")?;
         before.wait_for(namespace, "the mended service is as it was")?;
 
-        namespace
-            .apply("{apiVersion: gleaner.dev/v1alpha1, kind: GleanerConfig, metadata: {name: default}, spec: {}}")?;
+        cluster::configure("")?;
         set_mode_to_one_unknown(namespace, "gleanerconfigs", "default")?;
         every_trainer_is_planned_with(None)?;
         until("an Event says why", Duration::from_millis(200), || {
