@@ -25,7 +25,7 @@ features = autoscalers:: budget:: dra:: evictions:: kueue:: schedules::
 on_data = $(CARGO_TARGET_DIR)/release/bench-$(1) \
 	--data $(or $(DATA),$(error set DATA to the folder of measurements)) --output target/bench/$(1).json $(BENCH_FLAGS)
 
-.PHONY: help demo check test test-all lint test-unit test-arm test-server test-models test-azure test-triton test-api test-faults test-features test-lab test-ranks test-old-kernel test-torchrun test-llm test-platform test-guides test-resilience test-gpus test-power chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-llm bench-energy lab-up lab-down image dist crds tools stage benchmarks
+.PHONY: help demo check test test-all lint test-unit test-arm test-server test-models test-azure test-triton test-api test-faults test-features test-lab test-ranks test-old-kernel test-emulator test-torchrun test-llm test-platform test-guides test-resilience test-gpus test-power chaos soak bench-scale bench-server bench-colocation bench-router bench-clocks bench-llm bench-energy lab-up lab-down image dist crds tools stage benchmarks
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand --tabs 18
@@ -45,7 +45,7 @@ test: stage ## Everything that CI runs
 		wait $$! || status=1; cat $(CARGO_TARGET_DIR)/beside.log; exit $$status
 	$(staged) test-lab test-platform
 
-test-all: test test-arm test-models test-azure test-old-kernel test-torchrun test-llm test-guides test-resilience test-gpus test-power chaos ## Every test there is
+test-all: test test-arm test-models test-azure test-old-kernel test-emulator test-torchrun test-llm test-guides test-resilience test-gpus test-power chaos ## Every test there is
 
 lint: tools ## rustfmt, clippy, shellcheck, ruff, mypy, the chart and its alerts
 	cargo fmt --all --check
@@ -91,6 +91,9 @@ test-ranks: stage ## One of those alone: a job with bound ranks and no counter
 
 test-old-kernel: export GLEANER_LAB_KERNEL = 6.1
 test-old-kernel: test-ranks ## That test on Linux 6.1
+
+test-emulator: stage ## The lab starts again when QEMU aborts during the boot, but not when a test fails
+	scripts/test-emulator
 
 test-torchrun: stage benchmarks ## A real torchrun job lends to MiniLM through the real agent and operator, natively
 	scripts/bench-colocation torchrun

@@ -25,6 +25,9 @@ HELM3=$GLEANER_CACHE/helm-$HELM3_VERSION
 MODELS=$GLEANER_CACHE/models
 export REPO GLEANER_CACHE CARGO_TARGET_DIR TOOLS SEAWEEDFS HELM3 MODELS
 
+# The status of `lab up` when the node's kernel or its emulator crashed.
+export NODE_CRASHED=75
+
 say() { printf '==> %s\n' "$*" >&2; }
 
 die() {

@@ -57,7 +57,8 @@ join_guest() {
 reboot_guest() {
     on_node sync
     on_node -O exit 2>/dev/null
-    kill -KILL "$(<"$STATE/qemu.pid")"
+    # With no such file, the end of this QEMU is not taken for a crash.
+    kill -KILL "$(<"$STATE/qemu.pid")" && rm "$STATE/qemu.pid"
     wait_for "the end of the old node" 60 is_tap_free
     start_guest
     wait_for "the node, after its reboot," 400 on_node true
@@ -67,7 +68,20 @@ reboot_guest() {
 # QEMU's last thread holds the device for some time after its first has gone.
 is_tap_free() { [[ $(in_lab ip link show tap0) == *NO-CARRIER* ]]; }
 
-has_guest_crashed() { grep -qs 'Kernel panic' "$STATE/logs/console.log"; }
+# A process that has ended has no open files, even while it waits to be reaped.
+has_qemu_ended() { [[ -s $STATE/qemu.pid && ! -e /proc/$(<"$STATE/qemu.pid")/fd/0 ]]; }
+
+has_guest_crashed() { has_qemu_ended || grep -qs 'Kernel panic' "$STATE/logs/console.log"; }
+
+describe_crash() {
+    if has_qemu_ended; then
+        say "The node's emulator had crashed"
+        tail -n 3 "$STATE/logs/qemu.log" >&2
+    else
+        say "The node's kernel had crashed:"
+        grep -E 'Oops|BUG|RIP|Kernel panic' "$STATE/logs/console.log" >&2
+    fi
+}
 
 node_has_gpus() {
     [[ $(in_lab kubectl get node lab-node -o 'jsonpath={.status.allocatable.nvidia\.com/gpu}') -gt 0 ]]
