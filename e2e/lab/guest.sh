@@ -57,8 +57,9 @@ join_guest() {
 reboot_guest() {
     on_node sync
     on_node -O exit 2>/dev/null
+    kill -KILL "$(<"$STATE/qemu.pid")"
     # With no such file, the end of this QEMU is not taken for a crash.
-    kill -KILL "$(<"$STATE/qemu.pid")" && rm "$STATE/qemu.pid"
+    rm "$STATE/qemu.pid"
     wait_for "the end of the old node" 60 is_tap_free
     start_guest
     wait_for "the node, after its reboot," 400 on_node true
